@@ -1,0 +1,9 @@
+# `./dev build` builds this: the three programs, in bazel-bin/bin.
+filegroup(
+    name = "lockstep",
+    srcs = [
+        "//bin:lockstep",
+        "//bin:lockstep-coordinator",
+        "//bin:lockstep-worker",
+    ],
+)

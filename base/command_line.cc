@@ -1,0 +1,108 @@
+#include "base/command_line.h"
+
+#include <getopt.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "base/exit_code.h"
+
+namespace lockstep {
+namespace {
+
+std::string Spelling(const Flag& flag) {
+  return absl::StrCat("--", flag.name, flag.value.empty() ? "" : " ", flag.value);
+}
+
+std::string Synopsis(const Usage& usage) {
+  std::string line = absl::StrCat("usage: ", usage.command);
+  for (const std::string_view argument : usage.arguments) absl::StrAppend(&line, " ", argument);
+  for (const Flag& flag : usage.flags) {
+    absl::StrAppend(&line, flag.required ? " " : " [", Spelling(flag), flag.required ? "" : "]");
+  }
+  return line;
+}
+
+}  // namespace
+
+std::string Usage::Help() const {
+  std::string help = absl::StrCat(Synopsis(*this), "\n\n", summary, "\n\n");
+  for (const Flag& flag : flags)
+    absl::StrAppendFormat(&help, "  %-28s %s\n", Spelling(flag), flag.help);
+  return help;
+}
+
+absl::StatusOr<CommandLine> CommandLine::Parse(const Usage& usage, std::span<char*> words) {
+  const auto refuse = [&](const auto&... parts) {
+    return BadInput(parts..., "\n", Synopsis(usage));
+  };
+  std::vector<option> options;
+  options.reserve(usage.flags.size() + 2);
+  for (const Flag& flag : usage.flags)
+    options.push_back(
+        {flag.name, flag.value.empty() ? no_argument : required_argument, nullptr, 0});
+  options.push_back({"help", no_argument, nullptr, 'h'});
+  options.push_back({});
+
+  CommandLine line;
+  optind = 0;
+  int index = 0;
+  int found = 0;
+  while ((found = getopt_long(static_cast<int>(words.size()), words.data(), ":h", options.data(),
+                              &index)) != -1) {
+    if (found == 'h') {
+      std::cout << usage.Help();
+      std::exit(kExitDone);
+    }
+    if (found == '?') return refuse("unknown flag ", words[optind - 1]);
+    if (found == ':' || (optarg != nullptr && *optarg == '\0'))
+      return refuse(found == ':' ? words[optind - 1] : options[index].name, " needs a value");
+    line.flags_[options[index].name].emplace_back(optarg == nullptr ? "" : optarg);
+  }
+  line.arguments_.assign(words.begin() + optind, words.end());
+  const size_t wanted = usage.arguments.size();
+  if (line.arguments_.size() < wanted)
+    return refuse(usage.arguments[line.arguments_.size()], " is missing");
+  if (line.arguments_.size() > wanted)
+    return refuse("unexpected argument ", line.arguments_[wanted]);
+  for (const Flag& flag : usage.flags) {
+    if (flag.required && !line.Has(flag.name)) return refuse(Spelling(flag), " is missing");
+  }
+  return line;
+}
+
+std::string CommandLine::Get(const std::string& flag, std::string_view fallback) const {
+  return Has(flag) ? flags_.at(flag).back() : std::string(fallback);
+}
+
+std::vector<std::string> CommandLine::GetAll(const std::string& flag) const {
+  return Has(flag) ? flags_.at(flag) : std::vector<std::string>();
+}
+
+absl::StatusOr<HostPort> HostPort::Parse(std::string_view flag, std::string_view text) {
+  const size_t colon = text.rfind(':');
+  HostPort address = {std::string(text.substr(0, colon))};
+  if (colon == std::string_view::npos || !absl::SimpleAtoi(text.substr(colon + 1), &address.port) ||
+      address.port < 0 || address.port > 65535) {
+    return BadInput(flag, " is \"", text, "\". Write HOST:PORT, such as 127.0.0.1:7070.");
+  }
+  if (address.host.empty()) address.host = "127.0.0.1";
+  return address;
+}
+
+std::string HostPort::ToString() const { return absl::StrCat(host, ":", port); }
+
+void Say(std::string_view message) {
+  std::cerr << absl::StrCat(program_invocation_short_name, ": ", message, "\n");
+}
+
+int Conclude(const absl::StatusOr<int>& exit_code) {
+  if (exit_code.ok()) return *exit_code;
+  Say(exit_code.status().message());
+  return ExitCodeOf(exit_code.status());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,61 @@
+// The flags and arguments of a program.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace lockstep {
+
+struct Flag {
+  const char* name;        // Without the dashes.
+  std::string_view value;  // What help calls its value. Empty for a switch.
+  std::string_view help;
+  bool required = false;
+};
+
+struct Usage {
+  std::string_view command;  // Such as "lockstep train".
+  std::string_view summary;
+  std::vector<std::string_view> arguments;  // All required.
+  std::vector<Flag> flags;
+
+  std::string Help() const;
+};
+
+class CommandLine {
+ public:
+  // `words` starts with the command's name. On --help, prints the help and exits with 0.
+  static absl::StatusOr<CommandLine> Parse(const Usage& usage, std::span<char*> words);
+
+  const std::string& argument(size_t index) const { return arguments_.at(index); }
+
+  bool Has(const std::string& flag) const { return flags_.contains(flag); }
+  // The last value given.
+  std::string Get(const std::string& flag, std::string_view fallback = "") const;
+  std::vector<std::string> GetAll(const std::string& flag) const;
+
+ private:
+  std::vector<std::string> arguments_;
+  std::map<std::string, std::vector<std::string>> flags_;
+};
+
+struct HostPort {
+  std::string host;  // An IPv6 address keeps its brackets.
+  int port = 0;
+
+  static absl::StatusOr<HostPort> Parse(std::string_view flag, std::string_view text);
+  std::string ToString() const;
+};
+
+// Writes "program: message" to stderr as one whole line.
+void Say(std::string_view message);
+
+// Says what went wrong, if anything did, and returns the exit code.
+int Conclude(const absl::StatusOr<int>& exit_code);
+
+}  // namespace lockstep

@@ -1,0 +1,17 @@
+# The three programs lie in one folder, where `lockstep train` looks for the daemons.
+package(default_visibility = ["//visibility:public"])
+
+cc_binary(
+    name = "lockstep",
+    deps = ["//cli:main"],
+)
+
+cc_binary(
+    name = "lockstep-coordinator",
+    deps = ["//coordinator:main"],
+)
+
+cc_binary(
+    name = "lockstep-worker",
+    deps = ["//worker:main"],
+)

@@ -1,0 +1,16 @@
+cc_library(
+    name = "main",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    visibility = ["//bin:__pkg__"],
+    deps = [
+        "//base:command_line",
+        "//base:signals",
+        "//coordinator:record",
+        "//coordinator:run",
+        "//job:checkpoint",
+        "//job:json",
+    ],
+)

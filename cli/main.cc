@@ -1,0 +1,35 @@
+// lockstep
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "base/exit_code.h"
+#include "base/status_macros.h"
+#include "cli/verbs.h"
+
+namespace lockstep {
+namespace {
+
+absl::StatusOr<int> Main(std::span<char*> words) {
+  const std::string word = words.size() > 1 ? words[1] : "";
+  std::string help = "usage: lockstep COMMAND [--help]\n";
+  for (const Verb& verb : {TrainVerb(), HistoryVerb(), ExportVerb()}) {
+    if (verb.usage.command == "lockstep " + word) {
+      ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(verb.usage, words.subspan(1)));
+      return verb.run(line);
+    }
+    absl::StrAppendFormat(&help, "\n  %-18s %s", verb.usage.command, verb.usage.summary);
+  }
+  if (word != "--help" && word != "-h" && word != "help") {
+    return BadInput(word.empty() ? "the command is missing" : "unknown command " + word, "\n",
+                    help);
+  }
+  std::cout << help << "\n";
+  return kExitDone;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  return lockstep::Conclude(lockstep::Main(std::span(argv, argc)));
+}

@@ -1,0 +1,61 @@
+// The little of SQLite that the record needs, with statuses for errors.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "google/protobuf/message_lite.h"
+
+struct sqlite3;
+struct sqlite3_stmt;
+
+namespace lockstep {
+
+class Database {
+ public:
+  // A message is stored as a blob.
+  using Value = std::variant<int64_t, std::string_view, const google::protobuf::MessageLite*>;
+
+  class Row {
+   public:
+    Row(const Database& database, sqlite3_stmt* statement)
+        : database_(database), statement_(statement) {}
+
+    int64_t Integer(int column) const;
+    std::string Text(int column) const;
+    absl::Status Parse(int column, google::protobuf::MessageLite& message) const;
+
+   private:
+    const Database& database_;
+    sqlite3_stmt* statement_;
+  };
+
+  static absl::StatusOr<Database> Open(const std::filesystem::path& file, bool create);
+
+  // Runs one statement, with a value for each `?`, and passes on each row of its result.
+  absl::Status Query(std::string_view sql, std::initializer_list<Value> values,
+                     absl::FunctionRef<absl::Status(const Row&)> on_row) const;
+  absl::Status Execute(std::string_view sql, std::initializer_list<Value> values = {});
+
+  // Commits if `body` succeeds, and otherwise leaves the database as it was.
+  absl::Status Transaction(absl::FunctionRef<absl::Status()> body);
+
+ private:
+  struct Close {
+    void operator()(sqlite3* handle) const;
+  };
+
+  absl::Status LastError() const;
+
+  std::string file_;
+  std::unique_ptr<sqlite3, Close> handle_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,120 @@
+#include "coordinator/decide.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+// The votes, added in rank order so that the order of their arrival changes no bit.
+struct Tally {
+  explicit Tally(std::span<const v1::Vote> votes) {
+    for (const v1::Vote& vote : votes) {
+      loss_sum += vote.nonfinite_loss() ? kNan : vote.loss_sum();
+      tokens += vote.tokens();
+      squared_norm += vote.squared_norm();
+      bad_before_reduction |= !vote.nonfinite_before_reduction().empty();
+      bad_after_reduction |= !vote.nonfinite_after_reduction().empty();
+    }
+  }
+
+  v1::SkipReason Reason() const {
+    if (!std::isfinite(loss_sum)) return v1::SKIP_REASON_NONFINITE_LOSS;
+    if (tokens == 0) return v1::SKIP_REASON_NO_TOKENS;
+    if (bad_before_reduction) return v1::SKIP_REASON_GRADIENT_OVERFLOW;
+    if (bad_after_reduction || !std::isfinite(squared_norm))
+      return v1::SKIP_REASON_REDUCTION_OVERFLOW;
+    return v1::SKIP_REASON_NONE;
+  }
+
+  double loss_sum = 0;
+  int64_t tokens = 0;
+  double squared_norm = 0;
+  bool bad_before_reduction = false;
+  bool bad_after_reduction = false;
+};
+
+// A reduction spreads a bad value to every replica, so what was seen after it counts only when
+// nothing was seen before.
+void AddOrigins(const Tally& tally, std::span<const v1::Vote> votes, v1::StepRecord& step) {
+  for (int rank = 0; rank < std::ssize(votes); ++rank) {
+    const v1::Vote& vote = votes[rank];
+    const auto add = [&](const std::string& tensor) {
+      v1::Origin& origin = *step.add_origins();
+      origin.set_rank(rank);
+      origin.set_tensor(tensor);
+    };
+    std::ranges::for_each(tally.bad_before_reduction ? vote.nonfinite_before_reduction()
+                                                     : vote.nonfinite_after_reduction(),
+                          add);
+    if (vote.nonfinite_loss() && vote.nonfinite_before_reduction().empty()) add("loss");
+  }
+}
+
+}  // namespace
+
+double LearningRate(const v1::OptimizerSpec& optimizer, int64_t update, int64_t steps) {
+  const int64_t warmup = optimizer.warmup_steps();
+  if (update <= warmup) return optimizer.lr() * update / warmup;
+  if (optimizer.schedule() == v1::OptimizerSpec::SCHEDULE_CONSTANT) return optimizer.lr();
+  const double progress = static_cast<double>(update - warmup) / (steps - warmup);
+  return optimizer.min_lr() +
+         (optimizer.lr() - optimizer.min_lr()) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
+
+v1::StepRecord BeforeFirstStep(const Scaler& scaler) {
+  v1::StepRecord start;
+  *start.mutable_scaler() = scaler.Initial();
+  return start;
+}
+
+v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::StepRecord& previous,
+                      std::span<const v1::Vote> votes) {
+  const Tally tally(votes);
+  const int64_t updates = previous.decision().adam_count();
+  v1::StepRecord step;
+  step.set_loss(tally.tokens > 0 ? tally.loss_sum / tally.tokens : kNan);
+  step.set_tokens(tally.tokens);
+
+  v1::Decision& decision = *step.mutable_decision();
+  decision.set_step(previous.decision().step() + 1);
+  decision.set_reason(tally.Reason());
+  decision.set_apply(decision.reason() == v1::SKIP_REASON_NONE);
+  decision.set_loss_scale(previous.scaler().scale());
+  decision.set_learning_rate(LearningRate(spec.optimizer(), updates + 1, spec.steps()));
+  decision.set_adam_count(updates + (decision.apply() ? 1 : 0));
+
+  if (decision.apply()) {
+    const double limit = spec.optimizer().clip_norm();
+    step.set_grad_norm(std::sqrt(tally.squared_norm));
+    decision.set_clip_coefficient(limit > 0 ? std::min(1.0, limit / (step.grad_norm() + 1e-6)) : 1);
+    *step.mutable_scaler() = scaler.AfterCleanStep(previous.scaler());
+  } else if (decision.reason() == v1::SKIP_REASON_NO_TOKENS) {
+    *step.mutable_scaler() = previous.scaler();
+  } else {
+    AddOrigins(tally, votes, step);
+    *step.mutable_scaler() = scaler.AfterOverflow(previous.scaler());
+  }
+  return step;
+}
+
+std::string NameOf(v1::SkipReason reason) {
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::SkipReason_Name(reason), "SKIP_REASON_"));
+}
+
+std::string DescribeSkip(const v1::StepRecord& step) {
+  const std::string reason = NameOf(step.decision().reason());
+  if (step.origins().empty()) return reason;
+  return absl::StrCat(reason, ", first seen on rank ", step.origins(0).rank(), " in ",
+                      step.origins(0).tensor());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,30 @@
+// From all ranks' votes to the verdict on a step.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "coordinator/scaler.h"
+#include "proto/record.pb.h"
+
+namespace lockstep {
+
+// The rate of update number `update`, which counts from 1 and leaves out skipped steps.
+double LearningRate(const v1::OptimizerSpec& optimizer, int64_t update, int64_t steps);
+
+// What stands in for the row before step 1.
+v1::StepRecord BeforeFirstStep(const Scaler& scaler);
+
+// Decides the step after `previous`, from one vote for each rank, in rank order. Sets neither
+// `seconds` nor the decision's orders.
+v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::StepRecord& previous,
+                      std::span<const v1::Vote> votes);
+
+// As users see it: "gradient_overflow".
+std::string NameOf(v1::SkipReason reason);
+
+// "gradient_overflow, first seen on rank 1 in transformer.wte.weight"
+std::string DescribeSkip(const v1::StepRecord& step);
+
+}  // namespace lockstep

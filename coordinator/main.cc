@@ -1,0 +1,36 @@
+// lockstep-coordinator
+#include "base/command_line.h"
+#include "base/signals.h"
+#include "base/status_macros.h"
+#include "coordinator/daemon.h"
+#include "job/resolve.h"
+
+namespace lockstep {
+namespace {
+
+absl::StatusOr<int> Main(std::span<char*> words) {
+  const Usage usage = {
+      .command = "lockstep-coordinator",
+      .summary = "Holds a run's loss scale and record, and decides each step for its workers.",
+      .flags = {{"job", "FILE", "the job file", /*required=*/true},
+                {"run-dir", "DIR", "where the record and the checkpoints go", /*required=*/true},
+                {"listen", "HOST:PORT", "for workers (127.0.0.1:7070; port 0 takes a free one)"},
+                {"metrics-listen", "HOST:PORT", "for Prometheus (127.0.0.1:7071)"},
+                {"set", "KEY=VALUE", "override a key of the job; may be repeated"}}};
+  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
+  CoordinatorOptions options = {.folder = {line.Get("run-dir")}};
+  ASSIGN_OR_RETURN(options.listen,
+                   HostPort::Parse("--listen", line.Get("listen", "127.0.0.1:7070")));
+  ASSIGN_OR_RETURN(
+      options.metrics_listen,
+      HostPort::Parse("--metrics-listen", line.Get("metrics-listen", "127.0.0.1:7071")));
+  ASSIGN_OR_RETURN(options.job, ResolveJob(line.Get("job"), line.GetAll("set")));
+  return RunCoordinator(options, CatchStopSignals());
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  return lockstep::Conclude(lockstep::Main(std::span(argv, argc)));
+}

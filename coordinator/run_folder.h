@@ -1,0 +1,24 @@
+// What lies where in a run folder.
+#pragma once
+
+#include <filesystem>
+
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+struct RunFolder {
+  std::filesystem::path path;
+
+  std::filesystem::path record() const { return path / "record.sqlite"; }
+  std::filesystem::path lock() const { return path / "coordinator.lock"; }
+  // While a coordinator runs: its pid, and the addresses that it listens on.
+  std::filesystem::path endpoints() const { return path / "endpoints.json"; }
+
+  std::filesystem::path checkpoints(const v1::JobSpec& spec) const {
+    return spec.checkpoint().dir().empty() ? path / "checkpoints"
+                                           : std::filesystem::path(spec.checkpoint().dir());
+  }
+};
+
+}  // namespace lockstep

@@ -1,0 +1,142 @@
+#include "coordinator/streams.h"
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "grpcpp/grpcpp.h"
+#include "proto/coordinator.grpc.pb.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMaxWorkerMessageBytes = 4 << 20;
+constexpr std::chrono::seconds kLinger{3};
+
+using SharedMessage = std::shared_ptr<const v1::CoordinatorMessage>;
+
+class GrpcStreams final : public Streams, public v1::Coordinator::CallbackService {
+ public:
+  ~GrpcStreams() override {
+    if (server_ == nullptr) return;
+    {
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, kLinger, [&] { return open_.empty(); });
+    }
+    server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
+  }
+
+  bool Start(const HostPort& address) {
+    address_ = address;
+    grpc::ServerBuilder builder;
+    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &address_.port);
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two runs could share a port.
+    builder.SetMaxReceiveMessageSize(kMaxWorkerMessageBytes);
+    builder.RegisterService(this);
+    server_ = builder.BuildAndStart();
+    return server_ != nullptr;
+  }
+
+  HostPort address() const override { return address_; }
+
+  std::vector<Event> Take(absl::Duration timeout) override {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, absl::ToChronoNanoseconds(timeout), [&] { return !events_.empty(); });
+    return std::exchange(events_, {});
+  }
+
+  void Send(effect::Send send) override {
+    const auto message = std::make_shared<const v1::CoordinatorMessage>(std::move(send.message));
+    for (const StreamId id : send.to) {
+      if (const std::shared_ptr<Stream> stream = Find(id)) stream->Queue(message);
+    }
+  }
+
+  grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage>* Work(
+      grpc::CallbackServerContext*) override {
+    const std::scoped_lock lock(mutex_);
+    const StreamId id = ++last_id_;
+    return (open_[id] = std::make_shared<Stream>(*this, id)).get();
+  }
+
+ private:
+  // gRPC allows one write at a time, and one Finish, after which nothing may be started.
+  class Stream final : public grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage> {
+   public:
+    Stream(GrpcStreams& owner, StreamId id) : owner_(owner), id_(id) { StartRead(&incoming_); }
+
+    void Queue(SharedMessage message) {
+      const std::scoped_lock lock(mutex_);
+      if (closing_) return;
+      closing_ = message->has_finish();
+      outgoing_.push_back(std::move(message));
+      if (outgoing_.size() == 1) StartWrite(outgoing_.front().get());
+    }
+
+    void OnReadDone(bool ok) override {
+      if (ok) owner_.Post({id_, std::move(incoming_)});
+      const std::scoped_lock lock(mutex_);
+      if (closing_) return;
+      if (ok) return StartRead(&incoming_);
+      closing_ = true;
+      if (outgoing_.empty()) Finish(grpc::Status::OK);
+    }
+
+    void OnWriteDone(bool ok) override {
+      const std::scoped_lock lock(mutex_);
+      outgoing_.pop_front();
+      if (!ok) {
+        outgoing_.clear();
+        closing_ = true;
+      }
+      if (!outgoing_.empty()) return StartWrite(outgoing_.front().get());
+      if (closing_) Finish(grpc::Status::OK);
+    }
+
+    void OnDone() override { owner_.Post({id_, std::nullopt}); }  // Deletes this.
+
+   private:
+    GrpcStreams& owner_;
+    const StreamId id_;
+    v1::WorkerMessage incoming_;
+    std::mutex mutex_;
+    std::deque<SharedMessage> outgoing_;  // The first is being written.
+    bool closing_ = false;
+  };
+
+  std::shared_ptr<Stream> Find(StreamId id) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = open_.find(id);
+    return found == open_.end() ? nullptr : found->second;
+  }
+
+  void Post(Event event) {
+    const std::scoped_lock lock(mutex_);
+    if (!event.message) open_.erase(event.stream);
+    events_.push_back(std::move(event));
+    changed_.notify_one();
+  }
+
+  HostPort address_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<StreamId, std::shared_ptr<Stream>> open_;
+  std::vector<Event> events_;
+  StreamId last_id_ = 0;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Streams>> Streams::Listen(const HostPort& address) {
+  auto streams = std::make_unique<GrpcStreams>();
+  if (streams->Start(address)) return streams;
+  return absl::UnavailableError(
+      absl::StrCat("cannot listen on ", address.ToString(),
+                   ": the port is taken, or the address is not this machine's. Change --listen."));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,38 @@
+// The gRPC server, as a queue of events for one thread.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "base/command_line.h"
+#include "coordinator/effects.h"
+
+namespace lockstep {
+
+// No thread is tied to a stream, and no call waits for a worker. Destruction gives the streams a
+// few seconds to deliver what was sent.
+class Streams {
+ public:
+  struct Event {
+    StreamId stream;
+    std::optional<v1::WorkerMessage>
+        message;  // None: the stream closed, and this is its last event.
+  };
+
+  static absl::StatusOr<std::unique_ptr<Streams>> Listen(const HostPort& address);
+  virtual ~Streams() = default;
+
+  // With the port that was taken.
+  virtual HostPort address() const = 0;
+
+  // All events so far, in order. Waits up to `timeout` for the first.
+  virtual std::vector<Event> Take(absl::Duration timeout) = 0;
+
+  // Streams that have closed are passed over.
+  virtual void Send(effect::Send send) = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,14 @@
+# A small GPT learns Lockstep's own manual and source, in fp16, on 2 x 2 workers.
+model:
+  from: model # A config.json and no weights, so they start random.
+data:
+  train: [../../README.md, ../../docs/*.md, ../../coordinator/*.cc, ../../worker/*.cc]
+  sequence_length: 64
+batch: {global: 16}
+steps: 600
+precision: fp16
+device: cpu
+# Far too high on purpose: the first steps really overflow, until the scale has come down.
+loss_scale: {initial: 16777216, growth_interval: 150}
+optimizer: {lr: 3.0e-3, min_lr: 3.0e-4, warmup_steps: 20}
+parallel: {tensor: 2, data: 2}

@@ -1,0 +1,121 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//cli:__pkg__",
+    "//coordinator:__subpackages__",
+    "//tests:__subpackages__",
+    "//worker:__subpackages__",
+])
+
+BASE = [
+    "//base:exit_code",
+    "//base:file",
+    "//base:status_macros",
+    "//proto:job",
+]
+
+cc_library(
+    name = "job_file",
+    srcs = [
+        "job_file.cc",
+        "job_rules.cc",
+        "job_rules.h",
+        "yaml_reader.cc",
+    ],
+    hdrs = [
+        "job_file.h",
+        "yaml_reader.h",
+    ],
+    deps = BASE + [
+        ":layout",
+        "@deps//:yaml",
+    ],
+)
+
+cc_library(
+    name = "layout",
+    hdrs = [
+        "layout.h",
+        "random.h",
+    ],
+    deps = ["//proto:job"],
+)
+
+cc_library(
+    name = "json",
+    srcs = ["json.cc"],
+    hdrs = ["json.h"],
+    deps = BASE + ["@deps//:json"],
+)
+
+cc_library(
+    name = "model_config",
+    srcs = ["model_config.cc"],
+    hdrs = ["model_config.h"],
+    deps = BASE + [":json"],
+)
+
+cc_library(
+    name = "parameters",
+    srcs = ["parameters.cc"],
+    hdrs = ["parameters.h"],
+    deps = [":layout"],
+)
+
+cc_library(
+    name = "weights",
+    srcs = [
+        "model_weights.cc",
+        "safetensors.cc",
+        "tensor_store.cc",
+    ],
+    hdrs = [
+        "model_weights.h",
+        "safetensors.h",
+        "tensor_store.h",
+    ],
+    deps = BASE + [
+        ":json",
+        ":parameters",
+    ],
+)
+
+cc_library(
+    name = "corpus",
+    srcs = ["corpus.cc"],
+    hdrs = ["corpus.h"],
+    deps = BASE,
+)
+
+cc_library(
+    name = "resolve",
+    srcs = ["resolve.cc"],
+    hdrs = ["resolve.h"],
+    deps = BASE + [
+        ":corpus",
+        ":job_file",
+        ":model_config",
+        ":parameters",
+        ":weights",
+    ],
+)
+
+cc_library(
+    name = "checkpoint",
+    srcs = ["checkpoint.cc"],
+    hdrs = ["checkpoint.h"],
+    deps = BASE + [
+        ":weights",
+        "//proto:record",
+    ],
+)
+
+cc_test(
+    name = "job_test",
+    size = "small",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":checkpoint",
+        ":resolve",
+        "//base:testing",
+    ],
+)

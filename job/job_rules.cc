@@ -1,0 +1,136 @@
+#include "job/job_rules.h"
+
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "job/layout.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kMaxWorkers = 4096;
+constexpr int64_t kMaxTokensPerRank = int64_t{1} << 28;  // In one step.
+
+// Keeps the first rule that is broken.
+class Rules {
+ public:
+  explicit Rules(const Places& places) : places_(places) {}
+
+  template <typename... Parts>
+  void Require(bool holds, std::string_view key, const Parts&... complaint) {
+    if (!holds && status_.ok()) status_ = places_.Refuse(key, complaint...);
+  }
+
+  template <typename T>
+  void Between(std::string_view key, T value, std::type_identity_t<T> least,
+               std::type_identity_t<T> most) {
+    Require(value >= least && value <= most, key, "is ", value, ". Use a value from ", least,
+            " to ", most, ".");
+  }
+
+  template <typename T>
+  void AtLeast(std::string_view key, T value, std::type_identity_t<T> least) {
+    Require(value >= least, key, "is ", value, ". Use ", least, " or more.");
+  }
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  const Places& places_;
+  absl::Status status_;
+};
+
+void CheckLossScale(const v1::LossScaleSpec& scale, Rules& rules) {
+  // The scale and its inverse must both be normal fp32 numbers.
+  rules.Between("loss_scale.min", scale.min(), 1e-30, 1e30);
+  rules.Between("loss_scale.max", scale.max(), scale.min(), 1e30);
+  rules.Require(scale.initial() >= scale.min() && scale.initial() <= scale.max(),
+                "loss_scale.initial", "is ", scale.initial(), ", outside loss_scale.min and max (",
+                scale.min(), " to ", scale.max(), "). Change one of the three.");
+  rules.Require(scale.growth_factor() > 1, "loss_scale.growth_factor", "is ", scale.growth_factor(),
+                ". Use more than 1, or policy static for a scale that never changes.");
+  const double backoff = scale.backoff_factor();
+  rules.Require(backoff > 0 && backoff < 1, "loss_scale.backoff_factor", "is ", backoff,
+                ", but it multiplies the scale, so it must lie between 0 and 1. Write ",
+                backoff > 1 ? 1 / backoff : 0.5, ".");
+  rules.AtLeast("loss_scale.growth_interval", scale.growth_interval(), 1);
+  rules.AtLeast("loss_scale.hysteresis", scale.hysteresis(), 1);
+  rules.AtLeast("loss_scale.halt_after", scale.halt_after(), 1);
+}
+
+void CheckOptimizer(const v1::OptimizerSpec& optimizer, Rules& rules) {
+  rules.AtLeast("optimizer.lr", optimizer.lr(), 0);
+  rules.Between("optimizer.min_lr", optimizer.min_lr(), 0,
+                optimizer.schedule() == v1::OptimizerSpec::SCHEDULE_COSINE ? optimizer.lr() : 1e30);
+  rules.AtLeast("optimizer.warmup_steps", optimizer.warmup_steps(), 0);
+  rules.Require(optimizer.betas_size() == 2, "optimizer.betas",
+                "must be two numbers, such as [0.9, 0.95].");
+  for (const double beta : optimizer.betas()) {
+    rules.Require(beta >= 0 && beta < 1, "optimizer.betas", "holds ", beta,
+                  ". Use values from 0 up to, but not including, 1.");
+  }
+  // With an eps of 0 in fp32, an element that never has a gradient would become 0 / 0.
+  rules.AtLeast("optimizer.eps", optimizer.eps(), 1e-37);
+  rules.AtLeast("optimizer.weight_decay", optimizer.weight_decay(), 0);
+  rules.AtLeast("optimizer.clip_norm", optimizer.clip_norm(), 0);
+}
+
+void CheckLayout(const v1::JobSpec& spec, Rules& rules) {
+  const v1::ParallelSpec& parallel = spec.parallel();
+  rules.Between("parallel.tensor", parallel.tensor(), 1, kMaxWorkers);
+  rules.Between("parallel.data", parallel.data(), 1, kMaxWorkers / std::max(parallel.tensor(), 1));
+  rules.Require(parallel.pipeline() == 1, "parallel.pipeline", "is ", parallel.pipeline(),
+                ", but pipelines are not implemented. Use 1.");
+  rules.Require(parallel.zero() == 0, "parallel.zero", "is ", parallel.zero(),
+                ", but ZeRO is not implemented. Use 0.");
+  rules.Require(!parallel.recompute(), "parallel.recompute", "is not implemented. Use false.");
+  rules.AtLeast("batch.global", spec.batch().global(), 1);
+  if (!rules.status().ok()) return;
+
+  const int64_t global = spec.batch().global();
+  const int64_t local = global / parallel.data();
+  rules.Require(global % parallel.data() == 0, "parallel.data", "is ", parallel.data(),
+                ", which does not divide batch.global, ", global, ". Use a batch.global such as ",
+                (local + 1) * parallel.data(), ".");
+  const int64_t micro = spec.batch().micro();
+  rules.Require(micro == 0 || local % micro == 0, "batch.micro", "is ", micro,
+                ", which does not divide the ", local,
+                " samples that each data-parallel rank gets of batch.global. Use a divisor of ",
+                local, ", or auto.");
+  rules.Require(local * spec.data().sequence_length() <= kMaxTokensPerRank, "batch.global",
+                "gives each rank more than ", kMaxTokensPerRank,
+                " tokens a step. Use a smaller batch, or more data-parallel ranks.");
+
+  for (int i = 0; i < spec.inject_size(); ++i) {
+    rules.AtLeast(absl::StrCat("inject[", i, "].step"), spec.inject(i).step(), 1);
+    rules.Between(absl::StrCat("inject[", i, "].rank"), spec.inject(i).rank(), 0,
+                  WorldSize(parallel) - 1);
+  }
+}
+
+}  // namespace
+
+absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
+  Rules rules(places);
+  rules.Require(!spec.model().from().empty(), "model.from",
+                "is missing. Name a Hugging Face model folder.");
+  rules.Require(!spec.data().train().empty(), "data.train",
+                "is missing. Name a text file, a glob or a list.");
+  rules.Require(spec.steps() > 0, "steps",
+                "is missing or below 1. Say how many steps to train for.");
+  rules.Require(spec.data().validation().empty(), "data.validation",
+                "is set, but validation is not implemented. Remove it.");
+  rules.AtLeast("data.sequence_length", spec.data().sequence_length(), 1);
+  rules.Between("steps", spec.steps(), 1, int64_t{1} << 31);
+  rules.Require(spec.threads() <= 1024, "threads", "is ", spec.threads(), ". Use 1024 at most.");
+  CheckLossScale(spec.loss_scale(), rules);
+  CheckOptimizer(spec.optimizer(), rules);
+  CheckLayout(spec, rules);
+  rules.AtLeast("checkpoint.every_steps", spec.checkpoint().every_steps(), 0);
+  rules.AtLeast("checkpoint.keep", spec.checkpoint().keep(), 1);
+  rules.AtLeast("faults.max_restarts", spec.faults().max_restarts(), 0);
+  return rules.status();
+}
+
+}  // namespace lockstep

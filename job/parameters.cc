@@ -1,0 +1,138 @@
+#include "job/parameters.h"
+
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kAlignedElements = 128;  // 256 bytes in the narrowest role.
+constexpr int64_t kVocabularyMultiple =
+    64;  // Keeps the rows of the logits aligned for tensor cores.
+
+int64_t RoundUp(int64_t value, int64_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+class TableBuilder {
+ public:
+  explicit TableBuilder(const Position& position) : position_(position) {}
+
+  void BeginUnit(UnitLayout::Kind kind) { table_.push_back({kind}); }
+
+  // Every tensor-parallel rank has all of it.
+  void Replicated(std::string name, std::vector<int64_t> shape, double mean, double deviation) {
+    Parameter p = {
+        .name = std::move(name), .shape = std::move(shape), .mean = mean, .deviation = deviation};
+    p.slices = {{p.whole()}};
+    Add(std::move(p), /*split=*/false);
+  }
+
+  void Norm(const std::string& name, int64_t width) {
+    Replicated(name + ".weight", {width}, 1, 0);
+    Replicated(name + ".bias", {width}, 0, 0);
+  }
+
+  // An [in, parts * out] layer. A rank computes its share of the outputs of each fused part.
+  void ColumnParallel(const std::string& name, int64_t in, int64_t out, int parts,
+                      double deviation) {
+    const Range share = ShareOf(out, position_.tensor);
+    for (Parameter p :
+         {Parameter{.name = name + ".weight", .shape = {in, parts * out}, .deviation = deviation},
+          Parameter{.name = name + ".bias", .shape = {parts * out}}}) {
+      for (int part = 0; part < parts; ++part) {
+        p.slices.push_back(
+            {{p.whole().rows, {part * out + share.first, share.count}}, part * share.count});
+      }
+      Add(std::move(p), /*split=*/true);
+    }
+  }
+
+  // An [in, out] layer. A rank takes its share of the inputs, and the bias follows their sum.
+  void RowParallel(const std::string& name, int64_t in, int64_t out, double deviation) {
+    Add(RowShare(name + ".weight", in, out, deviation), /*split=*/true);
+    Replicated(name + ".bias", {out}, 0, 0);
+  }
+
+  void VocabularyParallel(std::string name, const v1::ModelConfig& model,
+                          std::optional<ParameterRef> tie) {
+    Parameter p =
+        RowShare(std::move(name), model.vocabulary(), model.width(), model.initializer_range());
+    p.rows =
+        RoundUp(ShareOf(model.vocabulary(), {0, position_.tensor.size}).count, kVocabularyMultiple);
+    p.tie = tie;
+    Add(std::move(p), /*split=*/true);
+  }
+
+  ParameterTable Finish() { return std::move(table_); }
+
+ private:
+  Parameter RowShare(std::string name, int64_t rows, int64_t cols, double deviation) const {
+    return {.name = std::move(name),
+            .shape = {rows, cols},
+            .slices = {{{ShareOf(rows, position_.tensor), {0, cols}}}},
+            .deviation = deviation};
+  }
+
+  void Add(Parameter p, bool split) {
+    UnitLayout& unit = table_.back();
+    p.rows = std::max(p.rows, p.slices.front().box.rows.count);
+    for (const Slice& slice : p.slices) p.cols += slice.box.cols.count;
+    if (!p.tie) {
+      // Replicas take turns by unit, so that they share the writing of a checkpoint.
+      const bool replica_owns =
+          (std::ssize(table_) - 1) % position_.data.size == position_.data.index;
+      p.owner = replica_owns && (split || position_.tensor.index == 0);
+      p.offset = unit.size;
+      unit.size += RoundUp(p.size(), kAlignedElements);
+    }
+    unit.parameters.push_back(std::move(p));
+  }
+
+  Position position_;
+  ParameterTable table_;
+};
+
+}  // namespace
+
+ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& position) {
+  const int64_t width = model.width();
+  const double deviation = model.initializer_range();
+  // As in GPT-2: the layers that add to the residual stream start smaller, the more there are.
+  const double residual_deviation = deviation / std::sqrt(2.0 * model.layers());
+
+  TableBuilder table(position);
+  table.BeginUnit(UnitLayout::kEmbedding);
+  table.VocabularyParallel("transformer.wte.weight", model, std::nullopt);
+  table.Replicated("transformer.wpe.weight", {model.positions(), width}, 0, deviation);
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    const std::string prefix = absl::StrCat("transformer.h.", layer, ".");
+    table.BeginUnit(UnitLayout::kBlock);
+    table.Norm(prefix + "ln_1", width);
+    table.ColumnParallel(prefix + "attn.c_attn", width, width, /*parts=*/3, deviation);
+    table.RowParallel(prefix + "attn.c_proj", width, width, residual_deviation);
+    table.Norm(prefix + "ln_2", width);
+    table.ColumnParallel(prefix + "mlp.c_fc", width, model.mlp_width(), /*parts=*/1, deviation);
+    table.RowParallel(prefix + "mlp.c_proj", model.mlp_width(), width, residual_deviation);
+  }
+  table.BeginUnit(UnitLayout::kHead);
+  table.Norm("transformer.ln_f", width);
+  table.VocabularyParallel(
+      "lm_head.weight", model,
+      model.tied_head() ? std::optional(ParameterRef{0, embedding::kTokens}) : std::nullopt);
+  return table.Finish();
+}
+
+std::vector<Parameter> LogicalParameters(const v1::ModelConfig& model) {
+  std::vector<Parameter> all;
+  for (UnitLayout& unit : MakeParameterTable(model, Position())) {
+    for (Parameter& parameter : unit.parameters) {
+      if (!parameter.tie) all.push_back(std::move(parameter));
+    }
+  }
+  return all;
+}
+
+}  // namespace lockstep

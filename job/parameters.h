@@ -1,0 +1,102 @@
+// The parameter table: which part of which tensor a rank holds, and where. Initialisation, the
+// scan, the update, checkpoints and export all read it, so they cannot disagree.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "job/layout.h"
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+// A rectangle of a matrix. A vector is a matrix of one row.
+struct Box {
+  Range rows;
+  Range cols;
+
+  int64_t size() const { return rows.count * cols.count; }
+};
+
+// A box of a logical tensor. It lies in the rank's own matrix from row 0 and column `local_col`.
+struct Slice {
+  Box box;
+  int64_t local_col = 0;
+};
+
+struct ParameterRef {
+  int unit = 0;
+  int index = 0;
+};
+
+struct Parameter {
+  std::string name;            // As in transformers.
+  std::vector<int64_t> shape;  // Of the logical tensor: one or two dimensions.
+
+  // The rank's own matrix. What no slice covers is padding, and stays 0.
+  int64_t rows = 0;
+  int64_t cols = 0;
+  std::vector<Slice> slices;
+  int64_t offset = 0;  // In the unit's flat buffers, in elements.
+
+  // If set, this row has no storage: the unit uses that parameter, and adds to its gradient.
+  std::optional<ParameterRef> tie;
+
+  // Whether this rank's copy is the one that counts in the gradient norm and goes into
+  // checkpoints. Each element of the logical model has exactly one owner.
+  bool owner = false;
+
+  // Random initial values are normal, with these.
+  double mean = 0;
+  double deviation = 0;
+
+  bool decay() const { return shape.size() >= 2; }
+  int64_t size() const { return rows * cols; }
+  Box whole() const { return {{0, shape.size() == 2 ? shape[0] : 1}, {0, shape.back()}}; }
+};
+
+// The order of each kind of unit's parameters.
+namespace embedding {
+enum Index : uint8_t { kTokens, kPositions };
+}
+namespace block {
+enum Index : uint8_t {
+  kAttentionGain,
+  kAttentionShift,
+  kQkvWeight,
+  kQkvBias,
+  kAttentionOutWeight,
+  kAttentionOutBias,
+  kMlpGain,
+  kMlpShift,
+  kUpWeight,
+  kUpBias,
+  kDownWeight,
+  kDownBias,
+};
+}
+namespace head {
+enum Index : uint8_t { kGain, kShift, kWeight };
+}
+
+// A unit has one flat buffer of `size` elements for each role: weights, gradients, master weights
+// and two moments. Its parameters start at multiples of 256 bytes in all of them.
+struct UnitLayout {
+  enum Kind : uint8_t { kEmbedding, kBlock, kHead };
+
+  Kind kind = kEmbedding;
+  std::vector<Parameter> parameters;
+  int64_t size = 0;
+};
+
+using ParameterTable = std::vector<UnitLayout>;  // In the order of the forward pass.
+
+// Requires that position.tensor.size divides the model's heads.
+ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& position);
+
+// The tensors of the whole model. A tied one appears once.
+std::vector<Parameter> LogicalParameters(const v1::ModelConfig& model);
+
+}  // namespace lockstep

@@ -1,0 +1,188 @@
+#include "job/resolve.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "base/status_macros.h"
+#include "job/corpus.h"
+#include "job/job_file.h"
+#include "job/model_config.h"
+#include "job/model_weights.h"
+#include "job/random.h"
+#include "utf8_validity.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Enough to fill the matrix products, with activations that stay small beside the model's state.
+constexpr int64_t kAutoMicroTokens = 4096;
+
+absl::StatusOr<std::string> Absolute(const JobFile& file, std::string_view key,
+                                     const fs::path& written) {
+  std::error_code error;
+  const fs::path whole = file.folder / written;
+  // The last part keeps its name: in a model cache, each file is a link to a nameless blob.
+  const std::string path = fs::weakly_canonical(whole.parent_path(), error) / whole.filename();
+  if (error)
+    return file.places.Refuse(key, "is ", whole.string(), ": ", error.message(),
+                              ". Check the path.");
+  if (!utf8_range::IsStructurallyValid(path))
+    return file.places.Refuse(key, "leads to a path that is not UTF-8. Rename it.");
+  return path;
+}
+
+absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
+  ASSIGN_OR_RETURN(const fs::path folder, Absolute(file, "model.from", file.spec.model().from()));
+  job.mutable_spec()->mutable_model()->set_from(folder.string());
+  std::error_code ignored;
+  if (!fs::exists(folder / "config.json", ignored)) {
+    return file.places.Refuse(
+        "model.from", "is ", folder.string(),
+        ", which is not a folder with a config.json. Name a Hugging Face model folder on disk.");
+  }
+  std::vector<std::string> notices;
+  ASSIGN_OR_RETURN(*job.mutable_model(), ReadModelConfig(folder / "config.json", notices));
+  job.mutable_notices()->Assign(notices.begin(), notices.end());
+  for (const Parameter& parameter : LogicalParameters(job.model())) {
+    job.set_parameters(job.parameters() + parameter.whole().size());
+  }
+
+  for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
+                           "merges.txt", "tokenizer_config.json"}) {
+    if (!fs::exists(folder / name, ignored)) continue;
+    return file.places.Refuse("data.train", "is text, but the model has a tokenizer (",
+                              (folder / name).string(),
+                              "), and tokenizers are not implemented. Bytes would mean nothing to "
+                              "this model. Use a model folder without one.");
+  }
+
+  ASSIGN_OR_RETURN(const std::vector<fs::path> weights, FindWeightFiles(folder));
+  if (!weights.empty()) RETURN_IF_ERROR(OpenModelWeights(weights, job.model()).status());
+  for (const fs::path& path : weights) {
+    ASSIGN_OR_RETURN(const InputFile input, InputFile::Open(path));
+    ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(input));
+    v1::Fingerprint& fingerprint = *job.add_weight_files();
+    fingerprint.set_path(path.string());
+    fingerprint.set_bytes(input.size());
+    fingerprint.set_crc32c(crc32c);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckFit(const JobFile& file, const v1::ModelConfig& model) {
+  const int tensor = file.spec.parallel().tensor();
+  const auto fits = [&](int ranks) {
+    return model.heads() % ranks == 0 && ranks <= model.mlp_width();
+  };
+  if (!fits(tensor)) {
+    std::vector<int> choices;
+    for (int ranks = 1; ranks <= model.heads(); ++ranks) {
+      if (fits(ranks)) choices.push_back(ranks);
+    }
+    const int last = choices.back();
+    choices.pop_back();
+    return file.places.Refuse(
+        "parallel.tensor", "is ", tensor, ", but the model has ", model.heads(), " attention heads",
+        tensor > model.mlp_width() ? absl::StrCat(" and an MLP width of ", model.mlp_width()) : "",
+        ". Use ", absl::StrJoin(choices, ", "), choices.empty() ? "" : " or ", last, ".");
+  }
+  if (file.spec.data().sequence_length() > model.positions()) {
+    return file.places.Refuse("data.sequence_length", "is ", file.spec.data().sequence_length(),
+                              ", but the model has ", model.positions(), " positions. Use ",
+                              model.positions(), " or less.");
+  }
+  return absl::OkStatus();
+}
+
+// A file of exactly that name, or else the matches of a glob, in byte order.
+std::vector<std::string> Expand(const fs::path& folder, const std::string& pattern) {
+  if (std::error_code ignored; fs::exists(folder / pattern, ignored)) return {pattern};
+  const fs::path literal_folder = absl::StrReplaceAll(
+      folder.string(), {{"\\", "\\\\"}, {"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}});
+  glob_t found = {};
+  glob((literal_folder / pattern).c_str(), GLOB_NOSORT, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  std::ranges::sort(paths);
+  return paths;
+}
+
+absl::Status ResolveData(const JobFile& file, v1::ResolvedJob& job) {
+  v1::DataSpec& data = *job.mutable_spec()->mutable_data();
+  data.clear_train();
+  for (const std::string& pattern : file.spec.data().train()) {
+    const std::vector<std::string> matches = Expand(file.folder, pattern);
+    if (matches.empty()) {
+      return file.places.Refuse(
+          "data.train", "names ", (file.folder / pattern).string(),
+          ", and there is no such file. A relative path starts at the job file's folder.");
+    }
+    for (const std::string& match : matches) {
+      ASSIGN_OR_RETURN(const std::string path, Absolute(file, "data.train", match));
+      ASSIGN_OR_RETURN(const v1::Fingerprint fingerprint,
+                       InspectDataFile(path, job.model().vocabulary()));
+      data.add_train(path);
+      job.set_train_tokens(job.train_tokens() + fingerprint.tokens());
+      *job.add_train_files() = fingerprint;
+    }
+  }
+  if (job.train_tokens() <= data.sequence_length()) {
+    return file.places.Refuse("data.train", "is too short: ", data.train(0),
+                              data.train_size() > 1 ? " and the others have " : " has ",
+                              job.train_tokens(), " tokens, and one sample takes ",
+                              int64_t{data.sequence_length()} + 1,
+                              ". Add text, or lower data.sequence_length.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
+  const std::vector<Parameter> parameters = LogicalParameters(job.model());
+  const RandomKey key = RandomKey(file.spec.seed()).For("drill");
+  for (int i = 0; i < file.spec.inject_size(); ++i) {
+    v1::Drill& drill = *job.mutable_spec()->mutable_inject(i);
+    if (drill.tensor().empty())
+      drill.set_tensor(parameters[key.Bits(drill.step()) % parameters.size()].name);
+    if (std::ranges::find(parameters, drill.tensor(), &Parameter::name) == parameters.end()) {
+      return file.places.Refuse(absl::StrCat("inject[", i, "].tensor"), "is ", drill.tensor(),
+                                ", which the model does not have. Use a name such as ",
+                                parameters.front().name, ".");
+    }
+  }
+  return absl::OkStatus();
+}
+
+int32_t AutoMicroBatch(const v1::JobSpec& spec) {
+  const int64_t local = spec.batch().global() / spec.parallel().data();
+  int64_t micro = std::clamp<int64_t>(kAutoMicroTokens / spec.data().sequence_length(), 1, local);
+  while (local % micro != 0) --micro;
+  return static_cast<int32_t>(micro);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::ResolvedJob> ResolveJob(const fs::path& job_file,
+                                           std::span<const std::string> overrides) {
+  ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(job_file, overrides));
+  v1::ResolvedJob job;
+  v1::JobSpec& spec = *job.mutable_spec();
+  spec = file.spec;
+  RETURN_IF_ERROR(ResolveModel(file, job));
+  RETURN_IF_ERROR(CheckFit(file, job.model()));
+  RETURN_IF_ERROR(ResolveDrills(file, job));
+  RETURN_IF_ERROR(ResolveData(file, job));
+  if (spec.batch().micro() == 0) spec.mutable_batch()->set_micro(AutoMicroBatch(spec));
+  if (!spec.checkpoint().dir().empty()) {
+    ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(),
+                     Absolute(file, "checkpoint.dir", file.spec.checkpoint().dir()));
+  }
+  return job;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,18 @@
+// From a job file to all that the processes of a run need to know.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+// Loads the job, checks it against its model and data, makes its paths absolute, and settles
+// `batch.micro` and each drill's tensor. Every error is bad input.
+absl::StatusOr<v1::ResolvedJob> ResolveJob(const std::filesystem::path& job_file,
+                                           std::span<const std::string> overrides);
+
+}  // namespace lockstep

@@ -1,0 +1,18 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//cli:__pkg__",
+    "//kernels:__subpackages__",
+    "//tests:__subpackages__",
+    "//worker:__subpackages__",
+])
+
+cc_library(
+    name = "device",
+    hdrs = [
+        "adamw.h",
+        "device.h",
+        "ops.h",
+        "tensor.h",
+    ],
+    deps = ["@deps//:abseil"],
+)

@@ -1,0 +1,50 @@
+cc_library(
+    name = "cpu",
+    srcs = [
+        "attention.cc",
+        "convert.cc",
+        "convert.h",
+        "cross_entropy.cc",
+        "device.cc",
+        "embedding.cc",
+        "gemm.cc",
+        "gemm.h",
+        "kernels.h",
+        "linear.cc",
+        "norm.cc",
+        "optimizer.cc",
+        "team.cc",
+        "team.h",
+    ],
+    hdrs = [
+        "device.h",
+        "sum.h",
+    ],
+    copts = ["-fopenmp"],
+    # On x86, build for SSE2, AVX2 and AVX-512. The targets between and above add nothing we use.
+    defines = ["HWY_DISABLED_TARGETS='(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)'"],
+    textual_hdrs = ["simd-inl.h"],
+    visibility = [
+        "//bench:__subpackages__",
+        "//cli:__pkg__",
+        "//kernels:__subpackages__",
+        "//tests:__subpackages__",
+        "//worker:__subpackages__",
+    ],
+    deps = [
+        "//base:status_macros",
+        "//kernels:device",
+        "@deps//:abseil",
+        "@deps//:highway",
+        "@deps//:onednn",
+    ],
+)
+
+cc_test(
+    name = "ops_test",
+    srcs = ["ops_test.cc"],
+    deps = [
+        ":cpu",
+        "//kernels/testing:op_suite",
+    ],
+)

@@ -1,0 +1,91 @@
+// Ops that move values without arithmetic, and the sum for reductions.
+#include "kernels/cpu/convert.h"
+
+#include <cstring>
+
+#include "kernels/cpu/sum.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/convert.cc"
+#include "hwy/foreach_target.h"  // Must come before the next.
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+namespace {
+
+// Every GEMM operand passes through here, so each pair of types gets a loop with no branch.
+template <typename From, typename To>
+void ConvertRows(Block from, Block to, int64_t rows, int64_t cols) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const From* source = from.At(row).as<From>();
+    To* target = to.At(row).as<To>();
+    ForEachVector(cols, [=](Lanes at) HWY_ATTR { Store(Load(source, at), target, at); });
+  }
+}
+
+template <typename From>
+void ConvertFrom(Block from, Block to, int64_t rows, int64_t cols) {
+  if (to.dtype() == DType::kF16) return ConvertRows<From, hwy::float16_t>(from, to, rows, cols);
+  if (to.dtype() == DType::kBF16) return ConvertRows<From, hwy::bfloat16_t>(from, to, rows, cols);
+  ConvertRows<From, float>(from, to, rows, cols);
+}
+
+void ConvertBlock(Block from, Block to, int64_t rows, int64_t cols) {
+  if (from.dtype() == DType::kF16) return ConvertFrom<hwy::float16_t>(from, to, rows, cols);
+  if (from.dtype() == DType::kBF16) return ConvertFrom<hwy::bfloat16_t>(from, to, rows, cols);
+  ConvertFrom<float>(from, to, rows, cols);
+}
+
+void Sum(std::span<const Tensor> terms, Tensor sum) {
+  ForEachVector(sum.size(), [=](Lanes at) HWY_ATTR {
+    Vec total = Load(terms.front(), at);
+    for (const Tensor& term : terms.subspan(1)) total = hn::Add(total, Load(term, at));
+    Store(total, sum, at);
+  });
+}
+
+absl::Status Fill(const op::Fill& op, const Team& team) {
+  team.ForEachRange(op.tensor.size(), Team::kElementsPerTask,
+                    [&](int64_t first, int64_t count) HWY_ATTR {
+                      const Block part = op.tensor.Elements(first, count);
+                      const Vec value = Splat(op.value);
+                      ForEachVector(count, [&](Lanes at) HWY_ATTR { Store(value, part, at); });
+                    });
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+HWY_EXPORT(ConvertBlock);
+void Convert(Block from, Block to, int64_t rows, int64_t cols) {
+  HWY_DYNAMIC_DISPATCH(ConvertBlock)(from, to, rows, cols);
+}
+
+HWY_EXPORT(Sum);
+void SumInOrder(std::span<const Tensor> terms, Tensor sum) {
+  HWY_DYNAMIC_DISPATCH(Sum)(terms, sum);
+}
+
+LOCKSTEP_DISPATCH_OP(Fill)
+
+absl::Status Run(const op::Cast& op, const Team& team) {
+  team.ForEachRange(op.from.size(), Team::kElementsPerTask, [&](int64_t first, int64_t count) {
+    Convert(op.from.Elements(first, count), op.to.Elements(first, count), 1, count);
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Run(const op::Copy& op, const Team&) {
+  CHECK_EQ(op.from.bytes(), op.to.bytes());
+  std::memcpy(op.to.data(), op.from.data(), op.from.bytes());
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep::cpu
+#endif

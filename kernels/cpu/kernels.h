@@ -1,0 +1,33 @@
+// The CPU implementation of each op in kernels/ops.h. Each is done when it returns.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "kernels/cpu/team.h"
+#include "kernels/ops.h"
+
+namespace lockstep::cpu {
+
+absl::Status Run(const op::Linear& op, const Team& team);
+absl::Status Run(const op::LinearBackward& op, const Team& team);
+absl::Status Run(const op::GeluBackward& op, const Team& team);
+absl::Status Run(const op::ResidualNorm& op, const Team& team);
+absl::Status Run(const op::NormBackward& op, const Team& team);
+absl::Status Run(const op::Embedding& op, const Team& team);
+absl::Status Run(const op::EmbeddingBackward& op, const Team& team);
+absl::Status Run(const op::Attention& op, const Team& team);
+absl::Status Run(const op::AttentionBackward& op, const Team& team);
+absl::Status Run(const op::LogitStatistics& op, const Team& team);
+absl::Status Run(const op::CrossEntropy& op, const Team& team);
+absl::Status Run(const op::Scan& op, const Team& team);
+absl::Status Run(const op::Update& op, const Team& team);
+absl::Status Run(const op::Cast& op, const Team& team);
+absl::Status Run(const op::Fill& op, const Team& team);
+absl::Status Run(const op::Copy& op, const Team& team);
+
+// The scratch that one thread needs, in floats.
+int64_t AttentionScratch(int64_t length, int64_t head_width);
+int64_t ScanScratch(int64_t elements);
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,105 @@
+// Linear layers and their activation.
+#include <algorithm>
+
+#include "base/status_macros.h"
+#include "kernels/cpu/gemm.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/linear.cc"
+#include "hwy/foreach_target.h"  // Must come before the next.
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+namespace {
+
+// gelu(x) = x (1 + tanh(u)) / 2 = x sigmoid(2u), where 2u = kLinear x + kCubic x^3.
+constexpr float kLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
+constexpr float kCubic = kLinear * 0.044715F;
+
+HWY_INLINE Vec GeluGate(Vec x) {
+  const Vec minus_2u = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(-kCubic), Splat(-kLinear)));
+  return hn::Div(Splat(1), hn::Add(Splat(1), Exp(minus_2u)));
+}
+
+HWY_INLINE Vec GeluSlope(Vec x) {
+  const Vec gate = GeluGate(x);
+  const Vec slope_of_2u = hn::MulAdd(hn::Mul(x, x), Splat(3 * kCubic), Splat(kLinear));
+  const Vec slope_of_gate = hn::Mul(hn::NegMulAdd(gate, gate, gate), slope_of_2u);
+  return hn::MulAdd(x, slope_of_gate, gate);
+}
+
+// The bias and the activation are applied as a tile is stored, while it is still in cache.
+absl::Status Linear(const op::Linear& op, const Team& team) {
+  RETURN_IF_ERROR(team.Require(TiledProduct::kScratch));
+  const TiledProduct product({op.x}, {op.weight, op.layout == op::WeightLayout::kOutIn},
+                             op.x.rows(), op.y.cols(), op.x.cols());
+  team.ForEachTask(product.tiles(), [&](int64_t index, Scratch scratch) HWY_ATTR {
+    if (!op.bias && !op.activated) return product.Store(index, op.y, /*add=*/false, scratch);
+    const TiledProduct::Tile tile = product.Compute(index, scratch);
+    const Block bias = Block(op.bias).At(0, tile.col);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const float* values = tile.values.At(row).as<float>();
+      const Block y = Block(op.y).At(tile.row + row, tile.col);
+      const Block activated = Block(op.activated).At(tile.row + row, tile.col);
+      ForEachVector(tile.cols, [=](Lanes at) HWY_ATTR {
+        const Vec stored =
+            Store(bias ? hn::Add(Load(values, at), Load(bias, at)) : Load(values, at), y, at);
+        if (activated) Store(hn::Mul(stored, GeluGate(stored)), activated, at);
+      });
+    }
+  });
+  return absl::OkStatus();
+}
+
+// The three gradients are independent, so they share one round of tasks, the longest first.
+absl::Status LinearBackward(const op::LinearBackward& op, const Team& team) {
+  RETURN_IF_ERROR(team.Require(TiledProduct::kScratch));
+  const int64_t tokens = op.x.rows();
+  const int64_t in = op.x.cols();
+  const int64_t out = op.d_y.cols();
+  const bool in_out = op.layout == op::WeightLayout::kInOut;
+  const TiledProduct d_weight = in_out ? TiledProduct(Transposed(op.x), {op.d_y}, in, out, tokens)
+                                       : TiledProduct(Transposed(op.d_y), {op.x}, out, in, tokens);
+  const TiledProduct d_x({op.d_y}, {op.weight, in_out}, tokens, in, out);
+  const int64_t strips = op.d_bias ? CeilDiv(out, kStripWidth) : 0;
+
+  team.ForEachTask(
+      d_weight.tiles() + d_x.tiles() + strips, [&](int64_t task, Scratch scratch) HWY_ATTR {
+        if (task < d_weight.tiles())
+          return d_weight.Store(task, op.d_weight, /*add=*/true, scratch);
+        task -= d_weight.tiles();
+        if (task < d_x.tiles()) return d_x.Store(task, op.d_x, /*add=*/false, scratch);
+        const int64_t col = (task - d_x.tiles()) * kStripWidth;
+        const Block d_y = Block(op.d_y).At(0, col);
+        AddColumnSums(tokens, std::min(kStripWidth, out - col), Block(op.d_bias).At(0, col),
+                      [=](int64_t row, Lanes at) HWY_ATTR { return Load(d_y.At(row), at); });
+      });
+  return absl::OkStatus();
+}
+
+absl::Status GeluBackward(const op::GeluBackward& op, const Team& team) {
+  team.ForEachRange(op.y.size(), Team::kElementsPerTask,
+                    [&](int64_t first, int64_t count) HWY_ATTR {
+                      const Block y = op.y.Elements(first, count);
+                      const Block gradient = op.gradient.Elements(first, count);
+                      ForEachVector(count, [=](Lanes at) HWY_ATTR {
+                        Store(hn::Mul(Load(gradient, at), GeluSlope(Load(y, at))), gradient, at);
+                      });
+                    });
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+LOCKSTEP_DISPATCH_OP(Linear)
+LOCKSTEP_DISPATCH_OP(LinearBackward)
+LOCKSTEP_DISPATCH_OP(GeluBackward)
+
+}  // namespace lockstep::cpu
+#endif

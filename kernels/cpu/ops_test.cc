@@ -1,0 +1,27 @@
+// Runs the op suite on each instruction set that this CPU has.
+#include "hwy/highway.h"
+#include "hwy/targets.h"
+#include "kernels/cpu/device.h"
+#include "kernels/testing/op_fixture.h"
+
+namespace lockstep {
+namespace {
+
+std::vector<Backend> InstructionSets() {
+  std::vector<Backend> backends;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    backends.push_back({hwy::TargetName(target), [target] {
+                          hwy::SetSupportedTargetsForTest(target);
+                          return cpu::NewDevice(/*threads=*/2);
+                        }});
+  }
+  return backends;
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, OpTest,
+                         testing::Combine(testing::ValuesIn(InstructionSets()),
+                                          OpTest::Precisions()),
+                         OpTest::Name);
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,110 @@
+// The two fused passes over the gradients. Both are bound by memory bandwidth.
+#include <algorithm>
+#include <numeric>
+#include <span>
+
+#include "base/status_macros.h"
+#include "kernels/adamw.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/optimizer.cc"
+#include "hwy/foreach_target.h"  // Must come before the next.
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+namespace {
+
+int64_t TasksOf(const op::Segment& segment) {
+  return CeilDiv(segment.size, Team::kElementsPerTask);
+}
+
+// Cuts the segments into pieces, numbered in order, and runs a task for each.
+void ForEachPiece(std::span<const op::Segment> segments, const Team& team,
+                  absl::FunctionRef<void(int64_t task, op::Segment piece)> run) {
+  int64_t tasks = 0;
+  for (const op::Segment& segment : segments) tasks += TasksOf(segment);
+  team.ForEachTask(tasks, [&](int64_t task, Scratch) HWY_ATTR {
+    int64_t index = task;
+    const op::Segment* segment = segments.data();
+    for (; index >= TasksOf(*segment); ++segment) index -= TasksOf(*segment);
+    const int64_t skipped = index * Team::kElementsPerTask;
+    run(task, {segment->offset + skipped, std::min(Team::kElementsPerTask, segment->size - skipped),
+               segment->decay});
+  });
+}
+
+// Squared in double: a finite gradient of 1e20 would overflow fp32.
+double SumOfSquares(const Tensor& values) {
+  const hn::Repartition<double, Tag> wide;
+  auto lower_sum = hn::Zero(wide);
+  auto upper_sum = hn::Zero(wide);
+  ForEachVector(values.size(), [&](Lanes at) HWY_ATTR {
+    const Vec v = Load(values, at);
+    const auto lower = hn::PromoteLowerTo(wide, v);
+    const auto upper = hn::PromoteUpperTo(wide, v);
+    lower_sum = hn::MulAdd(lower, lower, lower_sum);
+    upper_sum = hn::MulAdd(upper, upper, upper_sum);
+  });
+  return hn::ReduceSum(wide, hn::Add(lower_sum, upper_sum));
+}
+
+absl::Status Scan(const op::Scan& op, const Team& team) {
+  const int64_t scratch = ScanScratch(op.gradients.size());
+  RETURN_IF_ERROR(team.Require(scratch));
+  auto* partial = reinterpret_cast<double*>(team.ScratchOf(0).Take(scratch));
+  ForEachPiece(op.segments, team, [&](int64_t task, op::Segment piece) HWY_ATTR {
+    partial[task] = SumOfSquares(op.gradients.Elements(piece.offset, piece.size));
+  });
+  auto* sum = static_cast<double*>(op.sums.data());
+  for (const op::Segment& segment : op.segments) {
+    *sum++ = std::accumulate(partial, partial + TasksOf(segment), 0.0);
+    partial += TasksOf(segment);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Update(const op::Update& op, const Team& team) {
+  const AdamWConstants constants = ConstantsOf(op);
+  ForEachPiece(op.segments, team, [&](int64_t, op::Segment piece) HWY_ATTR {
+    const AdamWConstants c = constants;  // A local copy, which no store below can alias.
+    const float shrink = piece.decay ? c.shrink : 1;
+    const Block gradients = Block(op.gradients).At(0, piece.offset);
+    const Block weights = Block(op.weights).At(0, piece.offset);
+    float* masters = Block(op.master).At(0, piece.offset).as<float>();
+    float* ms = Block(op.m).At(0, piece.offset).as<float>();
+    float* vs = Block(op.v).At(0, piece.offset).as<float>();
+    ForEachVector(piece.size, [&](Lanes at) HWY_ATTR {
+      const Vec g = hn::Mul(hn::Mul(Load(gradients, at), Splat(c.inverse_scale)), Splat(c.clip));
+      const Vec m = hn::MulAdd(Splat(c.beta1), Load(ms, at), hn::Mul(Splat(c.one_minus_beta1), g));
+      const Vec v = hn::MulAdd(Splat(c.beta2), Load(vs, at),
+                               hn::Mul(hn::Mul(Splat(c.one_minus_beta2), g), g));
+      const Vec denominator = hn::MulAdd(hn::Sqrt(v), Splat(c.v_correction), Splat(c.epsilon));
+      const Vec master = hn::NegMulAdd(Splat(c.step_size), hn::Div(m, denominator),
+                                       hn::Mul(Load(masters, at), Splat(shrink)));
+      Store(m, ms, at);
+      Store(v, vs, at);
+      Store(master, masters, at);
+      if (weights) Store(master, weights, at);
+    });
+  });
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+LOCKSTEP_DISPATCH_OP(Scan)
+LOCKSTEP_DISPATCH_OP(Update)
+
+// One double for each task.
+int64_t ScanScratch(int64_t elements) {
+  return 2 * (elements / Team::kElementsPerTask + op::kMaxSegments);
+}
+
+}  // namespace lockstep::cpu
+#endif

@@ -1,0 +1,173 @@
+// Vectors of fp32 over memory of any floating-point type. Highway compiles this header, and each
+// file that includes it, once for every instruction set, and picks one at run time.
+#if defined(LOCKSTEP_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOCKSTEP_SIMD_INL_H_
+#undef LOCKSTEP_SIMD_INL_H_
+#else
+#define LOCKSTEP_SIMD_INL_H_
+#endif
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "hwy/contrib/math/math-inl.h"
+#include "hwy/highway.h"
+#include "kernels/cpu/convert.h"
+#include "kernels/cpu/kernels.h"
+
+// Defines Run(op::Name) as the version of the function Name for this CPU.
+#undef LOCKSTEP_DISPATCH_OP
+#define LOCKSTEP_DISPATCH_OP(Name)                         \
+  HWY_EXPORT(Name);                                        \
+  absl::Status Run(const op::Name& op, const Team& team) { \
+    return HWY_DYNAMIC_DISPATCH(Name)(op, team);           \
+  }
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Tag = hn::ScalableTag<float>;
+using Vec = hn::Vec<Tag>;
+
+// The columns of a row that one vector covers.
+struct Lanes {
+  int64_t first;
+  size_t count;
+
+  HWY_INLINE bool whole() const { return count == hn::Lanes(Tag()); }
+};
+
+// Calls body(lanes) over columns [0, size). Only the last call may get less than a whole vector,
+// and it is inlined apart, so the main loop has no masks.
+template <typename Body>
+HWY_INLINE HWY_FLATTEN void ForEachVector(int64_t size, Body body) {
+  const size_t width = hn::Lanes(Tag());
+  int64_t first = 0;
+  for (; size - first >= static_cast<int64_t>(width); first += width) body(Lanes{first, width});
+  if (first < size) body(Lanes{first, static_cast<size_t>(size - first)});
+}
+
+HWY_INLINE Vec Splat(float value) { return hn::Set(Tag(), value); }
+HWY_INLINE float Total(Vec v) { return hn::ReduceSum(Tag(), v); }
+
+// `v` within the row, and `outside` in the lanes past its end.
+HWY_INLINE Vec Within(Lanes lanes, Vec v, float outside = 0) {
+  return lanes.whole() ? v : hn::IfThenElse(hn::FirstN(Tag(), lanes.count), v, Splat(outside));
+}
+
+template <typename V>
+HWY_INLINE Vec Widen(V narrow) {
+  return hn::PromoteTo(Tag(), narrow);
+}
+
+template <typename Stored>
+HWY_INLINE hn::Vec<Stored> Narrow(Stored stored, Vec v) {
+  return hn::DemoteTo(stored, v);
+}
+
+#if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2
+// Without F16C, Highway's fp16 conversions know no inf and no NaN. The compiler's do.
+using HalfTag = hn::Rebind<hwy::float16_t, Tag>;
+constexpr size_t kLanes = hn::MaxLanes(Tag());
+
+HWY_INLINE Vec Widen(hn::Vec<HalfTag> narrow) {
+  _Float16 from[kLanes];
+  float to[kLanes];
+  hwy::CopyBytes<sizeof from>(&narrow, from);
+  std::ranges::copy(from, to);
+  return hn::LoadU(Tag(), to);
+}
+
+HWY_INLINE hn::Vec<HalfTag> Narrow(HalfTag stored, Vec v) {
+  float from[kLanes];
+  hwy::float16_t to[kLanes];
+  hn::StoreU(v, Tag(), from);
+  for (size_t i = 0; i < kLanes; ++i)
+    to[i] = hwy::BitCastScalar<hwy::float16_t>(static_cast<_Float16>(from[i]));
+  return hn::LoadU(stored, to);
+}
+#endif
+
+// Lanes past the end of the row are 0.
+template <typename T>
+HWY_INLINE Vec Load(const T* row, Lanes lanes) {
+  const hn::Rebind<T, Tag> stored;
+  const T* from = row + lanes.first;
+  const auto v = lanes.whole() ? hn::LoadU(stored, from) : hn::LoadN(stored, from, lanes.count);
+  if constexpr (hwy::IsSame<T, float>()) {
+    return v;
+  } else {
+    return Widen(v);
+  }
+}
+
+// Returns the values as they were stored, after rounding.
+template <typename T>
+HWY_INLINE Vec Store(Vec v, T* row, Lanes lanes) {
+  const hn::Rebind<T, Tag> stored;
+  T* to = row + lanes.first;
+  if constexpr (hwy::IsSame<T, float>()) {
+    lanes.whole() ? hn::StoreU(v, stored, to) : hn::StoreN(v, stored, to, lanes.count);
+    return v;
+  } else {
+    const auto rounded = Narrow(stored, v);
+    lanes.whole() ? hn::StoreU(rounded, stored, to) : hn::StoreN(rounded, stored, to, lanes.count);
+    return Widen(rounded);
+  }
+}
+
+// The same for a type known at run time. The branch goes one way for a whole op, so it is always
+// predicted, and each kernel is compiled once rather than once for each mix of types.
+HWY_INLINE Vec Load(Block row, Lanes lanes) {
+  if (row.dtype() == DType::kF16) return Load(row.as<hwy::float16_t>(), lanes);
+  if (row.dtype() == DType::kBF16) return Load(row.as<hwy::bfloat16_t>(), lanes);
+  return Load(row.as<float>(), lanes);
+}
+
+HWY_INLINE Vec Store(Vec v, Block row, Lanes lanes) {
+  if (row.dtype() == DType::kF16) return Store(v, row.as<hwy::float16_t>(), lanes);
+  if (row.dtype() == DType::kBF16) return Store(v, row.as<hwy::bfloat16_t>(), lanes);
+  return Store(v, row.as<float>(), lanes);
+}
+
+HWY_INLINE void AddTo(Vec v, Block row, Lanes lanes) {
+  Store(hn::Add(Load(row, lanes), v), row, lanes);
+}
+
+// Highway's Exp turns NaN into 0, and is undefined far above the point where fp32 overflows.
+HWY_INLINE Vec Exp(Vec x) {
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(Tag(), hn::Min(x, Splat(100))));
+}
+
+// The largest of `size` values; -inf if there are none. A NaN may be passed over.
+template <typename Row>
+HWY_INLINE float Largest(Row row, int64_t size) {
+  constexpr float kLowest = -std::numeric_limits<float>::infinity();
+  Vec largest = Splat(kLowest);
+  ForEachVector(size, [&](Lanes at) HWY_ATTR {
+    largest = hn::Max(largest, Within(at, Load(row, at), kLowest));
+  });
+  return hn::ReduceMax(Tag(), largest);
+}
+
+// Sums over rows go down strips of this many columns, a task to a strip.
+inline constexpr int64_t kStripWidth = 128;
+
+// into[col] += the sum over `rows` of term(row, lanes), for a strip of `cols` columns.
+template <typename Term>
+HWY_INLINE void AddColumnSums(int64_t rows, int64_t cols, Block into, Term term) {
+  float sums[kStripWidth] = {};
+  for (int64_t row = 0; row < rows; ++row) {
+    ForEachVector(
+        cols, [&](Lanes at) HWY_ATTR { Store(hn::Add(Load(sums, at), term(row, at)), sums, at); });
+  }
+  ForEachVector(cols, [&](Lanes at) HWY_ATTR { AddTo(Load(sums, at), into, at); });
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // LOCKSTEP_SIMD_INL_H_

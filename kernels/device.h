@@ -1,0 +1,88 @@
+// The interface of a back end: memory, streams and events.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "kernels/ops.h"
+#include "kernels/tensor.h"
+
+namespace lockstep {
+
+inline constexpr int64_t kAlignment = 256;  // Of every buffer, in bytes.
+
+enum class Memory : uint8_t {
+  kDevice,
+  kHost,  // The program reads and writes it directly, and streams reach it with op::Copy only.
+};
+
+// Frees its memory with the last copy, which must outlive the work that is queued on it.
+using Buffer = std::shared_ptr<void>;
+
+// A point in one stream's work, for another stream to wait for.
+class Event {
+ public:
+  virtual ~Event() = default;
+};
+
+// A queue of work that runs in order. A call may return before its work is done.
+//
+// The first error sticks: later work is dropped, and Wait() returns the error. So code that queues
+// ops needs no error handling. A stream is used from one thread.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual void Run(const Op& op) = 0;
+
+  // Marks the work queued so far.
+  virtual void Record(Event& event) = 0;
+  // Holds later work back until the work that `event` last marked is done.
+  virtual void WaitFor(const Event& event) = 0;
+
+  // Blocks until all queued work is done. Only then may its results be read from host memory.
+  virtual absl::Status Wait(absl::Time deadline) = 0;
+
+  // Keeps `status` as the stream's error, unless it is OK or there already is one.
+  void Fail(const absl::Status& status) { status_.Update(status); }
+  const absl::Status& status() const { return status_; }
+
+ private:
+  absl::Status status_;
+};
+
+// Bounds on the ops that a stream will run, from which a device sizes its workspace.
+struct Workload {
+  DType dtype = DType::kF32;  // Model precision.
+  int64_t sequences = 0;      // In a micro-batch.
+  int64_t length = 0;
+  int64_t heads = 0;
+  int64_t head_width = 0;
+  int64_t widest = 0;        // The most columns of any activation, logits included.
+  int64_t largest_scan = 0;  // The most elements in one op::Scan.
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // For people, such as "cpu (AVX2, 2 threads)".
+  virtual std::string Description() const = 0;
+
+  // The contents are unspecified. Fails with RESOURCE_EXHAUSTED.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory memory) = 0;
+
+  virtual int64_t WorkspaceBytes(const Workload& workload) const = 0;
+
+  // `workspace` is the caller's: aligned device memory that this stream alone uses as scratch, and
+  // that outlives it. An op that needs more than there is fails the stream.
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor workspace) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Event>> NewEvent() = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,217 @@
+// The ops that a back end provides, each as the struct of its arguments.
+//
+// Unless a field says otherwise, tensors are in model precision: all fp16, all bf16 or all fp32.
+// Parameter gradients (`d_weight` and the like) are in model precision or fp32, and are added to.
+// Arithmetic is fp32, and round() marks each place where a result is stored, to nearest even, with
+// overflow to infinity and gradual underflow. An inf or a NaN is never hidden.
+//
+// No op communicates, and the order of every sum depends on the shapes alone.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <variant>
+
+#include "kernels/tensor.h"
+
+namespace lockstep::op {
+
+// GPT-2 stores its linear layers as [in, out], and its head as [out, in].
+enum class WeightLayout : uint8_t { kInOut, kOutIn };
+
+// y = round(x weight + bias), and then activated = round(gelu(y)), in GELU's tanh form.
+// A back end may also round the product before it adds the bias.
+struct Linear {
+  Tensor x;  // [tokens, in]
+  Tensor weight;
+  WeightLayout layout = WeightLayout::kInOut;
+  Tensor bias;       // [out], optional
+  Tensor y;          // [tokens, out]
+  Tensor activated;  // [tokens, out], optional
+};
+
+// d_x = round(d_y weight'); d_weight = round(d_weight + x' d_y);
+// d_bias = round(d_bias + the column sums of d_y).
+struct LinearBackward {
+  Tensor x;
+  Tensor weight;
+  WeightLayout layout = WeightLayout::kInOut;
+  Tensor d_y;
+  Tensor d_x;  // Overlaps no input.
+  Tensor d_weight;
+  Tensor d_bias;  // Optional.
+};
+
+// gradient = round(gradient * gelu'(y)), in place.
+struct GeluBackward {
+  Tensor y;  // The activation's input.
+  Tensor gradient;
+};
+
+// Either half may be left out:
+//   with `branch`: sum = round(x + branch + bias)
+//   with `gain`:   y = round(layer_norm(sum, or x without a branch) * gain + shift)
+struct ResidualNorm {
+  Tensor x;       // [tokens, width]
+  Tensor branch;  // [tokens, width]
+  Tensor bias;    // [width], optional
+  Tensor sum;     // May be `branch`.
+  Tensor gain;    // [width]
+  Tensor shift;   // [width]
+  float epsilon = 0;
+  Tensor y;
+  Tensor statistics;  // fp32 [tokens, 2]: the mean, and 1 / sqrt(variance + epsilon)
+};
+
+// d_x = round(d_residual + the gradient of the layer norm at x).
+struct NormBackward {
+  Tensor x;  // What was normalised.
+  Tensor statistics;
+  Tensor gain;
+  Tensor d_y;
+  Tensor d_residual;  // Optional.
+  Tensor d_x;         // May be `d_residual`, never `d_y`.
+  Tensor d_gain;
+  Tensor d_shift;
+};
+
+// The part of the vocabulary that a rank holds. Its tables may have more rows, as padding.
+struct VocabularyRange {
+  int32_t first = 0;
+  int32_t count = 0;  // May be 0.
+
+  constexpr bool Contains(int32_t id) const { return id >= first && id - first < count; }
+};
+
+// y[t] = round(table[ids[t] - first] + positions[t % length]) for a token in the range, and 0 for
+// any other. So the sum of y over the ranks is exact, and equal to what one rank would compute.
+struct Embedding {
+  Tensor ids;  // int32 [tokens]: whole sequences, one after another
+  int64_t length = 0;
+  VocabularyRange range;
+  Tensor table;      // [at least range.count, width]
+  Tensor positions;  // [at least length, width]
+  Tensor y;
+};
+
+// Adds to each row of d_table the sum of d_y over its tokens, and to each row of d_positions the
+// sum over all sequences, whatever their tokens. Each row is rounded once.
+struct EmbeddingBackward {
+  Tensor ids;
+  Tensor order;  // int32 [tokens]: 0 to tokens - 1, sorted by id and then by value
+  int64_t length = 0;
+  VocabularyRange range;
+  Tensor d_y;
+  Tensor d_table;
+  Tensor d_positions;
+};
+
+// Causal self-attention: y = round(softmax(q k' / sqrt(head width)) v). Scores are fp32, and exist
+// for a chunk of queries at a time. A back end may round probabilities, and in the backward pass
+// the gradients of scores, to model precision.
+struct Attention {
+  Tensor qkv;  // [tokens, 3 * heads * head width]: all queries, all keys, all values
+  int64_t length = 0;
+  int64_t heads = 0;
+  Tensor y;            // [tokens, heads * head width]
+  Tensor log_sum_exp;  // fp32, tokens * heads elements, as [sequence, head, position]
+};
+
+// Recomputes the probabilities from `forward`, which it only reads, and overwrites d_qkv.
+struct AttentionBackward {
+  Attention forward;
+  Tensor d_y;
+  Tensor d_qkv;
+};
+
+// The first half of cross-entropy, over one rank's part of the vocabulary. Columns from
+// range.count on are padding, and are ignored.
+struct LogitStatistics {
+  Tensor logits;   // [tokens, at least range.count]
+  Tensor targets;  // int32 [tokens]; negative for a token that is not supervised
+  VocabularyRange range;
+  // fp32 [tokens, 3]: the largest logit m, the sum of exp(logit - m), and the target's logit, or 0
+  // if another rank has it. An empty range gives -inf, 0 and 0.
+  Tensor statistics;
+};
+
+// The second half. Combines all ranks' statistics in rank order, writes each token's loss, and
+// overwrites the logits with round((softmax - one_hot) * gradient_scale). Padding gets a gradient
+// of 0, and a token that is not supervised gets a loss and a gradient of 0.
+struct CrossEntropy {
+  Tensor logits;
+  Tensor targets;
+  VocabularyRange range;
+  Tensor statistics;  // fp32 [ranks * tokens, 3]
+  float gradient_scale = 0;
+  Tensor losses;  // fp32 [tokens]
+};
+
+// One parameter's elements in a flat buffer.
+struct Segment {
+  int64_t offset = 0;
+  int64_t size = 0;
+  bool decay = false;
+};
+inline constexpr int kMaxSegments = 16;  // For one op, so that they fit in a kernel's arguments.
+
+// The sum of squares of each segment. Squares and sums are doubles, which no finite fp32 value can
+// overflow: so a sum is finite exactly if the segment has no inf and no NaN.
+struct Scan {
+  Tensor gradients;
+  std::span<const Segment> segments;  // Host memory, read before the call returns.
+  Tensor sums;                        // fp64 [segments]
+};
+
+// One pass of unscaling, clipping, torch.optim.AdamW and the cast back:
+//   g = gradient * inverse_scale * clip
+//   m = beta1 m + (1 - beta1) g;  v = beta2 v + (1 - beta2) g g
+//   master = master * (decay ? 1 - lr weight_decay : 1)
+//            - lr / (1 - beta1^count) * m / (sqrt(v) / sqrt(1 - beta2^count) + epsilon)
+//   weights = round(master)
+// Terms that do not depend on the element are computed in double.
+struct Update {
+  Tensor gradients;
+  std::span<const Segment> segments;  // As in Scan. Elements outside them stay as they are.
+  Tensor master;                      // fp32
+  Tensor m;                           // fp32
+  Tensor v;                           // fp32
+  Tensor weights;                     // Absent in fp32, where `master` serves as the weights.
+  double inverse_scale = 1;
+  double clip = 1;
+  double lr = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  double weight_decay = 0;
+  int64_t count = 0;
+};
+
+// to = round(from), between any two of fp32, fp16 and bf16.
+struct Cast {
+  Tensor from;
+  Tensor to;
+};
+
+// Sets every element of an fp32, fp16 or bf16 tensor to round(value).
+struct Fill {
+  Tensor tensor;
+  float value = 0;
+};
+
+// Copies bytes between tensors of one size that do not overlap. One side may be in host memory.
+struct Copy {
+  Tensor from;
+  Tensor to;
+};
+
+}  // namespace lockstep::op
+
+namespace lockstep {
+
+using Op = std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::ResidualNorm,
+                        op::NormBackward, op::Embedding, op::EmbeddingBackward, op::Attention,
+                        op::AttentionBackward, op::LogitStatistics, op::CrossEntropy, op::Scan,
+                        op::Update, op::Cast, op::Fill, op::Copy>;
+
+}  // namespace lockstep

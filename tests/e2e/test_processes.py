@@ -1,0 +1,139 @@
+"""Starting, watching and stopping the daemons."""
+
+import contextlib
+import os
+import pty
+import re
+import signal
+import socket
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from tests.harness import REFERENCE, assert_matches_case, set_flags, wait_until
+
+ENDLESS = ["steps=1000000", "parallel={tensor: 2, data: 2}", "faults.heartbeat_timeout=2s"]
+
+
+def children_of(process):
+    """The coordinator, and then the workers."""
+    return [
+        int(pid)
+        for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    ]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.fixture
+def live(run, spawn):
+    train = spawn("lockstep", *run.arguments(*ENDLESS))
+    run.wait_for_step(6)
+    return train
+
+
+def test_the_daemons_start_in_any_order_and_exit_with_the_run(run, spawn):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    workers = [spawn("lockstep-worker", "--coordinator", address) for _ in range(2)]
+    flags = ["--job", run.job, "--run-dir", run.folder, "--listen", address]
+    flags += ["--metrics-listen", "127.0.0.1:0", *set_flags(["parallel.tensor=2"])]
+    coordinator = spawn("lockstep-coordinator", *flags)
+    assert [process.wait(60) for process in (coordinator, *workers)] == [0, 0, 0]
+    assert_matches_case(run, REFERENCE / "gpt2", "fp32")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_stopping_train_leaves_no_process(live, number):
+    children = children_of(live)
+    assert len(children) == 5
+    (os.killpg if number == signal.SIGINT else os.kill)(live.pid, number)
+    assert live.wait(30) == (-number if number == signal.SIGKILL else 1)
+    wait_until(lambda: not any(map(is_alive, children)), seconds=5)
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "message"),
+    [
+        (2, signal.SIGKILL, r"worker rank \d \(pid {pid} on .*\) is gone"),
+        (3, signal.SIGSTOP, r"worker rank \d \(pid {pid} on .*\) has been silent for 2s"),
+        (0, signal.SIGKILL, r"lockstep-coordinator \(pid {pid}\) died of signal 9"),
+    ],
+)
+def test_a_dead_process_ends_the_run_with_its_name(live, victim, number, message):
+    children = children_of(live)
+    os.kill(children[victim], number)
+    errors = live.communicate(timeout=30)[1]
+    assert live.returncode == 1
+    assert re.search(message.format(pid=children[victim]), errors), errors
+    assert not any(map(is_alive, children))
+
+
+def test_a_run_folder_is_never_used_twice(run, live):
+    assert "another coordinator" in run.train(expect=2).result.stderr
+    live.terminate()
+    live.wait(30)
+    rows = run.history()
+    assert "already holds a run" in run.train(expect=2).result.stderr
+    assert run.history() == rows
+
+
+@pytest.mark.usefixtures("live")
+def test_metrics_show_the_run_and_every_label_from_the_start(run):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{run.endpoints()['metrics_listen']}/metrics") as response:
+        lines = response.read().decode().splitlines()
+    samples = (
+        line.removeprefix("lockstep_").split() for line in lines if line.startswith("lockstep_")
+    )
+    metrics = {name: float(value) for name, value in samples}
+
+    def labelled(family):
+        return {
+            name.split('"')[1]: value for name, value in metrics.items() if family + "{" in name
+        }
+
+    assert labelled("steps_skipped_total") == {
+        "gradient_overflow": 1,
+        "nonfinite_loss": 0,
+        "reduction_overflow": 0,
+        "no_tokens": 0,
+    }
+    assert labelled("nonfinite_origin_total") == {"0": 1, "1": 0, "2": 0, "3": 0}
+    assert set(labelled("recoveries_total").values()) == {0}
+    assert (metrics["workers_connected"], metrics["loss_scale"], metrics["growth_tracker"]) == (
+        4,
+        1,
+        0,
+    )
+    assert min(metrics["step"], metrics["decision_seconds_count"] + 1) >= 6
+    assert metrics["steps_applied_total"] >= 5
+    assert metrics["tokens_total"] >= 6 * 8 * 24
+    rows = run.history()
+    for name in ("loss", "grad_norm", "clip_coefficient", "learning_rate"):
+        assert metrics[name] in [row[name] for row in rows]
+
+
+def test_a_terminal_gets_a_live_line_and_a_log_gets_plain_ones(run, spawn, tmp_path):
+    status = r"step +\d+/\d+  loss [\d.]+  scale 1  skips \d  \d+ tokens/s  0:\d\d left"
+    log = run.train().result.stdout
+    assert re.search(status + "\n", log)
+    assert "skipped at scale 1: gradient_overflow, first seen on rank 0" in log
+    assert "\x1b" not in log
+
+    screen, terminal = pty.openpty()
+    arguments = ["train", run.job, "--run-dir", tmp_path / "again"]
+    spawn("lockstep", *arguments, stdout=terminal, env=os.environ | {"TERM": "xterm"})
+    os.close(terminal)
+    shown = b""
+    with contextlib.suppress(OSError):  # How a terminal says that its last writer has gone.
+        while chunk := os.read(screen, 4096):
+            shown += chunk
+    os.close(screen)
+    assert re.search("\r" + status + "\x1b\\[K", shown.decode())

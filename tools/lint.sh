@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# The formatters and linters, over every file that git tracks or would track. Sourced by ./dev.
+
+# on_files PATTERNS TOOL ARGUMENTS...
+on_files() {
+  local patterns file
+  read -ra patterns <<<"$1"
+  echo "$2"
+  git ls-files --cached --others --exclude-standard -- "${patterns[@]}" |
+    while read -r file; do [[ ! -e $file ]] || echo "$file"; done |
+    xargs -d '\n' "$LOCKSTEP_ENV/bin/$2" "${@:3}"
+}
+
+clang_files='*.cc *.h *.proto'
+bazel_files='*BUILD *.bzl WORKSPACE'
+# Bazel 7 has the C++ rules built in, and loading them from rules_cc would need a download.
+native_rules=-warnings=-native-cc-library,-native-cc-binary,-native-cc-test,-native-cc-toolchain
+export RUFF_CACHE_DIR=${cache:?}/ruff MYPY_CACHE_DIR=$cache/mypy
+
+format() {
+  on_files "$clang_files" clang-format -i
+  on_files "$bazel_files" buildifier -lint=fix "$native_rules"
+  on_files '*.py' ruff format --quiet
+}
+
+lint() {
+  on_files "$clang_files" clang-format --dry-run --Werror
+  on_files "$bazel_files" buildifier -mode=check -lint=warn "$native_rules"
+  on_files '*.py' ruff format --check --quiet
+  on_files '*.py' ruff check --quiet
+  on_files 'bench/*.py tools/*.py' mypy
+  on_files '*.sh dev .ci/run' shellcheck --external-sources
+  echo clang-tidy
+  bazel build //proto:all
+  bazel aquery --output=jsonproto 'mnemonic(CppCompile, //...)' |
+    "$LOCKSTEP_ENV/bin/python" tools/clang_tidy.py "$LOCKSTEP_ENV" "$cache/clang-tidy"
+}

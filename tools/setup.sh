@@ -1,0 +1,78 @@
+# shellcheck shell=bash
+# Creates the toolchain and the libraries on first use, without root and outside the checkout.
+# Each folder is named by the hash of what defines it, so clones share it and a changed pin
+# gets a new one. Sourced by ./dev, from the top of the checkout.
+
+cache=${LOCKSTEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/lockstep}
+
+die() {
+  echo "dev: $*" >&2
+  exit 1
+}
+
+# ensure NAME PIN_FILE CREATE: prints a folder that `CREATE FOLDER PIN_FILE` has filled.
+ensure() {
+  local folder
+  folder=$cache/$1-$(sha256sum <"$2" | cut -c1-12)
+  mkdir -p "$cache"
+  (
+    flock 9
+    if [[ ! -e $folder/.complete ]]; then
+      echo "dev: setting up $folder" >&2
+      rm -rf "$folder"
+      "$3" "$folder" "$PWD/$2" >&2 || die "could not set up $1 from $2"
+      touch "$folder/.complete"
+    fi
+  ) 9>"$folder.lock" || exit 1
+  echo "$folder"
+}
+
+create_conda_environment() {
+  local tool
+  tool=$(command -v micromamba || command -v mamba || command -v conda) ||
+    die "needs micromamba, mamba or conda on PATH. micromamba is a single file: see" \
+      "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+  MAMBA_ROOT_PREFIX=$cache/mamba "$tool" env create --quiet --yes --prefix "$1" --file "$2"
+}
+
+# Downloads with private apt state and unpacks, so nothing is installed on the system.
+unpack_debian_packages() {
+  command -v apt-get >/dev/null ||
+    die "needs apt-get to fetch Gloo. Elsewhere, set LOCKSTEP_GLOO to a prefix that holds it"
+  local packages package
+  local apt=(apt-get -qq -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt/cache"
+    -o "APT::Sandbox::User=$(id -un)" -o Debug::NoLocking=1)
+  mapfile -t packages < <(grep -v '^#' "$2")
+  mkdir -p "$1/apt/lists/partial" "$1/apt/cache/archives/partial" "$1/lib"
+  "${apt[@]}" update && (cd "$1/apt" && "${apt[@]}" download "${packages[@]}") || return
+  for package in "$1"/apt/*.deb; do dpkg -x "$package" "$1/apt/root" || return; done
+  mv "$1/apt/root/usr/include" "$1/include"
+  find "$1/apt/root" -name 'lib*.so*' -exec cp -P {} "$1/lib" \;
+  rm -r "$1/apt"
+}
+
+create_python_environment() {
+  "$LOCKSTEP_ENV/bin/python" -m venv "$1" && "$1/bin/pip" install --quiet --requirement "$2"
+}
+
+set_up_toolchain() {
+  LOCKSTEP_ENV=$(ensure env tools/environment.yml create_conda_environment)
+  LOCKSTEP_GLOO=${LOCKSTEP_GLOO:-$(ensure gloo tools/debian-packages.txt unpack_debian_packages)}
+  export LOCKSTEP_ENV LOCKSTEP_GLOO
+}
+
+# Prints the path of a Python that has PyTorch and transformers.
+torch_python() {
+  local folder
+  folder=$(ensure torch tools/requirements-torch.txt create_python_environment) || exit 1
+  echo "$folder/bin/python"
+}
+
+# conda's `bazel` wrapper splits arguments, and only an install base inside the environment
+# finds its libraries.
+bazel() {
+  local flags=()
+  case ${1:-} in build | test | run | aquery) flags=("--disk_cache=$cache/bazel-disk") ;; esac
+  JAVA_HOME=$LOCKSTEP_ENV/lib/jvm "$LOCKSTEP_ENV/bin/bazel-real" \
+    --output_user_root="$LOCKSTEP_ENV/share/bazel" "${@:1:1}" "${flags[@]}" "${@:2}"
+}

@@ -1,0 +1,81 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//bin:__pkg__",
+    "//tests:__subpackages__",
+    "//worker:__subpackages__",
+])
+
+cc_library(
+    name = "memory_plan",
+    srcs = ["memory_plan.cc"],
+    hdrs = ["memory_plan.h"],
+    deps = [
+        "//base:exit_code",
+        "//base:status_macros",
+        "//kernels:device",
+    ],
+)
+
+cc_library(
+    name = "model_state",
+    srcs = ["model_state.cc"],
+    hdrs = ["model_state.h"],
+    deps = [
+        ":memory_plan",
+        "//job:parameters",
+    ],
+)
+
+cc_library(
+    name = "trainer",
+    srcs = ["trainer.cc"],
+    hdrs = ["trainer.h"],
+    deps = [
+        ":model_state",
+        "//job:job_file",
+        "//worker/checkpoint",
+        "//worker/data:batches",
+        "//worker/model:gpt2",
+        "//worker/optimizer",
+        "//worker/parallel:executor",
+    ],
+)
+
+cc_library(
+    name = "channel",
+    srcs = ["channel.cc"],
+    hdrs = ["channel.h"],
+    deps = [
+        "//base:command_line",
+        "//proto:coordinator",
+    ],
+)
+
+cc_library(
+    name = "coordinator_link",
+    srcs = ["coordinator_link.cc"],
+    hdrs = ["coordinator_link.h"],
+    deps = [
+        ":channel",
+        "//base:exit_code",
+        "//base:status_macros",
+        "//job:job_file",
+        "//worker/collectives:group",
+    ],
+)
+
+cc_library(
+    name = "main",
+    srcs = [
+        "daemon.cc",
+        "daemon.h",
+        "main.cc",
+    ],
+    deps = [
+        ":coordinator_link",
+        ":trainer",
+        "//base:signals",
+        "//kernels/cpu",
+        "//worker/collectives:gloo",
+    ],
+)

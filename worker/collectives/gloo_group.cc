@@ -1,0 +1,236 @@
+#include "worker/collectives/gloo_group.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <future>
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "base/exit_code.h"
+#include "gloo/rendezvous/context.h"
+#include "gloo/rendezvous/store.h"
+#include "gloo/transport/tcp/device.h"
+#include "gloo/transport/unbound_buffer.h"
+#include "kernels/cpu/sum.h"
+
+namespace lockstep {
+namespace {
+
+// What a reduction receives from all peers at once. It bounds the memory, and stays in cache.
+constexpr int64_t kInboxBytes = 4 << 20;
+// Up to this, an all-reduce sends the whole tensor to each peer, and so takes one round, not two.
+constexpr int64_t kSmallBytes = 16 << 10;
+constexpr absl::Duration kConnectTimeout = absl::Seconds(60);
+
+constexpr uint64_t kDataSlot = 0;
+constexpr uint64_t kSilentSlot = 1;
+
+class Store final : public gloo::rendezvous::Store {
+ public:
+  Store(Rendezvous& rendezvous, const std::string& name)
+      : rendezvous_(rendezvous), prefix_(name + "/") {}
+
+  void set(const std::string& key, const std::vector<char>& data) override {
+    rendezvous_.Publish(prefix_ + key, {data.begin(), data.end()});
+  }
+  std::vector<char> get(const std::string& key) override {
+    const absl::StatusOr<std::string> value = rendezvous_.Await(prefix_ + key);
+    if (!value.ok()) throw std::runtime_error(std::string(value.status().message()));
+    return {value->begin(), value->end()};
+  }
+  void wait(const std::vector<std::string>& keys) override {
+    for (const std::string& key : keys) get(key);
+  }
+
+ private:
+  Rendezvous& rendezvous_;
+  std::string prefix_;
+};
+
+// Built on Gloo's sends and receives rather than its ring algorithms, which round 16-bit sums at
+// each hop, and wait on buffers that no other thread can reach to abort.
+class GlooGroup final : public Group {
+ public:
+  GlooGroup(const GlooOptions& options, std::unique_ptr<gloo::Context> context)
+      : Group(options.axis),
+        name_(options.name),
+        timeout_(absl::ToChronoMilliseconds(options.timeout)),
+        context_(std::move(context)),
+        inbox_(kInboxBytes / sizeof(float)) {}
+
+  void AllReduce(Stream& stream, Tensor tensor) override {
+    if (axis().size == 2 || tensor.bytes() <= kSmallBytes)
+      return Reduce(stream, [&](int) { return tensor; });
+    const auto share = [&](int index) {
+      const Range range = ShareOf(tensor.size(), {index, axis().size});
+      return tensor.Elements(range.first, range.count);
+    };
+    Reduce(stream, share);
+    Gather(stream, share);
+  }
+
+  void ReduceScatter(Stream& stream, Tensor tensor) override {
+    Reduce(stream, [&](int index) { return PartOf(tensor, index); });
+  }
+
+  void AllGather(Stream& stream, Tensor tensor) override {
+    Gather(stream, [&](int index) { return PartOf(tensor, index); });
+  }
+
+  void SendReceive(Stream& stream, std::span<const Transfer> sends,
+                   std::span<const Transfer> receives) override {
+    if (!stream.Wait(absl::Now() + absl::FromChrono(timeout_)).ok()) return;
+    CountExchange();
+    try {
+      const size_t receiving = Post(sends, receives);
+      for (size_t i = 0; i < live_.size(); ++i) {
+        const bool done =
+            i < receiving ? live_[i]->waitRecv(timeout_) : live_[i]->waitSend(timeout_);
+        if (!done) throw std::runtime_error("aborted");
+      }
+    } catch (const std::exception& error) {
+      Abort();
+      CloseEveryPair();
+      stream.Fail(
+          absl::AbortedError(absl::StrCat("lost a peer in group ", name_, ": ", error.what())));
+    }
+    const std::scoped_lock lock(mutex_);
+    live_.clear();
+  }
+
+  void Abort() override {
+    const std::scoped_lock lock(mutex_);
+    aborted_ = true;
+    for (const auto& buffer : live_) {
+      buffer->abortWaitRecv();
+      buffer->abortWaitSend();
+    }
+  }
+
+ private:
+  using Parts = absl::FunctionRef<Tensor(int index)>;
+
+  // Each rank gets the sum of all ranks' copies of its part. No part is longer than the first.
+  void Reduce(Stream& stream, Parts part) {
+    const DType dtype = part(0).dtype();
+    const Tensor inbox(inbox_.data(), dtype, 1, kInboxBytes / SizeOf(dtype));
+    const int64_t stride = inbox.size() / axis().size;
+    for (int64_t first = 0; first < part(0).size() && stream.status().ok(); first += stride) {
+      const auto piece = [&](int index) {
+        const int64_t size = part(index).size();
+        return part(index).Elements(std::min(first, size),
+                                    std::clamp<int64_t>(size - first, 0, stride));
+      };
+      const Tensor own = piece(axis().index);
+      terms_.clear();
+      for (int index = 0; index < axis().size; ++index) {
+        terms_.push_back(index == axis().index ? own : inbox.Elements(index * stride, own.size()));
+      }
+      ExchangeWithAll(stream, piece, [&](int peer) { return terms_[peer]; });
+      if (stream.status().ok()) cpu::SumInOrder(terms_, own);
+    }
+  }
+
+  void Gather(Stream& stream, Parts part) {
+    ExchangeWithAll(stream, [&](int) { return part(axis().index); }, part);
+  }
+
+  void ExchangeWithAll(Stream& stream, Parts to_send, Parts to_receive) {
+    sends_.clear();
+    receives_.clear();
+    // Each rank starts with its neighbour, so that not all send to rank 0 first.
+    for (int distance = 1; distance < axis().size; ++distance) {
+      const int peer = (axis().index + distance) % axis().size;
+      sends_.push_back({peer, to_send(peer)});
+      receives_.push_back({peer, to_receive(peer)});
+    }
+    SendReceive(stream, sends_, receives_);
+  }
+
+  // Starts the transfers, and returns how many of `live_`, from the front, are receives.
+  size_t Post(std::span<const Transfer> sends, std::span<const Transfer> receives) {
+    const std::scoped_lock lock(mutex_);
+    if (aborted_) throw std::runtime_error("aborted");
+    const auto buffer = [&](const Tensor& tensor) -> auto& {
+      return *live_.emplace_back(context_->createUnboundBuffer(tensor.data(), tensor.bytes()));
+    };
+    for (const auto& [peer, tensor] : receives) {
+      if (tensor.size() > 0) buffer(tensor).recv(peer, kDataSlot);
+    }
+    const size_t receiving = live_.size();
+    for (const auto& [peer, tensor] : sends) {
+      if (tensor.size() > 0) buffer(tensor).send(peer, kDataSlot);
+    }
+    return receiving;
+  }
+
+  // A receive that times out is the one way to make Gloo drop all pending transfers. It also
+  // closes the sockets, which tells the peers.
+  void CloseEveryPair() {
+    for (int peer = 0; peer < axis().size; ++peer) {
+      if (peer == axis().index) continue;
+      try {
+        const auto buffer = context_->createUnboundBuffer(inbox_.data(), 1);
+        buffer->recv(peer, kSilentSlot);
+        buffer->waitRecv(std::chrono::milliseconds(1));
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the failure is the aim.
+      }
+    }
+  }
+
+  const std::string name_;
+  const std::chrono::milliseconds timeout_;
+  const std::unique_ptr<gloo::Context> context_;
+  std::vector<float> inbox_;
+  std::vector<Tensor> terms_;
+  std::vector<Transfer> sends_;
+  std::vector<Transfer> receives_;
+
+  std::mutex mutex_;  // Held to change the next two, and by other threads to read them.
+  bool aborted_ = false;
+  std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> live_;
+};
+
+// Gloo's socket thread inherits the policy of the thread that creates it. Under the default one it
+// preempts the caller that holds its lock, and then spins on that lock for a whole time slice.
+std::shared_ptr<gloo::transport::Device> NewTransport(const std::string& address) {
+  return std::async(std::launch::async,
+                    [&] {
+                      const sched_param no_priority = {};
+                      sched_setscheduler(0, SCHED_BATCH, &no_priority);
+                      gloo::transport::tcp::attr attributes;
+                      attributes.hostname = address;
+                      return gloo::transport::tcp::CreateDevice(attributes);
+                    })
+      .get();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Group>> ConnectGlooGroup(const GlooOptions& options,
+                                                        Rendezvous& rendezvous) {
+  if (options.axis.size == 1) return std::make_unique<SoloGroup>();
+  std::shared_ptr<gloo::transport::Device> transport;
+  try {
+    transport = NewTransport(options.address);
+  } catch (const std::exception&) {
+    return BadInput("cannot listen for peers on ", options.address,
+                    ". Give --address an address of this host.");
+  }
+  try {
+    auto context =
+        std::make_unique<gloo::rendezvous::Context>(options.axis.index, options.axis.size);
+    context->setTimeout(absl::ToChronoMilliseconds(std::min(options.timeout, kConnectTimeout)));
+    Store store(rendezvous, options.name);
+    context->connectFullMesh(store, transport);
+    return std::make_unique<GlooGroup>(options, std::move(context));
+  } catch (const std::exception& error) {
+    return absl::AbortedError(
+        absl::StrCat("cannot connect group ", options.name, ": ", error.what()));
+  }
+}
+
+}  // namespace lockstep

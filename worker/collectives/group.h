@@ -1,0 +1,89 @@
+// Collectives between the ranks along one axis.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "job/layout.h"
+#include "kernels/device.h"
+
+namespace lockstep {
+
+// Every operation is queued on a stream, works in place, and reports an error by failing the
+// stream, with ABORTED if a peer is lost. As under NCCL, all ranks issue their operations in one
+// order, across groups, from one thread. A group that has failed stays failed.
+class Group {
+ public:
+  struct Transfer {
+    int peer;  // An index along the axis.
+    Tensor tensor;
+  };
+
+  explicit Group(Axis axis) : axis_(axis) {}
+  virtual ~Group() = default;
+
+  Axis axis() const { return axis_; }
+
+  // Each rank ends with the same bits.
+  virtual void AllReduce(Stream& stream, Tensor tensor) = 0;
+
+  // For these two the tensor is axis().size equal parts, and part axis().index is this rank's: the
+  // one that gets the sum, or that is given to the others.
+  virtual void ReduceScatter(Stream& stream, Tensor tensor) = 0;
+  virtual void AllGather(Stream& stream, Tensor tensor) = 0;
+
+  // All progress together. Between two ranks they match in order, size and type.
+  virtual void SendReceive(Stream& stream, std::span<const Transfer> sends,
+                           std::span<const Transfer> receives) = 0;
+
+  // From any thread: ends every wait, now and later.
+  virtual void Abort() = 0;
+
+  // From any thread: how many exchanges this rank has begun.
+  int64_t progress() const { return progress_; }
+
+ protected:
+  Tensor PartOf(const Tensor& tensor, int index) const {
+    CHECK_EQ(tensor.size() % axis_.size, 0);
+    return tensor.Elements(index * (tensor.size() / axis_.size), tensor.size() / axis_.size);
+  }
+  void CountExchange() { ++progress_; }
+
+ private:
+  const Axis axis_;
+  std::atomic<int64_t> progress_ = 0;
+};
+
+// A rank with no peers along the axis.
+class SoloGroup final : public Group {
+ public:
+  SoloGroup() : Group({}) {}
+
+  void AllReduce(Stream&, Tensor) override {}
+  void ReduceScatter(Stream&, Tensor) override {}
+  void AllGather(Stream&, Tensor) override {}
+  void SendReceive(Stream&, std::span<const Transfer> sends,
+                   std::span<const Transfer> receives) override {
+    CHECK(sends.empty() && receives.empty());
+  }
+  void Abort() override {}
+};
+
+struct Groups {
+  std::shared_ptr<Group> tensor;
+  std::shared_ptr<Group> data;
+};
+
+// The table through which the ranks of one generation find each other.
+class Rendezvous {
+ public:
+  virtual ~Rendezvous() = default;
+  virtual void Publish(const std::string& key, const std::string& value) = 0;
+  virtual absl::StatusOr<std::string> Await(const std::string& key) = 0;
+};
+
+}  // namespace lockstep

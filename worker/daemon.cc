@@ -1,0 +1,108 @@
+#include "worker/daemon.h"
+
+#include <netdb.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "absl/strings/strip.h"
+#include "base/exit_code.h"
+#include "base/file.h"
+#include "base/status_macros.h"
+#include "job/job_file.h"
+#include "kernels/cpu/device.h"
+#include "worker/collectives/gloo_group.h"
+#include "worker/coordinator_link.h"
+#include "worker/trainer.h"
+
+namespace lockstep {
+namespace {
+
+// Connecting a datagram socket sends nothing. It only makes the kernel choose a route.
+absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
+  const std::string host(absl::StripSuffix(absl::StripPrefix(peer.host, "["), "]"));
+  const addrinfo hints = {.ai_socktype = SOCK_DGRAM};
+  addrinfo* found = nullptr;
+  getaddrinfo(host.c_str(), absl::StrCat(peer.port).c_str(), &hints, &found);
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
+    const Descriptor probe(socket(one->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    sockaddr_storage storage = {};
+    auto* local = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t size = sizeof storage;
+    char name[NI_MAXHOST];
+    if (connect(probe.get(), one->ai_addr, one->ai_addrlen) == 0 &&
+        getsockname(probe.get(), local, &size) == 0 &&
+        getnameinfo(local, size, name, sizeof name, nullptr, 0, NI_NUMERICHOST) == 0) {
+      return name;
+    }
+  }
+  return BadInput("cannot tell which address of this host leads to ", peer.host,
+                  ". Name it with --address.");
+}
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const v1::Assignment& assignment) {
+  const v1::JobSpec& spec = assignment.job().spec();
+  if (spec.device() == v1::DEVICE_CUDA)
+    return BadInput("device is cuda, but this build has no CUDA back end. Use cpu.");
+  return cpu::NewDevice(spec.threads() > 0
+                            ? spec.threads()
+                            : std::max(1, cpu::UsableCores() / assignment.local_workers()));
+}
+
+absl::StatusOr<Groups> ConnectGroups(const WorkerOptions& options, const v1::Assignment& assignment,
+                                     CoordinatorLink& link) {
+  const v1::JobSpec& spec = assignment.job().spec();
+  const Position position = Position::OfRank(assignment.rank(), spec.parallel());
+  ASSIGN_OR_RETURN(const std::string address,
+                   options.address.empty() ? AddressTowards(options.coordinator) : options.address);
+  const auto connect = [&](std::string name, Axis axis) -> absl::StatusOr<std::shared_ptr<Group>> {
+    ASSIGN_OR_RETURN(
+        std::shared_ptr<Group> group,
+        ConnectGlooGroup({std::move(name), axis, address, ToDuration(spec.faults().step_timeout())},
+                         link));
+    link.Watch(group);
+    return group;
+  };
+  Groups groups;
+  ASSIGN_OR_RETURN(groups.tensor,
+                   connect(absl::StrCat("tensor-", position.data.index), position.tensor));
+  ASSIGN_OR_RETURN(groups.data,
+                   connect(absl::StrCat("data-", position.tensor.index), position.data));
+  return groups;
+}
+
+absl::Status Train(const WorkerOptions& options, CoordinatorLink& link) {
+  ASSIGN_OR_RETURN(const v1::Assignment assignment, link.AwaitAssignment());
+  link.SetProgress(0, v1::PHASE_LOADING);
+  ASSIGN_OR_RETURN(const std::unique_ptr<Device> device, OpenDevice(assignment));
+  ASSIGN_OR_RETURN(const Groups groups, ConnectGroups(options, assignment, link));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Trainer> trainer,
+                   Trainer::Create(assignment.job(), assignment.rank(), *device));
+  ASSIGN_OR_RETURN(v1::StepOrder order, link.ReportReady(device->Description()));
+
+  while (true) {
+    link.SetProgress(order.step(), v1::PHASE_COMPUTING);
+    ASSIGN_OR_RETURN(const v1::Vote vote, trainer->ComputeVote(order, groups));
+    ASSIGN_OR_RETURN(const v1::Decision decision, link.Submit(vote));
+    trainer->Apply(decision);
+    if (decision.has_checkpoint()) {
+      link.SetProgress(order.step(), v1::PHASE_CHECKPOINTING);
+      link.ReportShard(trainer->WriteShard(decision));
+    }
+    if (!decision.has_next()) return absl::OkStatus();
+    order = decision.next();
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Finish> RunWorker(const WorkerOptions& options) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Channel> channel,
+                   Channel::Open(options.coordinator, options.connect_timeout));
+  CoordinatorLink link(std::move(channel), options.connect_timeout);
+  if (const absl::Status status = Train(options, link); !status.ok()) link.ReportFailure(status);
+  return link.AwaitFinish();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//bin:__pkg__",
+    "//tests:__subpackages__",
+    "//worker:__subpackages__",
+])
+
+cc_library(
+    name = "unit",
+    hdrs = ["unit.h"],
+    deps = [
+        "//worker:model_state",
+        "//worker/collectives:group",
+    ],
+)
+
+cc_library(
+    name = "gpt2",
+    srcs = ["gpt2.cc"],
+    hdrs = ["gpt2.h"],
+    deps = [":unit"],
+)

@@ -1,0 +1,22 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//bin:__pkg__",
+    "//tests:__subpackages__",
+    "//worker:__subpackages__",
+])
+
+cc_library(
+    name = "optimizer",
+    srcs = [
+        "adamw.cc",
+        "gradient_scan.cc",
+    ],
+    hdrs = [
+        "adamw.h",
+        "gradient_scan.h",
+    ],
+    deps = [
+        "//proto:control",
+        "//worker:model_state",
+    ],
+)

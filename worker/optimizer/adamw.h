@@ -1,0 +1,13 @@
+// The update: one pass that unscales, clips, steps and casts back.
+#pragma once
+
+#include "proto/control.pb.h"
+#include "worker/model_state.h"
+
+namespace lockstep {
+
+// All that changes from step to step comes from the decision. The worker derives none of it.
+void QueueUpdate(const v1::OptimizerSpec& optimizer, const v1::Decision& decision,
+                 const ModelState& state, Stream& stream);
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+// The scan: one pass over the gradients that finds their norm, and any inf or NaN.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "google/protobuf/repeated_ptr_field.h"
+#include "worker/memory_plan.h"
+#include "worker/model_state.h"
+
+namespace lockstep {
+
+class GradientScan {
+ public:
+  static constexpr int kMaxNames = 8;
+
+  GradientScan(const ModelState& state, MemoryPlan& plan);
+
+  void QueueUnit(int unit, Stream& stream) const;
+
+  // After every unit. The results can be read once the stream has finished this.
+  void QueueDownload(Stream& stream) const { stream.Run(op::Copy{sums_, host_sums_}); }
+
+  // Over the elements that this rank owns, with the loss scale still in them.
+  double OwnedSumOfSquares() const;
+
+  // Adds the first tensors that are not finite, owned or not, in the order of the backward pass.
+  void NameNonfinite(google::protobuf::RepeatedPtrField<std::string>& names) const;
+
+ private:
+  const ModelState& state_;
+  std::vector<const Parameter*> parameters_;
+  std::vector<int64_t> first_of_unit_;
+  Tensor sums_, host_sums_;  // One for each of `parameters_`.
+};
+
+}  // namespace lockstep
