@@ -40,8 +40,8 @@ class Head {
     Convert(values, Locate(tensor, part), length, width);
   }
 
-  Block NewMatrix() { return {scratch_.Take(length * width), width}; }
-  float* NewScores() { return scratch_.Take(kChunk * length); }
+  Block NewMatrix() { return TakeBlock(scratch_, length, width); }
+  Block NewScores() { return TakeBlock(scratch_, kChunk, length); }
 
   const int64_t length;
   const int64_t width;
@@ -95,14 +95,13 @@ void Forward(const op::Attention& op, Head head) {
   const Block k = head.Read(op.qkv, 1);
   const Block v = head.Read(op.qkv, 2);
   const Block y = head.NewMatrix();
-  float* scores = head.NewScores();
+  const Block p = head.NewScores();
   for (int64_t first = 0; first < head.length; first += kChunk) {
     const int64_t queries = std::min(kChunk, head.length - first);
     const int64_t keys = first + queries;
-    const Block p(scores, keys);
     Gemm({q.At(first)}, Transposed(k), p, queries, keys, head.width, head.scale, 0);
     for (int64_t i = 0; i < queries; ++i) {
-      head.log_sum_exp[first + i] = Softmax(scores + i * keys, first + i + 1, keys);
+      head.log_sum_exp[first + i] = Softmax(p.At(i).as<float>(), first + i + 1, keys);
     }
     Gemm({p}, {v}, y.At(first), queries, head.width, keys, 1, 0);
   }
@@ -117,19 +116,17 @@ void Backward(const op::AttentionBackward& op, Head head) {
   const Block d_q = head.NewMatrix();
   const Block d_k = head.NewMatrix();
   const Block d_v = head.NewMatrix();
-  float* scores = head.NewScores();
-  float* gradients = head.NewScores();
+  const Block p = head.NewScores();
+  const Block d_scores = head.NewScores();
   // The last chunk goes first: it sees every key, so it sets all of d_k and d_v.
   for (int64_t first = (head.length - 1) / kChunk * kChunk; first >= 0; first -= kChunk) {
     const int64_t queries = std::min(kChunk, head.length - first);
     const int64_t keys = first + queries;
     const float keep = keys == head.length ? 0 : 1;
-    const Block p(scores, keys);
-    const Block d_scores(gradients, keys);
     Gemm({q.At(first)}, Transposed(k), p, queries, keys, head.width, head.scale, 0);
     Gemm({d_y.At(first)}, Transposed(v), d_scores, queries, keys, head.width, 1, 0);
     for (int64_t i = 0; i < queries; ++i) {
-      SoftmaxBackward(scores + i * keys, gradients + i * keys, first + i + 1, keys,
+      SoftmaxBackward(p.At(i).as<float>(), d_scores.At(i).as<float>(), first + i + 1, keys,
                       head.log_sum_exp[first + i]);
     }
     Gemm({d_scores}, {k}, d_q.At(first), queries, head.width, keys, head.scale, 0);
@@ -169,8 +166,7 @@ LOCKSTEP_DISPATCH_OP(AttentionBackward)
 
 // The backward pass needs most: q, k, v, d_y and three gradients, and two chunks of scores.
 int64_t AttentionScratch(int64_t length, int64_t head_width) {
-  return 7 * Scratch::Footprint(length * head_width) +
-         2 * Scratch::Footprint(HWY_NAMESPACE::kChunk * length);
+  return 7 * length * PaddedStride(head_width) + 2 * HWY_NAMESPACE::kChunk * PaddedStride(length);
 }
 
 }  // namespace lockstep::cpu

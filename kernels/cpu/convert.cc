@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "hwy/cache_control.h"
 #include "kernels/cpu/sum.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -17,7 +18,13 @@ namespace {
 // Every GEMM operand passes through here, so each pair of types gets a loop with no branch.
 template <typename From, typename To>
 void ConvertRows(Block from, Block to, int64_t rows, int64_t cols) {
+  constexpr int64_t kRowsAhead = 4;
+  constexpr int64_t kLine = 64 / sizeof(From);
   for (int64_t row = 0; row < rows; ++row) {
+    // The rows of a block are too short and too far apart for the hardware's prefetcher.
+    for (int64_t col = 0; col < cols && row + kRowsAhead < rows; col += kLine) {
+      hwy::Prefetch(from.At(row + kRowsAhead, col).as<From>());
+    }
     const From* source = from.At(row).as<From>();
     To* target = to.At(row).as<To>();
     ForEachVector(cols, [=](Lanes at) HWY_ATTR { Store(Load(source, at), target, at); });

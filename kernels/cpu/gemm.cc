@@ -14,16 +14,15 @@ int64_t PieceLength(int64_t size, int64_t limit) {
   return Scratch::Footprint(CeilDiv(size, CeilDiv(size, limit)));
 }
 
-// A piece of a factor in fp32: in place if it already is, and otherwise widened into `spare`.
-Factor Piece(Factor factor, int64_t row, int64_t col, int64_t rows, int64_t cols, float* spare) {
+// A piece of a factor, in fp32 and with a padded stride.
+Factor Piece(Factor factor, int64_t row, int64_t col, int64_t rows, int64_t cols,
+             Scratch& scratch) {
   if (factor.transposed) {
     std::swap(row, col);
     std::swap(rows, cols);
   }
-  const Block stored = factor.block.At(row, col);
-  if (stored.dtype() == DType::kF32) return {stored, factor.transposed};
-  const Block widened(spare, cols);
-  Convert(stored, widened, rows, cols);
+  const Block widened = TakeBlock(scratch, rows, cols);
+  Convert(factor.block.At(row, col), widened, rows, cols);
   return {widened, factor.transposed};
 }
 
@@ -48,7 +47,7 @@ TiledProduct::TiledProduct(Factor a, Factor b, int64_t m, int64_t n, int64_t k)
 
 TiledProduct::Tile TiledProduct::Compute(int64_t index, Scratch scratch) const {
   Tile tile = Locate(index);
-  tile.values = Block(scratch.Take(tile.rows * tile.cols), tile.cols);
+  tile.values = TakeBlock(scratch, tile.rows, tile.cols);
   Multiply(tile, /*add=*/false, scratch);
   return tile;
 }
@@ -57,7 +56,7 @@ void TiledProduct::Store(int64_t index, Block out, bool add, Scratch scratch) co
   Tile tile = Locate(index);
   const Block target = out.At(tile.row, tile.col);
   const bool in_place = out.dtype() == DType::kF32;
-  tile.values = in_place ? target : Block(scratch.Take(tile.rows * tile.cols), tile.cols);
+  tile.values = in_place ? target : TakeBlock(scratch, tile.rows, tile.cols);
   if (!in_place && add) Convert(target, tile.values, tile.rows, tile.cols);
   Multiply(tile, add, scratch);
   if (!in_place) Convert(tile.values, target, tile.rows, tile.cols);
@@ -71,13 +70,12 @@ TiledProduct::Tile TiledProduct::Locate(int64_t index) const {
 }
 
 void TiledProduct::Multiply(const Tile& tile, bool add, Scratch scratch) const {
-  float* spare_a = scratch.Take(tile.rows * depth_);
-  float* spare_b = scratch.Take(tile.cols * depth_);
   for (int64_t first = 0; first < k_; first += depth_) {
     const int64_t depth = std::min(depth_, k_ - first);
-    Gemm(Piece(a_, tile.row, first, tile.rows, depth, spare_a),
-         Piece(b_, first, tile.col, depth, tile.cols, spare_b), tile.values, tile.rows, tile.cols,
-         depth, 1, add || first > 0 ? 1 : 0);
+    Scratch pieces = scratch;
+    const Factor a = Piece(a_, tile.row, first, tile.rows, depth, pieces);
+    const Factor b = Piece(b_, first, tile.col, depth, tile.cols, pieces);
+    Gemm(a, b, tile.values, tile.rows, tile.cols, depth, 1, add || first > 0 ? 1 : 0);
   }
 }
 
