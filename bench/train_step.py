@@ -34,7 +34,7 @@ def wait_for_peak_bytes(process: subprocess.Popen[bytes]) -> int:
 
 
 def run_lockstep(programs: Path, job: Path, precision: str) -> Round:
-    """A step is the time from one durable decision to the next. Memory is both daemons' together."""
+    """A step is the time from one durable decision to the next. Memory counts both daemons."""
     with tempfile.TemporaryDirectory() as run:
         flags = [f"--job={job}", f"--run-dir={run}", f"--set=precision={precision}"]
         flags += ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]

@@ -1,5 +1,6 @@
 // lockstep export
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 
 #include "absl/strings/ascii.h"
@@ -54,7 +55,6 @@ absl::StatusOr<Checkpoint> NewestWhole(const fs::path& path) {
 // Goes a few rows at a time, so memory does not grow with the model.
 absl::Status WriteWeights(const Checkpoint& checkpoint, std::string_view dtype,
                           const fs::path& path) {
-  constexpr int64_t kChunkElements = 1 << 20;
   ASSIGN_OR_RETURN(const TensorStore store, OpenShards(checkpoint.folder, checkpoint.manifest));
   const std::vector<Parameter> parameters = LogicalParameters(checkpoint.manifest.job().model());
   std::vector<safetensors::Entry> entries;
@@ -66,15 +66,20 @@ absl::Status WriteWeights(const Checkpoint& checkpoint, std::string_view dtype,
   RETURN_IF_ERROR(file.Append(safetensors::MakeHeader(entries)));
   std::vector<float> values;
   for (const Parameter& parameter : parameters) {
-    const auto [rows, cols] = parameter.whole();
-    const int64_t most = std::max<int64_t>(kChunkElements / cols.count, 1);
-    for (int64_t first = 0; first < rows.count; first += most) {
-      const Box box = {{first, std::min(most, rows.count - first)}, cols};
+    bool finite = true;
+    for (const Box& box : parameter.Chunks()) {
       values.resize(box.size());
       RETURN_IF_ERROR(
-          store.Read(StoredName(kMasterRole, parameter.name), box, values.data(), cols.count));
-      RETURN_IF_ERROR(file.Append(safetensors::Encode(dtype, values)));
+          store.Read(StoredName(kMasterRole, parameter.name), box, values.data(), box.cols.count));
+      const std::string bytes = safetensors::Encode(dtype, values);
+      RETURN_IF_ERROR(file.Append(bytes));
+      safetensors::Decode(dtype, bytes, values);
+      finite =
+          finite && std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
     }
+    if (!finite)
+      Say(absl::StrCat("warning: ", parameter.name, " holds values that are not finite in ",
+                       dtype));
   }
   return file.Commit();
 }

@@ -42,7 +42,11 @@ class Supervisor {
       for (const std::string& line : lines) progress_.OnMessage(line);
       if (signal != 0 && !interrupted_) Interrupt();
       for (const Children::Exit& exit : exits) OnExit(exit);
-      if (absl::Now() > deadline_) exit_code_ = exit_code_.value_or(kExitFailure);
+      if (!exit_code_ && absl::Now() > deadline_) {
+        progress_.OnMessage(absl::StrCat("lockstep: killing lockstep-coordinator (pid ",
+                                         coordinator_, "), which has not ended the run"));
+        exit_code_ = kExitFailure;
+      }
       progress_.DrawLiveLine();
     }
     if (interrupted_ && exit_code_ == kExitFailure) progress_.OnMessage("lockstep: interrupted");

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -111,10 +112,14 @@ std::string NameOf(v1::SkipReason reason) {
 }
 
 std::string DescribeSkip(const v1::StepRecord& step) {
-  const std::string reason = NameOf(step.decision().reason());
+  std::string reason = NameOf(step.decision().reason());
   if (step.origins().empty()) return reason;
+  std::set<int> others;
+  for (const v1::Origin& origin : step.origins()) others.insert(origin.rank());
+  others.erase(step.origins(0).rank());
   return absl::StrCat(reason, ", first seen on rank ", step.origins(0).rank(), " in ",
-                      step.origins(0).tensor());
+                      step.origins(0).tensor(),
+                      others.empty() ? "" : absl::StrCat(", and on ", others.size(), " more"));
 }
 
 }  // namespace lockstep

@@ -50,7 +50,7 @@ TEST_F(Tally, OneOverflowSkipsEveryRankAndNamesOnlyItsSource) {
 TEST_F(Tally, GivesTheEarliestReason) {
   EXPECT_EQ(
       DescribeSkip(Step({"tokens: 1 nonfinite_loss: true", "nonfinite_before_reduction: 'w'"})),
-      "nonfinite_loss, first seen on rank 0 in loss");
+      "nonfinite_loss, first seen on rank 0 in loss, and on 1 more");
   EXPECT_TRUE(std::isnan(last_.loss()));
   EXPECT_EQ(DescribeSkip(Step({"tokens: 1", "nonfinite_after_reduction: 'w'"})),
             "reduction_overflow, first seen on rank 1 in w");

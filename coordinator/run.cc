@@ -165,6 +165,13 @@ void Run::DecideStep() {
 
   effects_.emplace_back(effect::StoreStep{last_});
   *SendTo(roster_.ranks()).mutable_decision() = last_.decision();
+  if (last_.decision().reason() == v1::SKIP_REASON_NONFINITE_LOSS &&
+      spec().precision() == v1::PRECISION_FP16 && !diverged &&
+      !std::exchange(suggested_bf16_, true)) {
+    Announce(
+        absl::StrCat("the forward pass of step ", step,
+                     " overflowed, which no loss scale cures. If it goes on, try precision bf16."));
+  }
   if (diverged) End(v1::OUTCOME_DIVERGED, DescribeDivergence());
 }
 

@@ -91,6 +91,7 @@ class Run {
   std::map<int, v1::Vote> votes_;  // On the step after `last_`, by rank.
   std::map<int64_t, PendingCheckpoint> checkpoints_;
   std::optional<v1::Finish> finish_;
+  bool suggested_bf16_ = false;
 
   absl::Time wall_time_;
   absl::Time last_decision_;  // In wall time.

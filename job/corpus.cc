@@ -34,15 +34,32 @@ absl::Status ReadTextBlock(const InputFile& file, int64_t offset, std::string& b
 absl::Status RefuseOtherFormats(const InputFile& file) {
   const std::string path = file.path();
   const std::string extension = absl::AsciiStrToLower(file.path().extension().string());
-  for (const char* other :
-       {".bin", ".idx", ".npy", ".jsonl", ".parquet", ".arrow", ".gz", ".zip", ".zst"}) {
+  for (const char* other : {".bin", ".idx", ".npy", ".jsonl", ".parquet", ".arrow", ".tar"}) {
     if (extension == other)
       return BadInput(path, ": reading ", other, " files is not implemented. Use plain text.");
   }
+  struct Signature {
+    size_t offset;
+    std::string_view bytes, format;
+  };
+  constexpr Signature kSignatures[] = {{0, "\xFF\xFE", "in UTF-16"},
+                                       {0, "\xFE\xFF", "in UTF-16"},
+                                       {0, "\x1F\x8B\x08", "a gzip archive"},
+                                       {0,
+                                        "\xFD"
+                                        "7zXZ",
+                                        "an xz archive"},
+                                       {4, "1AY&SY", "a bzip2 archive"},
+                                       {0, "\x28\xB5\x2F\xFD", "a zstd archive"},
+                                       {0, "PK\x03\x04", "a zip archive"},
+                                       {0, "7z\xBC\xAF", "a 7z archive"},
+                                       {0, "%PDF-", "a PDF document"}};
   std::string start;
-  RETURN_IF_ERROR(ReadBytes(file, 0, 2, start));
-  if (start == "\xFF\xFE" || start == "\xFE\xFF")
-    return BadInput(path, ": is in UTF-16. Save it as UTF-8.");
+  RETURN_IF_ERROR(ReadBytes(file, 0, 16, start));
+  for (const auto& [offset, bytes, format] : kSignatures) {
+    if (start.find(bytes, offset) == offset)
+      return BadInput(path, ": is ", format, ". Save it as plain text, in UTF-8.");
+  }
   return absl::OkStatus();
 }
 

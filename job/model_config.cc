@@ -101,8 +101,12 @@ v1::ModelConfig ReadGpt2(Config& config) {
   config.OneOf("scale_attn_by_inverse_layer_idx", {false});
   config.OneOf("add_cross_attention", {false});
   config.OneOf("pruned_heads", {json::object()});
-  config.OneOf("quantization_config", {nullptr});
-  config.OneOf("auto_map", {nullptr});  // Names custom Python code for the model.
+  config.OneOf("architectures", {json::array({"GPT2LMHeadModel"}), json::array({"GPT2Model"})});
+  // Other families' settings, a tokenizer, and `auto_map`, which names custom Python code.
+  for (const char* key : {"rope_scaling", "rope_parameters", "rope_theta", "sliding_window",
+                          "quantization_config", "tokenizer_class", "auto_map"}) {
+    config.OneOf(key, {nullptr});
+  }
   return model;
 }
 
@@ -117,6 +121,16 @@ absl::StatusOr<v1::ModelConfig> ReadModelConfig(const std::filesystem::path& fil
   config.OneOf("model_type", {"gpt2"});
   v1::ModelConfig model = ReadGpt2(config);
   model.set_config_json(values.dump());
+
+  // transformers takes any key, so a misspelt size would silently get the default.
+  for (const auto& [key, value] : values.items()) {
+    constexpr std::string_view kKnown[] = {"n_layer",     "n_embd", "n_head",   "n_inner",
+                                           "n_positions", "n_ctx",  "n_special"};
+    if (key.starts_with("n_") && std::ranges::find(kKnown, key) == std::end(kKnown)) {
+      config.Refuse(key, ", but GPT-2 has no such size. Use one of ", absl::StrJoin(kKnown, ", "),
+                    ".");
+    }
+  }
 
   std::vector<std::string> dropout;
   for (const char* key : {"attn_pdrop", "embd_pdrop", "resid_pdrop"}) {

@@ -1,5 +1,9 @@
 #include "job/model_weights.h"
 
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
 #include <map>
 #include <set>
 
@@ -28,12 +32,13 @@ absl::StatusOr<std::vector<fs::path>> FilesOfIndex(const fs::path& index) {
   return std::vector(files.begin(), files.end());
 }
 
-// What older versions of transformers saved beside the parameters: causal masks, and a copy of a
-// tied head.
-bool IsLeftover(const std::string& name, const v1::ModelConfig& model) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         (model.tied_head() && name == "lm_head.weight");
+// Older versions of transformers saved their causal masks beside the parameters.
+bool IsMask(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
 }
+
+constexpr char kEmbedding[] = "transformer.wte.weight";
+constexpr char kHead[] = "lm_head.weight";
 
 }  // namespace
 
@@ -46,10 +51,12 @@ absl::StatusOr<std::vector<fs::path>> FindWeightFiles(const fs::path& folder) {
     if (name.starts_with('.')) continue;
     if (name.ends_with(".safetensors") || name == "model.safetensors.index.json")
       found.insert(entry.path());
-    for (const char* start : {"pytorch_model", "tf_model", "flax_model", "model.ckpt", "model.pt",
-                              "model.safetensors."}) {
-      if (name.starts_with(start)) other_format = entry.path();
+    for (const char* end :
+         {".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx", ".npz"}) {
+      if (name.ends_with(end) && name != "training_args.bin") other_format = entry.path();
     }
+    if (name.find(".safetensors.") != std::string::npos)
+      other_format = entry.path();  // Half downloaded.
   }
   if (error)
     return BadInput(folder.string(), ": cannot be listed: ", error.message(), ". Check the path.");
@@ -73,12 +80,15 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
   for (const Parameter& parameter : LogicalParameters(model))
     shapes[parameter.name] = parameter.shape;
 
+  // A tied pair may be stored under either name, or both.
+  shapes[kHead] = shapes[kEmbedding];
+
   TensorStore store;
   for (const fs::path& path : files) {
     ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
     ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries, safetensors::ReadHeader(file));
     for (const safetensors::Entry& entry : entries) {
-      if (IsLeftover(entry.name, model)) continue;
+      if (IsMask(entry.name)) continue;
       const std::string name =
           shapes.contains(entry.name) ? entry.name : "transformer." + entry.name;
       const std::string place = absl::StrCat(path.string(), ": ", entry.name);
@@ -96,12 +106,46 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
       store.Add(name, 0, 0, path, entry);
     }
   }
+  if (model.tied_head()) {
+    shapes.erase(kHead);
+    if (!store.Has(kEmbedding)) store.Rename(kHead, kEmbedding);
+  }
   for (const auto& [name, shape] : shapes) {
     if (!store.Has(name))
       return BadInput(files.front().string(), ": has no tensor ", name,
                       ", which config.json calls for", kRemedy);
   }
   return store;
+}
+
+absl::Status CheckWeightValues(const TensorStore& store, const fs::path& folder,
+                               v1::ResolvedJob& job) {
+  const bool fp16 = job.spec().precision() == v1::PRECISION_FP16;
+  const float overflow = fp16 ? 65520 : std::numeric_limits<float>::infinity();
+  bool warned = false;
+  std::vector<float> values;
+  std::vector<float> head;
+  for (const Parameter& parameter : LogicalParameters(job.model())) {
+    for (const Box& box : parameter.Chunks()) {
+      values.resize(box.size());
+      RETURN_IF_ERROR(store.Read(parameter.name, box, values.data(), box.cols.count));
+      const auto bad =
+          std::ranges::find_if_not(values, [&](float value) { return std::abs(value) < overflow; });
+      if (bad != values.end() && !std::exchange(warned, true)) {
+        job.add_notices(absl::StrCat("the initial ", parameter.name, " holds ", *bad,
+                                     ", which is not finite", fp16 ? " in fp16" : "",
+                                     ": expect every step to be skipped"));
+      }
+      if (!job.model().tied_head() || parameter.name != kEmbedding || !store.Has(kHead)) continue;
+      head.resize(box.size());
+      RETURN_IF_ERROR(store.Read(kHead, box, head.data(), box.cols.count));
+      if (std::memcmp(head.data(), values.data(), head.size() * sizeof(float)) != 0) {
+        return BadInput(folder.string(), ": ", kHead, " differs from ", kEmbedding,
+                        ", but config.json ties them. Set \"tie_word_embeddings\": false.");
+      }
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

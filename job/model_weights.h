@@ -21,4 +21,9 @@ absl::StatusOr<std::vector<std::filesystem::path>> FindWeightFiles(
 absl::StatusOr<TensorStore> OpenModelWeights(std::span<const std::filesystem::path> files,
                                              const v1::ModelConfig& model);
 
+// Reads every weight. Refuses a tied head that differs from the embedding, and adds a notice of the
+// first value that the job's precision cannot hold.
+absl::Status CheckWeightValues(const TensorStore& store, const std::filesystem::path& folder,
+                               v1::ResolvedJob& job);
+
 }  // namespace lockstep

@@ -55,6 +55,9 @@ struct Parameter {
   bool decay() const { return shape.size() >= 2; }
   int64_t size() const { return rows * cols; }
   Box whole() const { return {{0, shape.size() == 2 ? shape[0] : 1}, {0, shape.back()}}; }
+
+  // The logical tensor, a few whole rows at a time, for readers whose memory must stay small.
+  std::vector<Box> Chunks() const;
 };
 
 // The order of each kind of unit's parameters.

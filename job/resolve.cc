@@ -3,6 +3,7 @@
 #include <glob.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <vector>
 
 #include "absl/strings/str_join.h"
@@ -23,12 +24,18 @@ namespace fs = std::filesystem;
 // Enough to fill the matrix products, with activations that stay small beside the model's state.
 constexpr int64_t kAutoMicroTokens = 4096;
 
+// A shell leaves the tilde of `--set key=~/path` alone, and so does YAML.
+std::string ExpandHome(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
+}
+
 absl::StatusOr<std::string> Absolute(const JobFile& file, std::string_view key,
                                      const fs::path& written) {
   std::error_code error;
-  const fs::path whole = file.folder / written;
+  const fs::path whole = file.folder / ExpandHome(written);
   // The last part keeps its name: in a model cache, each file is a link to a nameless blob.
-  const std::string path = fs::weakly_canonical(whole.parent_path(), error) / whole.filename();
+  std::string path = fs::weakly_canonical(whole.parent_path(), error) / whole.filename();
   if (error)
     return file.places.Refuse(key, "is ", whole.string(), ": ", error.message(),
                               ". Check the path.");
@@ -54,7 +61,8 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   }
 
   for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
-                           "merges.txt", "tokenizer_config.json"}) {
+                           "merges.txt", "tokenizer_config.json", "spiece.model",
+                           "sentencepiece.bpe.model", "encoder.json", "vocab.bpe"}) {
     if (!fs::exists(folder / name, ignored)) continue;
     return file.places.Refuse("data.train", "is text, but the model has a tokenizer (",
                               (folder / name).string(),
@@ -63,7 +71,9 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   }
 
   ASSIGN_OR_RETURN(const std::vector<fs::path> weights, FindWeightFiles(folder));
-  if (!weights.empty()) RETURN_IF_ERROR(OpenModelWeights(weights, job.model()).status());
+  if (weights.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const TensorStore store, OpenModelWeights(weights, job.model()));
+  RETURN_IF_ERROR(CheckWeightValues(store, folder, job));
   for (const fs::path& path : weights) {
     ASSIGN_OR_RETURN(const InputFile input, InputFile::Open(path));
     ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(input));
@@ -117,10 +127,10 @@ absl::Status ResolveData(const JobFile& file, v1::ResolvedJob& job) {
   v1::DataSpec& data = *job.mutable_spec()->mutable_data();
   data.clear_train();
   for (const std::string& pattern : file.spec.data().train()) {
-    const std::vector<std::string> matches = Expand(file.folder, pattern);
+    const std::vector<std::string> matches = Expand(file.folder, ExpandHome(pattern));
     if (matches.empty()) {
       return file.places.Refuse(
-          "data.train", "names ", (file.folder / pattern).string(),
+          "data.train", "names ", (file.folder / ExpandHome(pattern)).string(),
           ", and there is no such file. A relative path starts at the job file's folder.");
     }
     for (const std::string& match : matches) {
@@ -158,6 +168,24 @@ absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
   return absl::OkStatus();
 }
 
+// Settings that are valid, but do not do what they seem to.
+void NoteIdleSettings(v1::ResolvedJob& job) {
+  const v1::JobSpec& spec = job.spec();
+  if (spec.precision() != v1::PRECISION_FP16 &&
+      spec.loss_scale().policy() == v1::LossScaleSpec::POLICY_AUTO &&
+      spec.loss_scale().initial() != DefaultJobSpec().loss_scale().initial()) {
+    job.add_notices(
+        "loss_scale.initial has no effect: outside fp16, policy auto fixes the scale at 1");
+  }
+  if (std::ranges::any_of(spec.inject(),
+                          [&](const v1::Drill& drill) { return drill.step() > spec.steps(); })) {
+    job.add_notices("inject has a drill after the last step");
+  }
+  if (spec.optimizer().warmup_steps() > spec.steps())
+    job.add_notices(
+        "the run ends before optimizer.warmup_steps, so the rate never reaches optimizer.lr");
+}
+
 int32_t AutoMicroBatch(const v1::JobSpec& spec) {
   const int64_t local = spec.batch().global() / spec.parallel().data();
   int64_t micro = std::clamp<int64_t>(kAutoMicroTokens / spec.data().sequence_length(), 1, local);
@@ -177,6 +205,7 @@ absl::StatusOr<v1::ResolvedJob> ResolveJob(const fs::path& job_file,
   RETURN_IF_ERROR(CheckFit(file, job.model()));
   RETURN_IF_ERROR(ResolveDrills(file, job));
   RETURN_IF_ERROR(ResolveData(file, job));
+  NoteIdleSettings(job);
   if (spec.batch().micro() == 0) spec.mutable_batch()->set_micro(AutoMicroBatch(spec));
   if (!spec.checkpoint().dir().empty()) {
     ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(),

@@ -21,6 +21,10 @@ void TensorStore::Add(const std::string& name, int64_t row, int64_t col,
   pieces_.emplace(name, Piece{box, file, entry.dtype, entry.offset});
 }
 
+void TensorStore::Rename(const std::string& from, const std::string& to) {
+  while (auto piece = pieces_.extract(from)) pieces_.emplace(to, std::move(piece.mapped()));
+}
+
 absl::Status TensorStore::Read(const std::string& name, const Box& box, float* out,
                                int64_t stride) const {
   int64_t found = 0;

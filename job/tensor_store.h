@@ -21,6 +21,8 @@ class TensorStore {
   void Add(const std::string& name, int64_t row, int64_t col, const std::filesystem::path& file,
            const safetensors::Entry& entry);
 
+  void Rename(const std::string& from, const std::string& to);
+
   bool Has(const std::string& name) const { return pieces_.contains(name); }
 
   // Writes the box as fp32, with rows `stride` apart. Fails if the pieces do not cover it.

@@ -19,7 +19,11 @@ namespace lockstep::op {
 // GPT-2 stores its linear layers as [in, out], and its head as [out, in].
 enum class WeightLayout : uint8_t { kInOut, kOutIn };
 
-// y = round(x weight + bias), and then activated = round(gelu(y)), in GELU's tanh form.
+// GELU's tanh form is also gelu(x) = x sigmoid(kGeluLinear x + kGeluCubic x^3).
+inline constexpr float kGeluLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
+inline constexpr float kGeluCubic = kGeluLinear * 0.044715F;
+
+// y = round(x weight + bias), and then activated = round(gelu(y)).
 // A back end may also round the product before it adds the bias.
 struct Linear {
   Tensor x;  // [tokens, in]
@@ -131,7 +135,7 @@ struct LogitStatistics {
   Tensor targets;  // int32 [tokens]; negative for a token that is not supervised
   VocabularyRange range;
   // fp32 [tokens, 3]: the largest logit m, the sum of exp(logit - m), and the target's logit, or 0
-  // if another rank has it. An empty range gives -inf, 0 and 0.
+  // if another rank has it. An empty range gives a sum of 0, and an m below any logit.
   Tensor statistics;
 };
 

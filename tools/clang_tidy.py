@@ -43,8 +43,8 @@ def fingerprint(source: str, command: list[str]) -> str:
     return digest.hexdigest()
 
 
-def check(source: str, command: list[str], env: Path, passed: Path) -> bool:
-    marker = passed / fingerprint(source, command)
+def check(source: str, command: list[str], env: Path, linters: Path) -> bool:
+    marker = linters / "passed" / fingerprint(source, command)
     if marker.exists():
         return True
     toolchain = [
@@ -57,7 +57,7 @@ def check(source: str, command: list[str], env: Path, passed: Path) -> bool:
         "-DHWY_COMPILE_ONLY_STATIC",
     ]
     result = subprocess.run(
-        [env / "bin/clang-tidy", "--quiet", source, "--", *command[1:], *toolchain],
+        [linters / "bin/clang-tidy", "--quiet", source, "--", *command[1:], *toolchain],
         capture_output=True,
         text=True,
         check=False,
@@ -69,11 +69,11 @@ def check(source: str, command: list[str], env: Path, passed: Path) -> bool:
     return True
 
 
-def main(env: Path, passed: Path) -> int:
-    passed.mkdir(parents=True, exist_ok=True)
+def main(env: Path, linters: Path) -> int:
+    (linters / "passed").mkdir(exist_ok=True)
     commands = compile_commands(json.load(sys.stdin)["actions"])
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(lambda item: check(*item, env, passed), commands.items()))
+        results = list(pool.map(lambda file: check(file, commands[file], env, linters), commands))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
     return 0 if results and all(results) else 1
 

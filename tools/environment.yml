@@ -1,4 +1,4 @@
-# Everything that builds, tests and lints Lockstep. `./dev` creates it outside the checkout.
+# Everything that builds and tests Lockstep. `./dev` creates it outside the checkout.
 name: lockstep
 channels: [conda-forge, nodefaults]
 dependencies:
@@ -24,10 +24,3 @@ dependencies:
   - pytest=9.1.1
   - python=3.12.15
   - safetensors=0.8.0
-  # Linters. clang-21 brings the builtin headers that clang-tidy needs.
-  - buildifier=8.5.1
-  - clang-21=21.1.8
-  - clang-tools=21.1.8
-  - mypy=1.20.0
-  - ruff=0.16.9
-  - shellcheck=0.11.0

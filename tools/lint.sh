@@ -8,7 +8,7 @@ on_files() {
   echo "$2"
   git ls-files --cached --others --exclude-standard -- "${patterns[@]}" |
     while read -r file; do [[ ! -e $file ]] || echo "$file"; done |
-    xargs -d '\n' "$LOCKSTEP_ENV/bin/$2" "${@:3}"
+    xargs -d '\n' "$linters/bin/$2" "${@:3}"
 }
 
 clang_files='*.cc *.h *.proto'
@@ -17,13 +17,17 @@ bazel_files='*BUILD *.bzl WORKSPACE'
 native_rules=-warnings=-native-cc-library,-native-cc-binary,-native-cc-test,-native-cc-toolchain
 export RUFF_CACHE_DIR=${cache:?}/ruff MYPY_CACHE_DIR=$cache/mypy
 
+set_up_linters() { linters=$(ensure lint tools/environment-lint.yml create_conda_environment); }
+
 format() {
+  set_up_linters
   on_files "$clang_files" clang-format -i
   on_files "$bazel_files" buildifier -lint=fix "$native_rules"
   on_files '*.py' ruff format --quiet
 }
 
 lint() {
+  set_up_linters
   on_files "$clang_files" clang-format --dry-run --Werror
   on_files "$bazel_files" buildifier -mode=check -lint=warn "$native_rules"
   on_files '*.py' ruff format --check --quiet
@@ -33,5 +37,5 @@ lint() {
   echo clang-tidy
   bazel build //proto:all
   bazel aquery --output=jsonproto 'mnemonic(CppCompile, //...)' |
-    "$LOCKSTEP_ENV/bin/python" tools/clang_tidy.py "$LOCKSTEP_ENV" "$cache/clang-tidy"
+    "$LOCKSTEP_ENV/bin/python" tools/clang_tidy.py "$LOCKSTEP_ENV" "$linters"
 }

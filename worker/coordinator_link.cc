@@ -16,13 +16,6 @@ namespace {
 
 constexpr std::chrono::seconds kExitDeadline{3};
 
-v1::Finish Failed(const std::string& message) {
-  v1::Finish finish;
-  finish.set_outcome(v1::OUTCOME_FAILED);
-  finish.set_message(message);
-  return finish;
-}
-
 v1::WorkerMessage JoinMessage() {
   char host[HOST_NAME_MAX + 1] = {};
   gethostname(host, HOST_NAME_MAX);
@@ -45,7 +38,7 @@ CoordinatorLink::CoordinatorLink(std::unique_ptr<Channel> channel, absl::Duratio
 
 CoordinatorLink::~CoordinatorLink() {
   channel_->Cancel();
-  AwaitFinish();
+  AwaitFinish().IgnoreError();
   reader_.join();
   heart_.join();
 }
@@ -109,7 +102,7 @@ void CoordinatorLink::ReportFailure(const absl::Status& failure) {
   Send(std::move(message));
 }
 
-v1::Finish CoordinatorLink::AwaitFinish() {
+absl::StatusOr<v1::Finish> CoordinatorLink::AwaitFinish() {
   std::unique_lock lock(mutex_);
   inbox_changed_.wait(lock, [&] { return finish_.has_value(); });
   finish_taken_ = true;
@@ -141,7 +134,7 @@ absl::StatusOr<v1::CoordinatorMessage> CoordinatorLink::Receive(
     v1::CoordinatorMessage::KindCase kind) {
   std::unique_lock lock(mutex_);
   inbox_changed_.wait(lock, [&] { return finish_ || !inbox_.empty(); });
-  if (finish_) return absl::CancelledError(finish_->message());
+  if (finish_) return absl::CancelledError(EndingLocked());
   v1::CoordinatorMessage message = std::move(inbox_.front());
   inbox_.pop_front();
   if (message.kind_case() != kind)
@@ -161,7 +154,7 @@ void CoordinatorLink::ReadMessages() {
     }
   }
   const std::scoped_lock lock(mutex_);
-  EndLocked(Failed("the coordinator is gone"));
+  EndLocked(absl::UnavailableError("the coordinator is gone"));
 }
 
 void CoordinatorLink::SendHeartbeats() {
@@ -180,18 +173,22 @@ void CoordinatorLink::SendHeartbeats() {
       silence_ += period;
     }
     if (silence_ > std::max(outage_, period)) {
-      EndLocked(Failed(
+      EndLocked(absl::UnavailableError(
           absl::StrCat("the coordinator has been silent for ", absl::FormatDuration(outage_))));
     }
   }
   // The training thread may be deep in a long op, or stuck in a library.
   if (!pace_changed_.wait_for(lock, kExitDeadline, [&] { return finish_taken_; })) {
-    Say(finish_->message());
-    std::_Exit(finish_->outcome());
+    Say(EndingLocked());
+    std::_Exit(finish_->ok() ? (*finish_)->outcome() : v1::OUTCOME_FAILED);
   }
 }
 
-void CoordinatorLink::EndLocked(v1::Finish finish) {
+std::string CoordinatorLink::EndingLocked() const {
+  return finish_->ok() ? (*finish_)->message() : std::string(finish_->status().message());
+}
+
+void CoordinatorLink::EndLocked(absl::StatusOr<v1::Finish> finish) {
   if (finish_) return;
   finish_ = std::move(finish);
   for (const auto& group : groups_) group->Abort();

@@ -37,7 +37,7 @@ class CoordinatorLink final : public Rendezvous {
   absl::StatusOr<v1::Decision> Submit(const v1::Vote& vote);
   void ReportShard(const v1::Shard& shard);
   void ReportFailure(const absl::Status& failure);
-  v1::Finish AwaitFinish();
+  absl::StatusOr<v1::Finish> AwaitFinish();  // Fails if the coordinator was lost.
 
   // For the heartbeats.
   void SetProgress(int64_t step, v1::Phase phase);
@@ -50,7 +50,8 @@ class CoordinatorLink final : public Rendezvous {
   absl::StatusOr<v1::CoordinatorMessage> Receive(v1::CoordinatorMessage::KindCase kind);
   void ReadMessages();
   void SendHeartbeats();
-  void EndLocked(v1::Finish finish);
+  void EndLocked(absl::StatusOr<v1::Finish> finish);
+  std::string EndingLocked() const;
 
   const std::unique_ptr<Channel> channel_;
 
@@ -58,7 +59,7 @@ class CoordinatorLink final : public Rendezvous {
   std::condition_variable inbox_changed_;
   std::condition_variable pace_changed_;
   std::deque<v1::CoordinatorMessage> inbox_;
-  std::optional<v1::Finish> finish_;
+  std::optional<absl::StatusOr<v1::Finish>> finish_;
   bool finish_taken_ = false;
   uint64_t generation_ = 0;
   v1::Heartbeat progress_;

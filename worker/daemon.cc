@@ -23,7 +23,8 @@ absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
   const std::string host(absl::StripSuffix(absl::StripPrefix(peer.host, "["), "]"));
   const addrinfo hints = {.ai_socktype = SOCK_DGRAM};
   addrinfo* found = nullptr;
-  getaddrinfo(host.c_str(), absl::StrCat(peer.port).c_str(), &hints, &found);
+  if (getaddrinfo(host.c_str(), absl::StrCat(peer.port).c_str(), &hints, &found) != 0)
+    found = nullptr;
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
   for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
     const Descriptor probe(socket(one->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
@@ -47,7 +48,8 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const v1::Assignment& assignm
     return BadInput("device is cuda, but this build has no CUDA back end. Use cpu.");
   return cpu::NewDevice(spec.threads() > 0
                             ? spec.threads()
-                            : std::max(1, cpu::UsableCores() / assignment.local_workers()));
+                            : std::max(1, cpu::UsableCores() / assignment.local_workers()),
+                        assignment.local_workers());
 }
 
 absl::StatusOr<Groups> ConnectGroups(const WorkerOptions& options, const v1::Assignment& assignment,

@@ -2,12 +2,14 @@
 
 #include <sched.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "hwy/per_target.h"
 #include "hwy/targets.h"
 #include "kernels/cpu/gemm.h"
@@ -33,9 +35,16 @@ class CpuStream final : public Stream {
   Team team_;
 };
 
+// The machine's memory, or its cgroup's limit if that is less.
+int64_t UsableMemory() {
+  const int64_t machine = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  int64_t limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(limit, machine) : machine;
+}
+
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : threads_(threads) {}
+  CpuDevice(int threads, int sharers) : threads_(threads), memory_(UsableMemory() / sharers) {}
 
   std::string Description() const override {
     return absl::StrCat("cpu (", hwy::TargetName(hwy::DispatchedTarget()), ", ", threads_,
@@ -43,6 +52,10 @@ class CpuDevice final : public Device {
   }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory) override {
+    // Linux grants more than there is, and kills the process when it is used.
+    if (bytes > memory_)
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("its share of this host is %.2f GiB", memory_ * 0x1p-30));
     // Huge pages spare the optimizer's passes and the GEMMs' strided reads most TLB misses.
     constexpr int64_t kHugePage = 2 << 20;
     const bool large = bytes >= kHugePage;
@@ -70,11 +83,14 @@ class CpuDevice final : public Device {
 
  private:
   int threads_;
+  int64_t memory_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> NewDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
+std::unique_ptr<Device> NewDevice(int threads, int sharers) {
+  return std::make_unique<CpuDevice>(threads, sharers);
+}
 
 int UsableCores() {
   cpu_set_t mask;

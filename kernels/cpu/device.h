@@ -8,8 +8,8 @@
 namespace lockstep::cpu {
 
 // Its streams run each op at once, on the calling thread and `threads` - 1 others. All its memory
-// is host memory.
-std::unique_ptr<Device> NewDevice(int threads);
+// is host memory, of which it may take one part in `sharers`.
+std::unique_ptr<Device> NewDevice(int threads, int sharers = 1);
 
 // The cores that this process may use: its affinity mask, capped by its cgroup's CPU quota.
 int UsableCores();

@@ -13,19 +13,17 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
-// gelu(x) = x (1 + tanh(u)) / 2 = x sigmoid(2u), where 2u = kLinear x + kCubic x^3.
-constexpr float kLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
-constexpr float kCubic = kLinear * 0.044715F;
-
 HWY_INLINE Vec GeluGate(Vec x) {
-  const Vec minus_2u = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(-kCubic), Splat(-kLinear)));
-  return hn::Div(Splat(1), hn::Add(Splat(1), Exp(minus_2u)));
+  const Vec exponent =
+      hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(-op::kGeluCubic), Splat(-op::kGeluLinear)));
+  return hn::Div(Splat(1), hn::Add(Splat(1), Exp(exponent)));
 }
 
 HWY_INLINE Vec GeluSlope(Vec x) {
   const Vec gate = GeluGate(x);
-  const Vec slope_of_2u = hn::MulAdd(hn::Mul(x, x), Splat(3 * kCubic), Splat(kLinear));
-  const Vec slope_of_gate = hn::Mul(hn::NegMulAdd(gate, gate, gate), slope_of_2u);
+  const Vec slope_of_cubic =
+      hn::MulAdd(hn::Mul(x, x), Splat(3 * op::kGeluCubic), Splat(op::kGeluLinear));
+  const Vec slope_of_gate = hn::Mul(hn::NegMulAdd(gate, gate, gate), slope_of_cubic);
   return hn::MulAdd(x, slope_of_gate, gate);
 }
 

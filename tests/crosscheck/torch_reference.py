@@ -1,4 +1,4 @@
-"""Makes a reference case: docs/numerics.md in float64, with transformers' model and PyTorch's AdamW.
+"""Makes a reference case: docs/numerics.md in float64, with transformers and PyTorch's AdamW.
 
     python -m tests.crosscheck.torch_reference FOLDER
 

@@ -1,12 +1,14 @@
 """Each fault gets exit 2, with its place and cause, before anything is started or written."""
 
 import json
+import lzma
+import re
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.harness import Run, assert_matches_case, lockstep
+from tests.harness import REFERENCE, Run, assert_matches_case, lockstep
 
 
 @pytest.fixture
@@ -62,6 +64,8 @@ def test_a_token_outside_the_vocabulary(refusal, case):
         ({"model_type": "t5"}, 'config.json:2: model_type is "t5", which Lockstep does not'),
         ({"activation_function": "relu"}, 'activation_function is "relu"'),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is true"),
+        ({"n_layers": 3}, "n_layers is 3, but GPT-2 has no such size"),
+        ({"rope_theta": 1e4}, "rope_theta is 10000"),
         ({"n_head": 5}, "do not divide the width"),
         ({"n_layer": "4"}, 'n_layer is "4". Use a whole number'),
         ({"n_layer": 5}, "has no tensor transformer.h.4."),
@@ -73,6 +77,28 @@ def test_a_token_outside_the_vocabulary(refusal, case):
 def test_a_config_that_we_cannot_honour(refusal, case, changes, message):
     edit_config(case, **changes)
     assert message in refusal()
+
+
+def test_an_archive_is_not_mistaken_for_text(refusal, tmp_path):
+    (tmp_path / "words.txt").write_bytes(lzma.compress(bytes(range(256))))
+    assert "words.txt: is an xz archive" in refusal()
+
+
+def test_a_tied_head_may_have_either_name_but_not_other_values(refusal, run, case):
+    file = case / "model/model.safetensors"
+    weights = load_file(file)
+    save_file(weights | {"lm_head.weight": weights["transformer.wte.weight"] + 1}, file)
+    assert "lm_head.weight differs from transformer.wte.weight" in refusal()
+    weights["lm_head.weight"] = weights.pop("transformer.wte.weight")
+    save_file(weights, file)
+    assert_matches_case(run.train(f"model.from={case / 'model'}"), REFERENCE / "gpt2", "fp32")
+
+
+def test_a_model_too_large_for_the_machine(run, case):
+    (case / "model/model.safetensors").unlink()
+    edit_config(case, n_layer=1000, n_embd=16384)
+    errors = run.train(f"model.from={case / 'model'}", expect=2).result.stderr
+    assert re.search(r"needs [\d.]+ GiB .* Lower batch.micro", errors)
 
 
 def test_cut_weights(refusal, case):

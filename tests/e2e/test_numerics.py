@@ -110,5 +110,6 @@ def test_a_forward_overflow_halts_the_run_and_keeps_its_checkpoints(run, case):
     run.train(f"model.from={case / 'model'}", *settings, expect=3)
     assert "nonfinite_loss, first seen on rank 0 in transformer." in run.result.stderr
     assert "bf16" in run.result.stderr
+    assert "initial transformer.h.1.mlp.c_proj.bias holds 1e+06" in run.result.stderr
     assert [(row["reason"], row["loss"]) for row in run.history()] == [("nonfinite_loss", None)] * 4
     assert len(run.checkpoints()) == 1

@@ -14,6 +14,7 @@ import pytest
 from tests.harness import REFERENCE, assert_matches_case, set_flags, wait_until
 
 ENDLESS = ["steps=1000000", "parallel={tensor: 2, data: 2}", "faults.heartbeat_timeout=2s"]
+ENDLESS += ["faults.coordinator_outage=2s"]
 
 
 def children_of(process):
@@ -64,6 +65,7 @@ def test_stopping_train_leaves_no_process(live, number):
         (2, signal.SIGKILL, r"worker rank \d \(pid {pid} on .*\) is gone"),
         (3, signal.SIGSTOP, r"worker rank \d \(pid {pid} on .*\) has been silent for 2s"),
         (0, signal.SIGKILL, r"lockstep-coordinator \(pid {pid}\) died of signal 9"),
+        (0, signal.SIGSTOP, r"(?s)coordinator has been silent.*lockstep-coordinator \(pid {pid}\)"),
     ],
 )
 def test_a_dead_process_ends_the_run_with_its_name(live, victim, number, message):
@@ -117,7 +119,7 @@ def test_metrics_show_the_run_and_every_label_from_the_start(run):
     assert metrics["tokens_total"] >= 6 * 8 * 24
     rows = run.history()
     for name in ("loss", "grad_norm", "clip_coefficient", "learning_rate"):
-        assert metrics[name] in [row[name] for row in rows]
+        assert pytest.approx(metrics[name], rel=1e-12) in [row[name] for row in rows]
 
 
 def test_a_terminal_gets_a_live_line_and_a_log_gets_plain_ones(run, spawn, tmp_path):

@@ -41,7 +41,9 @@ cc_toolchain_config(
         "-Wl,-rpath," + ENV + "/lib",
         "-Wl,--as-needed",
     ],
+    # Always libpthread: before glibc 2.34, libstdc++ takes its absence to mean no threads, and no locks.
     link_libs = [
+        "-Wl,--push-state,--no-as-needed,-lpthread,--pop-state",
         "-lstdc++",
         "-lm",
         "-ldl",
