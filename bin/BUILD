@@ -1,3 +1,5 @@
+load("@cuda//:toolkit.bzl", "CUDA_ROOT")
+
 # The three programs lie in one folder, where `lockstep train` looks for the daemons.
 package(default_visibility = ["//visibility:public"])
 
@@ -13,5 +15,9 @@ cc_binary(
 
 cc_binary(
     name = "lockstep-worker",
-    deps = ["//worker:main"],
+    deps = ["//worker:main"] + ([
+        "//kernels/cuda:host",
+        "//kernels/cuda:kernels",
+        "//worker/collectives:nccl",
+    ] if CUDA_ROOT else ["//worker:without_cuda"]),
 )

@@ -1,21 +1,32 @@
 # shellcheck shell=bash
-# Installs the programs so that they need neither the checkout nor the cache. Sourced by ./dev.
+# Copies programs with their libraries, so that they need no checkout. Sourced by ./dev.
 
-# install_programs BUILT_FOLDER PREFIX
+# install_programs PREFIX CUDA_ROOT PROGRAM...
+# The C library stays the system's, and NVIDIA's stay in CUDA_ROOT or on the loader's path.
 install_programs() {
-  local program library libraries=$2/lib/lockstep patchelf=$LOCKSTEP_ENV/bin/patchelf
-  local programs=(lockstep lockstep-coordinator lockstep-worker)
-  mkdir -p "$2/bin" "$libraries"
-  # The C library is the system's. Every other one is copied.
-  for program in "${programs[@]}"; do ldd "$1/$program"; done |
+  local prefix=$1 cuda=$2 program library patchelf=$LOCKSTEP_ENV/bin/patchelf
+  local libraries=$prefix/lib/lockstep search="\$ORIGIN/../lib/lockstep"
+  shift 2
+  [[ -z $cuda ]] || search+=:$cuda/targets/x86_64-linux/lib:$cuda/lib:$cuda/lib64
+  mkdir -p "$prefix/bin" "$libraries"
+  for program in "$@"; do ldd "$program"; done |
     sed -n 's/.* => \(.*\) (0x.*/\1/p' | sort -u | while read -r library; do
     [[ $library == "$LOCKSTEP_ENV"/* || $library == "$LOCKSTEP_GLOO"/* ]] || continue
     install -m 755 "$library" "$libraries"
     "$patchelf" --set-rpath "\$ORIGIN" "$libraries/${library##*/}"
   done
-  for program in "${programs[@]}"; do
-    install -m 755 "$1/$program" "$2/bin"
-    "$patchelf" --force-rpath --set-rpath "\$ORIGIN/../lib/lockstep" "$2/bin/$program"
+  for program in "$@"; do
+    install -m 755 "$program" "$prefix/bin"
+    "$patchelf" --force-rpath --set-rpath "$search" "$prefix/bin/${program##*/}"
   done
-  echo "Installed ${programs[*]} in $2/bin"
+}
+
+# assemble_gpu_check FOLDER: all that the check needs but CUDA, NCCL and PyTorch.
+assemble_gpu_check() {
+  install_programs "$1" "" bazel-bin/bin/lockstep{,-coordinator,-worker} \
+    bazel-bin/{bench/optimizer-passes,kernels/cpu/ops_test,tests/cuda/gpu-ops-test}
+  mv "$1/bin/ops_test" "$1/bin/cpu-ops-test"
+  cp tools/gpu-check "$1"
+  cp --recursive --parents bench/{gpu_check.py,torch_step.py,gpt2-124m} examples/demo/model \
+    tests/{reference_case.py,reference/gpt2,reference/words.txt} "$1"
 }

@@ -11,10 +11,10 @@ on_files() {
     xargs -d '\n' "$linters/bin/$2" "${@:3}"
 }
 
-clang_files='*.cc *.h *.proto'
+clang_files='*.cc *.h *.cu *.cuh *.proto'
 bazel_files='*BUILD *.bzl WORKSPACE'
 # Bazel 7 has the C++ rules built in, and loading them from rules_cc would need a download.
-native_rules=-warnings=-native-cc-library,-native-cc-binary,-native-cc-test,-native-cc-toolchain
+native_rules=-warnings=-native-cc-library,-native-cc-binary,-native-cc-test,-native-cc-toolchain,-native-cc-info
 export RUFF_CACHE_DIR=${cache:?}/ruff MYPY_CACHE_DIR=$cache/mypy
 
 set_up_linters() { linters=$(ensure lint tools/environment-lint.yml create_conda_environment); }
@@ -33,7 +33,7 @@ lint() {
   on_files '*.py' ruff format --check --quiet
   on_files '*.py' ruff check --quiet
   on_files 'bench/*.py tools/*.py' mypy
-  on_files '*.sh dev .ci/run' shellcheck --external-sources
+  on_files '*.sh dev .ci/run tools/gpu-check' shellcheck --external-sources
   echo clang-tidy
   bazel build //proto:all
   bazel aquery --output=jsonproto 'mnemonic(CppCompile, //...)' |

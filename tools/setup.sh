@@ -55,10 +55,31 @@ create_python_environment() {
   "$LOCKSTEP_ENV/bin/python" -m venv "$1" && "$1/bin/pip" install --quiet --requirement "$2"
 }
 
+# Prints the folder of the CUDA toolkit that LOCKSTEP_CUDA asks for, or nothing.
+find_cuda() {
+  local wanted=${LOCKSTEP_CUDA:-auto} nvcc root
+  case $wanted in
+    off) return ;;
+    /*) echo "$wanted" && return ;;
+    auto | on | fetch) ;;
+    *) die "LOCKSTEP_CUDA is $wanted. Use auto, on, fetch, off, or a toolkit's absolute path" ;;
+  esac
+  nvcc=$(command -v nvcc || echo /usr/local/cuda/bin/nvcc)
+  if [[ $wanted != fetch && -x $nvcc ]]; then
+    root=$(dirname "$(dirname "$(readlink -f "$nvcc")")")
+    if [[ $("$nvcc" --version) == *"release 13."* && (-e $root/include/nccl.h || -e /usr/include/nccl.h) ]]; then
+      echo "$root" && return
+    fi
+    echo "dev: passing over $root, which is not CUDA 13 with NCCL" >&2
+  fi
+  [[ $wanted == auto ]] || ensure cuda tools/environment-cuda.yml create_conda_environment
+}
+
 set_up_toolchain() {
   LOCKSTEP_ENV=$(ensure env tools/environment.yml create_conda_environment)
   LOCKSTEP_GLOO=${LOCKSTEP_GLOO:-$(ensure gloo tools/debian-packages.txt unpack_debian_packages)}
-  export LOCKSTEP_ENV LOCKSTEP_GLOO
+  LOCKSTEP_CUDA_ROOT=$(find_cuda)
+  export LOCKSTEP_ENV LOCKSTEP_GLOO LOCKSTEP_CUDA_ROOT
 }
 
 # Prints the path of a Python that has PyTorch and transformers.

@@ -72,10 +72,31 @@ cc_library(
         "main.cc",
     ],
     deps = [
+        ":backend",
         ":coordinator_link",
         ":trainer",
         "//base:signals",
-        "//kernels/cpu",
-        "//worker/collectives:gloo",
     ],
+)
+
+cc_library(
+    name = "backend",
+    srcs = ["backend.cc"],
+    hdrs = ["backend.h"],
+    deps = [
+        ":model_state",
+        "//job:job_file",
+        "//kernels/cpu",
+        "//proto:control",
+        "//worker/collectives:gloo",
+        "//worker/collectives:nccl_interface",
+        "//worker/collectives:staged",
+    ],
+)
+
+cc_library(
+    name = "without_cuda",
+    srcs = ["without_cuda.cc"],
+    deps = ["//worker/collectives:nccl_interface"],
+    alwayslink = True,
 )

@@ -98,7 +98,8 @@ void CoordinatorLink::ReportFailure(const absl::Status& failure) {
   v1::WorkerMessage message;
   message.mutable_failure()->set_message(failure.message());
   message.mutable_failure()->set_bad_input(ExitCodeOf(failure) == kExitBadInput);
-  message.mutable_failure()->set_peer_lost(absl::IsAborted(failure));
+  message.mutable_failure()->set_peer_lost(absl::IsAborted(failure) ||
+                                           absl::IsDeadlineExceeded(failure));
   Send(std::move(message));
 }
 

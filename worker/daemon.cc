@@ -3,15 +3,11 @@
 #include <netdb.h>
 #include <sys/socket.h>
 
-#include <algorithm>
-
 #include "absl/strings/strip.h"
 #include "base/exit_code.h"
 #include "base/file.h"
 #include "base/status_macros.h"
-#include "job/job_file.h"
-#include "kernels/cpu/device.h"
-#include "worker/collectives/gloo_group.h"
+#include "worker/backend.h"
 #include "worker/coordinator_link.h"
 #include "worker/trainer.h"
 
@@ -42,50 +38,21 @@ absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
                   ". Name it with --address.");
 }
 
-absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const v1::Assignment& assignment) {
-  const v1::JobSpec& spec = assignment.job().spec();
-  if (spec.device() == v1::DEVICE_CUDA)
-    return BadInput("device is cuda, but this build has no CUDA back end. Use cpu.");
-  return cpu::NewDevice(spec.threads() > 0
-                            ? spec.threads()
-                            : std::max(1, cpu::UsableCores() / assignment.local_workers()),
-                        assignment.local_workers());
-}
-
-absl::StatusOr<Groups> ConnectGroups(const WorkerOptions& options, const v1::Assignment& assignment,
-                                     CoordinatorLink& link) {
-  const v1::JobSpec& spec = assignment.job().spec();
-  const Position position = Position::OfRank(assignment.rank(), spec.parallel());
-  ASSIGN_OR_RETURN(const std::string address,
-                   options.address.empty() ? AddressTowards(options.coordinator) : options.address);
-  const auto connect = [&](std::string name, Axis axis) -> absl::StatusOr<std::shared_ptr<Group>> {
-    ASSIGN_OR_RETURN(
-        std::shared_ptr<Group> group,
-        ConnectGlooGroup({std::move(name), axis, address, ToDuration(spec.faults().step_timeout())},
-                         link));
-    link.Watch(group);
-    return group;
-  };
-  Groups groups;
-  ASSIGN_OR_RETURN(groups.tensor,
-                   connect(absl::StrCat("tensor-", position.data.index), position.tensor));
-  ASSIGN_OR_RETURN(groups.data,
-                   connect(absl::StrCat("data-", position.tensor.index), position.data));
-  return groups;
-}
-
-absl::Status Train(const WorkerOptions& options, CoordinatorLink& link) {
+absl::Status Train(const WorkerOptions& options, CoordinatorLink& link, Backend& backend,
+                   std::unique_ptr<Trainer>& trainer) {
   ASSIGN_OR_RETURN(const v1::Assignment assignment, link.AwaitAssignment());
   link.SetProgress(0, v1::PHASE_LOADING);
-  ASSIGN_OR_RETURN(const std::unique_ptr<Device> device, OpenDevice(assignment));
-  ASSIGN_OR_RETURN(const Groups groups, ConnectGroups(options, assignment, link));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Trainer> trainer,
-                   Trainer::Create(assignment.job(), assignment.rank(), *device));
-  ASSIGN_OR_RETURN(v1::StepOrder order, link.ReportReady(device->Description()));
+  ASSIGN_OR_RETURN(const std::string address,
+                   options.address.empty() ? AddressTowards(options.coordinator) : options.address);
+  ASSIGN_OR_RETURN(backend, OpenBackend(assignment, address, link));
+  link.Watch(backend.groups.tensor);
+  link.Watch(backend.groups.data);
+  ASSIGN_OR_RETURN(trainer, Trainer::Create(assignment.job(), assignment.rank(), *backend.device));
+  ASSIGN_OR_RETURN(v1::StepOrder order, link.ReportReady(backend.description));
 
   while (true) {
     link.SetProgress(order.step(), v1::PHASE_COMPUTING);
-    ASSIGN_OR_RETURN(const v1::Vote vote, trainer->ComputeVote(order, groups));
+    ASSIGN_OR_RETURN(const v1::Vote vote, trainer->ComputeVote(order, backend.groups));
     ASSIGN_OR_RETURN(const v1::Decision decision, link.Submit(vote));
     trainer->Apply(decision);
     if (decision.has_checkpoint()) {
@@ -103,7 +70,12 @@ absl::StatusOr<v1::Finish> RunWorker(const WorkerOptions& options) {
   ASSIGN_OR_RETURN(std::unique_ptr<Channel> channel,
                    Channel::Open(options.coordinator, options.connect_timeout));
   CoordinatorLink link(std::move(channel), options.connect_timeout);
-  if (const absl::Status status = Train(options, link); !status.ok()) link.ReportFailure(status);
+  // These outlast the run: freeing device memory waits for the device, which may be waiting for a
+  // peer until the link aborts the groups.
+  Backend backend;
+  std::unique_ptr<Trainer> trainer;
+  if (const absl::Status status = Train(options, link, backend, trainer); !status.ok())
+    link.ReportFailure(status);
   return link.AwaitFinish();
 }
 

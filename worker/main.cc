@@ -3,6 +3,7 @@
 #include "base/exit_code.h"
 #include "base/signals.h"
 #include "base/status_macros.h"
+#include "worker/collectives/nccl_group.h"
 #include "worker/daemon.h"
 
 namespace lockstep {
@@ -25,6 +26,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
                     "\". Write a time such as 30s or 10m.");
   }
   IgnoreWriteSignals();
+  SetNcclDefaults();
   ASSIGN_OR_RETURN(const v1::Finish finish, RunWorker(options));
   if (!line.Has("quiet")) Say(finish.message());
   return finish.outcome();

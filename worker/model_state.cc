@@ -1,14 +1,10 @@
 #include "worker/model_state.h"
 
 namespace lockstep {
-namespace {
-
 DType DTypeOf(v1::Precision precision) {
   if (precision == v1::PRECISION_FP16) return DType::kF16;
   return precision == v1::PRECISION_BF16 ? DType::kBF16 : DType::kF32;
 }
-
-}  // namespace
 
 ModelState::ModelState(const v1::ResolvedJob& job, const Position& position, MemoryPlan& plan)
     : dtype_(DTypeOf(job.spec().precision())),

@@ -11,6 +11,8 @@
 
 namespace lockstep {
 
+DType DTypeOf(v1::Precision precision);
+
 enum class Role : uint8_t { kWeights, kGradients, kMaster, kFirstMoment, kSecondMoment };
 
 class ModelState {

@@ -24,7 +24,7 @@ def rate_of(update, steps, lr, min_lr, warmup_steps, schedule, **_):
     if update <= warmup_steps:
         return lr * update / warmup_steps
     angle = math.pi * (update - warmup_steps) / (steps - warmup_steps)
-    return lr if schedule == "constant" else min_lr + (lr - min_lr) * math.cos(angle / 2) ** 2
+    return lr if schedule == "constant" else min_lr + (lr - min_lr) * (1 + math.cos(angle)) / 2
 
 
 def make_case(folder):

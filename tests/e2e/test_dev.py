@@ -1,5 +1,6 @@
 """The commands that the README gives a new user."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -15,12 +16,13 @@ def test_the_demo_learns_through_real_overflows(tmp_path):
     assert rows[-1]["loss"] < 0.7 * rows[0]["loss"]
 
 
-def test_an_installation_needs_only_itself_and_the_c_library(run, tmp_path):
+def test_an_installation_needs_only_itself_and_the_c_and_cuda_libraries(run, tmp_path):
     subprocess.run([TOP / "dev", "install", "first"], cwd=tmp_path, check=True, capture_output=True)
     prefix = (tmp_path / "first").rename(tmp_path / "moved here")
+    toolkit = os.environ.get("LOCKSTEP_CUDA_ROOT") or "/lib"
     for program in (prefix / "bin").iterdir():
         for line in subprocess.check_output(["ldd", program], text=True).splitlines():
             path = line.partition(" => ")[2]
-            assert not path or path.startswith((str(prefix), "/lib", "/usr/lib")), line
+            assert not path or path.startswith((str(prefix), "/lib", "/usr/lib", toolkit)), line
     subprocess.run([prefix / "bin/lockstep", *run.arguments("parallel.data=2")], check=True, env={})
     assert len(run.history()) == 14

@@ -26,3 +26,34 @@ cc_library(
         "@deps//:gloo",
     ],
 )
+
+cc_library(
+    name = "nccl_interface",
+    hdrs = ["nccl_group.h"],
+    deps = [
+        ":group",
+        "//kernels/cuda:interface",
+    ],
+)
+
+cc_library(
+    name = "nccl",
+    srcs = ["nccl_group.cc"],
+    deps = [
+        ":nccl_interface",
+        "//base:command_line",
+        "//base:status_macros",
+        "@cuda//:headers",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "staged",
+    srcs = ["staged_group.cc"],
+    hdrs = ["staged_group.h"],
+    deps = [
+        ":group",
+        "//base:status_macros",
+    ],
+)

@@ -212,7 +212,6 @@ std::shared_ptr<gloo::transport::Device> NewTransport(const std::string& address
 
 absl::StatusOr<std::unique_ptr<Group>> ConnectGlooGroup(const GlooOptions& options,
                                                         Rendezvous& rendezvous) {
-  if (options.axis.size == 1) return std::make_unique<SoloGroup>();
   std::shared_ptr<gloo::transport::Device> transport;
   try {
     transport = NewTransport(options.address);

@@ -1,0 +1,150 @@
+// The kernels between attention's batched products.
+#include "kernels/cuda/softmax.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+// A block has one token, and its threads go along the joined row, a pack of one head each. The
+// divisions are 32-bit, which is several times cheaper than 64.
+struct HeadMap {
+  HeadMap(Heads heads, const Tensor& joined, const Tensor& apart)
+      : shape(heads),
+        joined_width(joined.cols()),
+        apart_width(apart.cols()),
+        packs_per_head(static_cast<unsigned>(CeilDiv(heads.head_width, kPack))),
+        packs(static_cast<unsigned>(joined.cols() / heads.head_width) * packs_per_head) {}
+
+  // Calls visit(offset of the head's row when joined, the same when apart, column).
+  template <typename Visit>
+  __device__ void ForEachPack(Visit visit) const {
+    const auto heads = static_cast<unsigned>(shape.heads);
+    const auto length = static_cast<unsigned>(shape.length);
+    for (unsigned pack = threadIdx.x; pack < packs; pack += kThreads) {
+      const unsigned slot = pack / packs_per_head;
+      const int64_t matrix =
+          (slot / heads * shape.sequences + blockIdx.x / length) * heads + slot % heads;
+      visit(blockIdx.x * joined_width + slot * shape.head_width,
+            (matrix * length + blockIdx.x % length) * apart_width, pack % packs_per_head * kPack);
+    }
+  }
+
+  Heads shape;
+  int64_t joined_width, apart_width;
+  unsigned packs_per_head, packs;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) SplitHeads(HeadMap map, const T* joined, T* apart) {
+  map.ForEachPack([&](int64_t from, int64_t to, int64_t col) {
+    Store(Load(joined + from, col, map.shape.head_width), apart + to, col, map.apart_width);
+  });
+}
+
+template <typename T, typename Wide>
+__global__ void __launch_bounds__(kThreads) JoinHeads(HeadMap map, const Wide* apart, T* joined) {
+  map.ForEachPack([&](int64_t to, int64_t from, int64_t col) {
+    Store(Load(apart + from, col, map.shape.head_width), joined + to, col, map.shape.head_width);
+  });
+}
+
+// A warp has one query's row. It reads only the keys that the query sees, the second time from
+// cache.
+struct ScoreRows {
+  explicit ScoreRows(const ScoreChunk& chunk)
+      : scores(As<float>(chunk.scores)),
+        log_sum_exps(As<float>(chunk.log_sum_exp)),
+        count(chunk.scores.rows()),
+        stride(chunk.scores.cols()),
+        first_query(chunk.first_query),
+        queries(chunk.queries),
+        length(chunk.length) {}
+
+  __device__ int64_t start() const { return WarpInGrid() * stride; }
+  __device__ int64_t visible() const { return first_query + WarpInGrid() % queries + 1; }
+  __device__ float& log_sum_exp() const {
+    return log_sum_exps[WarpInGrid() / queries * length + visible() - 1];
+  }
+
+  // exp(score - offset), and 0 for the keys that are masked.
+  __device__ Pack Weights(int64_t col, int64_t seen, float offset) const {
+    Pack weights = Load(scores + start(), col, seen, -INFINITY);
+    LOCKSTEP_FOR_PACK(i) weights.at[i] = expf(weights.at[i] - offset);
+    return weights;
+  }
+
+  const float* scores;
+  float* log_sum_exps;
+  int64_t count, stride, first_query, queries, length;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) Softmax(ScoreRows rows, T* probabilities) {
+  if (WarpInGrid() >= rows.count) return;
+  const int64_t visible = rows.visible();
+  Normalizer own;
+  own.AddRow(rows.scores + rows.start(), Lane() * kPack, kStrip, visible);
+  const float largest = AcrossWarp(own.largest, Larger());
+  const float sum = AcrossWarp(own.SumAgainst(largest));
+  if (Lane() == 0) rows.log_sum_exp() = largest + logf(sum);
+  const float share = 1 / sum;
+  for (int64_t col = Lane() * kPack; col < rows.stride; col += kStrip) {
+    Pack p = rows.Weights(col, visible, largest);
+    LOCKSTEP_FOR_PACK(i) p.at[i] *= share;
+    Store(p, probabilities + rows.start(), col, rows.stride);
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    SoftmaxBackward(ScoreRows rows, const float* d_probabilities, T* probabilities, T* d_scores) {
+  if (WarpInGrid() >= rows.count) return;
+  const int64_t visible = rows.visible();
+  const float log_sum_exp = rows.log_sum_exp();
+  float dot = 0;
+  for (int64_t col = Lane() * kPack; col < visible; col += kStrip) {
+    const Pack p = rows.Weights(col, visible, log_sum_exp);
+    const Pack d_p = Load(d_probabilities + rows.start(), col, visible);
+    LOCKSTEP_FOR_PACK(i) dot += p.at[i] * d_p.at[i];
+  }
+  const float expected = AcrossWarp(dot);
+  for (int64_t col = Lane() * kPack; col < rows.stride; col += kStrip) {
+    const Pack p = rows.Weights(col, visible, log_sum_exp);
+    Pack gradient = Load(d_probabilities + rows.start(), col, visible);
+    LOCKSTEP_FOR_PACK(i) gradient.at[i] = p.at[i] * (gradient.at[i] - expected);
+    Store(p, probabilities + rows.start(), col, rows.stride);
+    Store(gradient, d_scores + rows.start(), col, rows.stride);
+  }
+}
+
+}  // namespace
+
+void LaunchSplitHeads(Queue& queue, Heads shape, Tensor joined, Tensor apart) {
+  WithType(joined.dtype(), [&]<typename T>(T) {
+    LaunchBlocks(queue, joined.rows(), SplitHeads<T>, HeadMap(shape, joined, apart), As<T>(joined),
+                 As<T>(apart));
+  });
+}
+
+void LaunchJoinHeads(Queue& queue, Heads shape, Tensor apart, Tensor joined) {
+  WithTypes(joined.dtype(), apart.dtype(), [&]<typename T, typename Wide>(T, Wide) {
+    LaunchBlocks(queue, joined.rows(), JoinHeads<T, Wide>, HeadMap(shape, joined, apart),
+                 As<Wide>(apart), As<T>(joined));
+  });
+}
+
+void LaunchSoftmax(Queue& queue, const ScoreChunk& chunk, Tensor probabilities) {
+  WithType(probabilities.dtype(), [&]<typename T>(T) {
+    LaunchBlocks(queue, CeilDiv(chunk.scores.rows(), kWarps), Softmax<T>, ScoreRows(chunk),
+                 As<T>(probabilities));
+  });
+}
+
+void LaunchSoftmaxBackward(Queue& queue, const ScoreChunk& chunk, Tensor d_probabilities,
+                           Tensor probabilities, Tensor d_scores) {
+  WithType(probabilities.dtype(), [&]<typename T>(T) {
+    LaunchBlocks(queue, CeilDiv(chunk.scores.rows(), kWarps), SoftmaxBackward<T>, ScoreRows(chunk),
+                 As<float>(d_probabilities), As<T>(probabilities), As<T>(d_scores));
+  });
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,149 @@
+#include "kernels/cuda/gemm.h"
+
+#include <bit>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+
+namespace lockstep::cuda {
+namespace {
+
+absl::Status Check(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("cuBLASLt: ", cublasLtGetStatusString(status)));
+}
+
+template <auto kDestroy>
+struct Destroyer {
+  void operator()(auto* descriptor) const { kDestroy(descriptor); }
+};
+template <typename Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>>;
+using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+
+// Sets an attribute of any kind of descriptor. The type of `value` must be the attribute's.
+absl::Status Set(auto setter, const auto& descriptor, auto attribute, auto value) {
+  return Check(setter(descriptor.get(), attribute, &value,
+                      sizeof value));  // NOLINT(bugprone-sizeof-expression)
+}
+
+cudaDataType TypeOf(DType dtype) {
+  if (dtype == DType::kF16) return CUDA_R_16F;
+  return dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_32F;
+}
+
+// Of every row of every matrix. Left untold, the heuristic would assume 256.
+uint32_t AlignmentOf(const Operand& operand) {
+  const uint64_t strides = (operand.row_stride | operand.batch_stride) * SizeOf(operand.dtype);
+  return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(operand.data) | strides | 256);
+}
+
+// cuBLASLt is column-major, so it sees each of our matrices as its transpose.
+absl::StatusOr<Layout> Describe(const Operand& operand, int64_t rows, int64_t cols, int64_t batch) {
+  if (operand.transposed) std::swap(rows, cols);
+  cublasLtMatrixLayout_t created = nullptr;
+  RETURN_IF_ERROR(Check(
+      cublasLtMatrixLayoutCreate(&created, TypeOf(operand.dtype), cols, rows, operand.row_stride)));
+  Layout layout(created);
+  if (batch > 1) {
+    RETURN_IF_ERROR(Set(cublasLtMatrixLayoutSetAttribute, layout,
+                        CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch)));
+    RETURN_IF_ERROR(Set(cublasLtMatrixLayoutSetAttribute, layout,
+                        CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batch_stride));
+  }
+  return layout;
+}
+
+}  // namespace
+
+// It computes c' = b' a', so our b is its A.
+struct Gemm::Plan {
+  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
+  Layout a, b, c;
+  cublasLtMatmulHeuristicResult_t choice = {};
+  int choices = 0;
+};
+
+absl::StatusOr<std::unique_ptr<Gemm>> Gemm::Create(cudaStream_t stream, Tensor workspace) {
+  cublasLtHandle_t handle = nullptr;
+  RETURN_IF_ERROR(Check(cublasLtCreate(&handle)));
+  return absl::WrapUnique(new Gemm(handle, stream, workspace));
+}
+
+Gemm::Gemm(cublasLtHandle_t handle, cudaStream_t stream, Tensor workspace)
+    : handle_(handle), stream_(stream), workspace_(workspace) {}
+
+Gemm::~Gemm() { cublasLtDestroy(handle_); }
+
+absl::Status Gemm::Run(const Product& product) {
+  const auto& [a, b, c, m, n, k, batch, alpha, beta, bias] = product;
+  const auto kind = [](const Operand& operand) {
+    return static_cast<int64_t>(operand.dtype) * 2 + (operand.transposed ? 1 : 0);
+  };
+  std::unique_ptr<Plan>& plan =
+      plans_[{m, n, k, batch, bias == nullptr ? 0 : 1, kind(a), kind(b), kind(c), a.row_stride,
+              b.row_stride, c.row_stride, a.batch_stride, b.batch_stride, c.batch_stride,
+              AlignmentOf(a), AlignmentOf(b), AlignmentOf(c)}];
+  if (plan == nullptr) {
+    auto made = std::make_unique<Plan>();
+    RETURN_IF_ERROR(MakePlan(product, *made));
+    plan = std::move(made);
+  }
+  if (plan->choices == 0) {
+    return absl::UnimplementedError(
+        absl::StrCat("cuBLASLt has no algorithm for ", batch, " products of ", m, " x ", k, " by ",
+                     k, " x ", n, ". Use model sizes that are multiples of 8 on each rank."));
+  }
+  if (bias != nullptr)
+    RETURN_IF_ERROR(Set(cublasLtMatmulDescSetAttribute, plan->operation,
+                        CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias));
+  return Check(cublasLtMatmul(handle_, plan->operation.get(), &alpha, b.data, plan->b.get(), a.data,
+                              plan->a.get(), &beta, c.data, plan->c.get(), c.data, plan->c.get(),
+                              &plan->choice.algo, workspace_.data(), workspace_.bytes(), stream_));
+}
+
+// Takes the heuristic's first choice. Timing the candidates would make the bits depend on luck.
+absl::Status Gemm::MakePlan(const Product& product, Plan& plan) const {
+  cublasLtMatmulDesc_t operation = nullptr;
+  RETURN_IF_ERROR(Check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F)));
+  plan.operation.reset(operation);
+  const auto describe = [&](auto attribute, auto value) {
+    return Set(cublasLtMatmulDescSetAttribute, plan.operation, attribute, value);
+  };
+  RETURN_IF_ERROR(
+      describe(CUBLASLT_MATMUL_DESC_TRANSA, product.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
+  RETURN_IF_ERROR(
+      describe(CUBLASLT_MATMUL_DESC_TRANSB, product.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
+  if (product.bias != nullptr) {
+    RETURN_IF_ERROR(describe(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
+    RETURN_IF_ERROR(describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias));
+  }
+  ASSIGN_OR_RETURN(plan.a, Describe(product.a, product.m, product.k, product.batch));
+  ASSIGN_OR_RETURN(plan.b, Describe(product.b, product.k, product.n, product.batch));
+  ASSIGN_OR_RETURN(plan.c, Describe(product.c, product.m, product.n, product.batch));
+
+  cublasLtMatmulPreference_t created = nullptr;
+  RETURN_IF_ERROR(Check(cublasLtMatmulPreferenceCreate(&created)));
+  const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference(created);
+  const auto prefer = [&](auto attribute, auto value) {
+    return Set(cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
+  };
+  RETURN_IF_ERROR(
+      prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<uint64_t>(workspace_.bytes())));
+  // The other schemes for splitting k add partial sums in 16 bits, or in no fixed order.
+  RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
+  RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentOf(product.b)));
+  RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, AlignmentOf(product.a)));
+  RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, AlignmentOf(product.c)));
+  RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, AlignmentOf(product.c)));
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(handle_, operation, plan.b.get(), plan.a.get(), plan.c.get(),
+                                     plan.c.get(), created, 1, &plan.choice, &plan.choices);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) return Check(status);
+  plan.choices = 0;
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep::cuda

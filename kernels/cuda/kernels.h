@@ -1,0 +1,56 @@
+// The launchers of our own kernels. Each queues its work, and waits for nothing.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/queue.h"
+#include "kernels/ops.h"
+
+namespace lockstep::cuda {
+
+// The ops that need no workspace.
+void Launch(Queue& queue, const op::GeluBackward& op);
+void Launch(Queue& queue, const op::ResidualNorm& op);
+void Launch(Queue& queue, const op::Embedding& op);
+void Launch(Queue& queue, const op::EmbeddingBackward& op);
+void Launch(Queue& queue, const op::LogitStatistics& op);
+void Launch(Queue& queue, const op::CrossEntropy& op);
+void Launch(Queue& queue, const op::Update& op);
+void Launch(Queue& queue, const op::Cast& op);
+void Launch(Queue& queue, const op::Fill& op);
+
+// y = round(y + bias), and activated = round(gelu(y)). Either may be absent.
+void LaunchBiasGelu(Queue& queue, Tensor y, Tensor bias, Tensor activated);
+
+// Long sums take two launches, with partial sums in the workspace between them. That fixes their
+// order, which atomics would not.
+Tensor TakeColumnPartials(Carver& workspace, int64_t rows, int64_t cols);
+void LaunchAddColumnSums(Queue& queue, Tensor values, Tensor sums, Tensor partials);
+void Launch(Queue& queue, const op::NormBackward& op, Tensor partials);
+
+Tensor TakeScanPartials(Carver& workspace, int64_t elements);
+void Launch(Queue& queue, const op::Scan& op, Tensor partials);
+
+// Attention's products want each head's matrix in one piece. `joined` is [sequences * length,
+// parts * heads * head_width], and `apart` is [parts * sequences * heads * length, at least
+// head_width].
+struct Heads {
+  int64_t sequences, length, heads, head_width;
+};
+void LaunchSplitHeads(Queue& queue, Heads shape, Tensor joined, Tensor apart);
+void LaunchJoinHeads(Queue& queue, Heads shape, Tensor apart, Tensor joined);  // Also from fp32.
+
+// The rows of scores that a chunk of queries has against the keys up to its own end, for each head
+// of each sequence. Keys that a query may not see get 0.
+struct ScoreChunk {
+  int64_t first_query, queries, length;
+  Tensor scores;  // fp32 [sequences * heads * queries, at least first_query + queries]
+  Tensor log_sum_exp;
+};
+void LaunchSoftmax(Queue& queue, const ScoreChunk& chunk, Tensor probabilities);
+
+// Recomputes the probabilities, and turns their fp32 gradient into that of the scores.
+void LaunchSoftmaxBackward(Queue& queue, const ScoreChunk& chunk, Tensor d_probabilities,
+                           Tensor probabilities, Tensor d_scores);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,31 @@
+// Each op of kernels/ops.h, as launches and products on one CUDA stream.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "kernels/cuda/gemm.h"
+#include "kernels/cuda/kernels.h"
+#include "kernels/device.h"
+
+namespace lockstep::cuda {
+
+struct Context {
+  Queue queue;
+  std::unique_ptr<Gemm> gemm;  // Null on a stream with no workspace.
+  Tensor scratch;              // The workspace, less cuBLASLt's part.
+
+  // Fails unless the scratch holds all that was carved from it.
+  absl::Status Require(const Carver& carved) const;
+};
+
+// A failed launch is left in the context's queue.
+absl::Status Run(const Op& op, Context& context);
+
+int64_t ScratchBytes(const Workload& workload);
+
+absl::Status RunAttention(const op::Attention& op, Context& context);
+absl::Status RunAttention(const op::AttentionBackward& op, Context& context);
+int64_t AttentionScratchBytes(const Workload& workload);
+
+}  // namespace lockstep::cuda

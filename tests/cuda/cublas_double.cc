@@ -1,0 +1,235 @@
+// A strict stand-in for cuBLASLt's handle, heuristic and product. The descriptors are the real
+// library's, which work without a GPU, so it checks their attributes' sizes and values itself.
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+#include <vector>
+
+#include "tests/cuda/runtime_double.h"
+
+struct cublasLtContext {
+  std::map<void*, cudaStream_t> users;  // Of each workspace.
+};
+
+namespace {
+
+using lockstep::doubles::IsDeviceMemory;
+using lockstep::doubles::Require;
+
+template <typename T>
+T Get(auto getter, auto descriptor, auto attribute) {
+  T value = {};
+  size_t written = 0;
+  Require(getter(descriptor, attribute, static_cast<void*>(&value), sizeof(T), &written) ==
+              CUBLAS_STATUS_SUCCESS,
+          "a descriptor is valid");
+  return value;
+}
+
+// A batch of column-major matrices.
+struct Layout {
+  explicit Layout(cublasLtMatrixLayout_t layout)
+      : type(Get<cudaDataType>(cublasLtMatrixLayoutGetAttribute, layout,
+                               CUBLASLT_MATRIX_LAYOUT_TYPE)),
+        rows(Get<int64_t>(cublasLtMatrixLayoutGetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_ROWS)),
+        cols(Get<int64_t>(cublasLtMatrixLayoutGetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_COLS)),
+        ld(Get<int64_t>(cublasLtMatrixLayoutGetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_LD)),
+        batch(Get<int32_t>(cublasLtMatrixLayoutGetAttribute, layout,
+                           CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT)),
+        stride(Get<int64_t>(cublasLtMatrixLayoutGetAttribute, layout,
+                            CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET)) {
+    Require(Get<int32_t>(cublasLtMatrixLayoutGetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_ORDER) ==
+                CUBLASLT_ORDER_COL,
+            "layouts are column-major");
+    Require(rows > 0 && cols > 0 && ld >= rows, "a leading dimension is at least the rows");
+  }
+
+  bool operator==(const Layout&) const = default;
+
+  int64_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
+  int64_t extent() const {
+    return ((batch - 1) * stride + (cols - 1) * ld + rows) * element_bytes();
+  }
+
+  float Read(const void* data, int64_t index) const {
+    if (type == CUDA_R_16F) return static_cast<const __half*>(data)[index];
+    if (type == CUDA_R_16BF) return static_cast<const __nv_bfloat16*>(data)[index];
+    return static_cast<const float*>(data)[index];
+  }
+
+  void Write(void* data, int64_t index, float value) const {
+    if (type == CUDA_R_16F) static_cast<__half*>(data)[index] = value;
+    if (type == CUDA_R_16BF) static_cast<__nv_bfloat16*>(data)[index] = value;
+    if (type == CUDA_R_32F) static_cast<float*>(data)[index] = value;
+  }
+
+  // One matrix of the batch, or its transpose, as a dense column-major one in fp32.
+  std::vector<float> Dense(const void* data, int64_t index, bool transposed) const {
+    std::vector<float> values(rows * cols);
+    for (int64_t col = 0; col < cols; ++col) {
+      for (int64_t row = 0; row < rows; ++row)
+        values[transposed ? row * cols + col : col * rows + row] =
+            Read(data, index * stride + col * ld + row);
+    }
+    return values;
+  }
+
+  cudaDataType type;
+  int64_t rows, cols, ld, batch, stride;
+};
+
+struct Problem {
+  Problem(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t layout_a,
+          cublasLtMatrixLayout_t layout_b, cublasLtMatrixLayout_t layout_c,
+          cublasLtMatrixLayout_t layout_d)
+      : a(layout_a), b(layout_b), d(layout_d) {
+    const auto get = [&](auto attribute) {
+      return Get<int32_t>(cublasLtMatmulDescGetAttribute, operation, attribute);
+    };
+    transpose_a = get(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T;
+    transpose_b = get(CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_T;
+    k = transpose_a ? a.rows : a.cols;
+    Require(get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) == CUBLAS_COMPUTE_32F &&
+                get(CUBLASLT_MATMUL_DESC_SCALE_TYPE) == CUDA_R_32F,
+            "products accumulate in fp32, and never use TF32");
+    Require(Layout(layout_c) == d, "C and D have identical descriptors");
+    Require(a.type == b.type && (d.type == a.type || d.type == CUDA_R_32F),
+            "D is of A's and B's type, or fp32");
+    Require((transpose_a ? a.cols : a.rows) == d.rows &&
+                (transpose_b ? b.rows : b.cols) == d.cols && (transpose_b ? b.cols : b.rows) == k,
+            "the shapes of a product agree");
+    Require(a.batch == d.batch && b.batch == d.batch && (d.batch == 1 || d.stride >= d.cols * d.ld),
+            "batches agree, and outputs do not overlap");
+    if (get(CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_DEFAULT) return;
+    Require(get(CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS && d.type == a.type,
+            "the only epilogue relied on is a bias, on an output of the inputs' type");
+    bias = Get<const void*>(cublasLtMatmulDescGetAttribute, operation,
+                            CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+    Require(IsDeviceMemory(bias, d.rows * d.element_bytes()), "the bias is in device memory");
+  }
+
+  int64_t Signature() const {
+    return ((d.rows * 65599 + d.cols) * 257 + k) * 64 + d.type * 2 + (bias == nullptr ? 0 : 1);
+  }
+
+  void Compute(float alpha, const void* data_a, const void* data_b, float beta,
+               void* data_d) const {
+    for (int64_t index = 0; index < d.batch; ++index) {
+      const std::vector<float> left = a.Dense(data_a, index, transpose_a);
+      const std::vector<float> right = b.Dense(data_b, index, transpose_b);
+      for (int64_t col = 0; col < d.cols; ++col) {
+        std::vector<float> sums(d.rows);
+        for (int64_t i = 0; i < k; ++i) {
+          for (int64_t row = 0; row < d.rows; ++row)
+            sums[row] += left[i * d.rows + row] * right[col * k + i];
+        }
+        for (int64_t row = 0; row < d.rows; ++row) {
+          const int64_t at = index * d.stride + col * d.ld + row;
+          d.Write(data_d, at,
+                  alpha * sums[row] + (beta == 0 ? 0 : beta * d.Read(data_d, at)) +
+                      (bias == nullptr ? 0 : d.Read(bias, row)));
+        }
+      }
+    }
+  }
+
+  Layout a, b, d;
+  bool transpose_a, transpose_b;
+  int64_t k;
+  const void* bias = nullptr;
+};
+
+// The algorithm that is chosen needs all that the heuristic was promised.
+struct Algorithm {
+  int64_t signature;
+  uint64_t workspace_bytes;
+  std::array<uint32_t, 4> alignments;
+};
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
+
+}  // namespace
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  lockstep::doubles::Trace("allocate");
+  *handle = new cublasLtContext;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+  delete handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int requested,
+                                              cublasLtMatmulHeuristicResult_t results[],
+                                              int* returned) {
+  lockstep::doubles::Trace("plan");
+  const Problem problem(operation, a, b, c, d);
+  const auto get = [&](auto attribute) {
+    return Get<uint32_t>(cublasLtMatmulPreferenceGetAttribute, preference, attribute);
+  };
+  Require(
+      get(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE &&
+          requested == 1,
+      "for repeatable bits, k is split only in the compute type, and there is no choosing by "
+      "timing");
+  // The real one may have no algorithm, so this one has none for some biases.
+  *returned = problem.bias != nullptr && problem.d.rows % 8 != 0 ? 0 : 1;
+  if (*returned == 0)
+    return problem.d.rows % 2 == 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+  const Algorithm algorithm = {problem.Signature(),
+                               Get<uint64_t>(cublasLtMatmulPreferenceGetAttribute, preference,
+                                             CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES),
+                               {get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES),
+                                get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES),
+                                get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES),
+                                get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES)}};
+  results[0] = {.workspaceSize = algorithm.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
+  std::memcpy(&results[0].algo, &algorithm, sizeof algorithm);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
+                              const void* alpha, const void* a, cublasLtMatrixLayout_t layout_a,
+                              const void* b, cublasLtMatrixLayout_t layout_b, const void* beta,
+                              const void* c, cublasLtMatrixLayout_t layout_c, void* d,
+                              cublasLtMatrixLayout_t layout_d, const cublasLtMatmulAlgo_t* chosen,
+                              void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+  const Problem problem(operation, layout_a, layout_b, layout_c, layout_d);
+  Algorithm algorithm = {};
+  std::memcpy(&algorithm, chosen, sizeof algorithm);
+  Require(algorithm.signature == problem.Signature(),
+          "an algorithm serves the problem that it was chosen for");
+  Require(c == d, "C is D");
+  for (int i = 0; const auto& [data, layout] :
+                  {std::pair(a, problem.a), {b, problem.b}, {c, problem.d}, {c, problem.d}}) {
+    Require(IsDeviceMemory(data, layout.extent()), "a matrix lies within one device allocation");
+    const uint64_t steps = (layout.ld | layout.stride) * layout.element_bytes();
+    Require((reinterpret_cast<uintptr_t>(data) | steps) % algorithm.alignments[i++] == 0,
+            "a matrix is as aligned as the heuristic was told");
+  }
+  Require(workspace_bytes >= algorithm.workspace_bytes &&
+              IsDeviceMemory(workspace, workspace_bytes) &&
+              reinterpret_cast<uintptr_t>(workspace) % 256 == 0,
+          "the workspace is aligned device memory, as large as promised");
+  Require(handle->users.emplace(workspace, stream).first->second == stream,
+          "a workspace belongs to one stream");
+
+  const cudaError_t error = lockstep::doubles::Enqueue(
+      stream, "matmul",
+      [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
+        // Spoils both ends of the workspace, in case anything else lives there.
+        const size_t spoiled = std::min<size_t>(workspace_bytes, 1024);
+        std::memset(workspace, 0xFF, spoiled);
+        std::memset(static_cast<char*>(workspace) + workspace_bytes - spoiled, 0xFF, spoiled);
+        problem.Compute(alpha, a, b, beta, d);
+        return true;
+      });
+  return error == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
+}

@@ -1,0 +1,46 @@
+// A strict stand-in for the CUDA runtime, and what the other doubles need of it.
+//
+// Device memory starts as garbage, and faults if the host touches it. Work on a stream is only
+// queued until someone polls, and then runs in the least helpful order that the events allow. Calls
+// that block without a deadline are not defined at all, so they fail to link.
+//
+// The environment sets the scene:
+//   DOUBLE_GPUS, DOUBLE_ARCHITECTURE, DOUBLE_MEMORY   4 GPUs of sm_90, with 2^32 bytes each
+//   DOUBLE_FAULT, DOUBLE_FAULT_AFTER   `sticky`, `nccl` or `silent`: befalls GPU 1 after that many
+//                                      launches or collectives
+//   DOUBLE_TRACE                       a folder for gpu-N.trace, with a line for each call
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace lockstep::doubles {
+
+// Says which rule was broken, and aborts.
+[[noreturn]] void Violation(std::string_view rule);
+
+inline void Require(bool holds, std::string_view rule) {
+  if (!holds) Violation(rule);
+}
+
+// Returns false while it is blocked, and is then called again later.
+using Task = std::function<bool()>;
+cudaError_t Enqueue(cudaStream_t stream, std::string_view name, Task task);
+
+cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, std::function<void()> kernel);
+
+// While NCCL has yet to put an operation on a stream, nothing else may go there.
+void Reserve(cudaStream_t stream, bool reserved);
+
+// Whether the bytes lie within one live allocation on the device.
+bool IsDeviceMemory(const void* address, size_t bytes);
+
+int CurrentGpu();
+bool FaultIsDue(std::string_view kind);  // Counts a chance for it.
+void Trace(std::string_view name, cudaStream_t stream = nullptr);
+
+}  // namespace lockstep::doubles

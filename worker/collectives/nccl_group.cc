@@ -1,0 +1,208 @@
+#include "worker/collectives/nccl_group.h"
+
+#include <nccl.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+#include <semaphore>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/command_line.h"
+#include "base/exit_code.h"
+#include "base/status_macros.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::chrono::seconds kAbortDeadline{5};
+
+absl::Status Check(ncclResult_t result) {
+  if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
+  const std::string message =
+      absl::StrCat("NCCL: ", ncclGetErrorString(result), ": ", ncclGetLastError(nullptr));
+  return result == ncclRemoteError || result == ncclSystemError ? absl::AbortedError(message)
+                                                                : absl::InternalError(message);
+}
+
+ncclDataType_t TypeOf(const Tensor& tensor) {
+  constexpr ncclDataType_t kTypes[] = {ncclFloat32, ncclFloat16, ncclBfloat16,
+                                       ncclFloat64, ncclInt32,   ncclUint8};  // As in DType.
+  return kTypes[static_cast<int>(tensor.dtype())];
+}
+
+// Ends the process unless it is destroyed in time.
+class Watchdog {
+ public:
+  ~Watchdog() { done_.release(); }
+
+ private:
+  std::binary_semaphore done_{0};
+  std::jthread thread_{[this] {
+    if (done_.try_acquire_for(kAbortDeadline)) return;
+    Say("NCCL did not abort in time");
+    std::_Exit(kExitFailure);
+  }};
+};
+
+// Every communicator is non-blocking, so no call waits for a peer, and the lock that keeps a call
+// and an abort apart is soon free.
+class Communicators final : public Nccl,
+                            public cuda::Peers,
+                            public std::enable_shared_from_this<Communicators> {
+ public:
+  explicit Communicators(absl::Duration timeout) : timeout_(timeout) {}
+  // Not ncclCommDestroy, which waits for the peers.
+  ~Communicators() override { Abort(); }
+
+  absl::StatusOr<std::unique_ptr<Group>> Connect(const std::string& name, Axis axis,
+                                                 Rendezvous& rendezvous) override;
+
+  // Makes a call, and waits until NCCL has accepted it. Until then, nothing else may be given to
+  // NCCL or put on the stream.
+  absl::Status Call(absl::FunctionRef<ncclResult_t()> call) {
+    RETURN_IF_ERROR(Locked(call).status());
+    const absl::Time deadline = absl::Now() + timeout_;
+    while (absl::Now() < deadline) {
+      ASSIGN_OR_RETURN(const ncclResult_t state, Locked([&] { return State(); }));
+      if (state == ncclSuccess) return absl::OkStatus();
+      std::this_thread::yield();
+    }
+    return absl::AbortedError(
+        absl::StrCat("NCCL: a peer did not connect in ", absl::FormatDuration(timeout_)));
+  }
+
+  absl::Status Poll() override {
+    return Locked([&] { return State(); }).status();
+  }
+
+  void Abort() override {
+    aborted_ = true;
+    const Watchdog watchdog;
+    const std::scoped_lock lock(mutex_);
+    if (handles_.empty()) return;
+    ncclGroupStart();
+    for (ncclComm_t handle : std::exchange(handles_, {})) ncclCommAbort(handle);
+    ncclGroupEnd();
+  }
+
+ private:
+  absl::StatusOr<ncclResult_t> Locked(absl::FunctionRef<ncclResult_t()> call) {
+    const std::scoped_lock lock(mutex_);
+    if (aborted_) return absl::AbortedError("NCCL: aborted");
+    const ncclResult_t result = call();
+    RETURN_IF_ERROR(Check(result));
+    return result;
+  }
+
+  ncclResult_t State() const {
+    for (ncclComm_t handle : handles_) {
+      ncclResult_t state = ncclSuccess;
+      if (const ncclResult_t result = ncclCommGetAsyncError(handle, &state); result != ncclSuccess)
+        return result;
+      if (state != ncclSuccess) return state;
+    }
+    return ncclSuccess;
+  }
+
+  const absl::Duration timeout_;
+  std::atomic<bool> aborted_ = false;
+  std::mutex mutex_;
+  std::vector<ncclComm_t> handles_;
+};
+
+class NcclGroup final : public Group {
+ public:
+  NcclGroup(Axis axis, std::shared_ptr<Communicators> all, ncclComm_t handle)
+      : Group(axis), all_(std::move(all)), handle_(handle) {}
+
+  void AllReduce(Stream& stream, Tensor tensor) override {
+    Issue(stream, [&](cudaStream_t on) {
+      return ncclAllReduce(tensor.data(), tensor.data(), tensor.size(), TypeOf(tensor), ncclSum,
+                           handle_, on);
+    });
+  }
+
+  void ReduceScatter(Stream& stream, Tensor tensor) override {
+    const Tensor own = PartOf(tensor, axis().index);
+    Issue(stream, [&](cudaStream_t on) {
+      return ncclReduceScatter(tensor.data(), own.data(), own.size(), TypeOf(own), ncclSum, handle_,
+                               on);
+    });
+  }
+
+  void AllGather(Stream& stream, Tensor tensor) override {
+    const Tensor own = PartOf(tensor, axis().index);
+    Issue(stream, [&](cudaStream_t on) {
+      return ncclAllGather(own.data(), tensor.data(), own.size(), TypeOf(own), handle_, on);
+    });
+  }
+
+  // Within a group, ncclGroupEnd reports the errors of the calls before it.
+  void SendReceive(Stream& stream, std::span<const Transfer> sends,
+                   std::span<const Transfer> receives) override {
+    Issue(stream, [&](cudaStream_t on) {
+      ncclGroupStart();
+      for (const auto& [peer, tensor] : sends)
+        ncclSend(tensor.data(), tensor.size(), TypeOf(tensor), peer, handle_, on);
+      for (const auto& [peer, tensor] : receives)
+        ncclRecv(tensor.data(), tensor.size(), TypeOf(tensor), peer, handle_, on);
+      return ncclGroupEnd();
+    });
+  }
+
+  void Abort() override { all_->Abort(); }
+
+ private:
+  void Issue(Stream& stream, absl::FunctionRef<ncclResult_t(cudaStream_t)> call) {
+    if (!stream.status().ok()) return;
+    CountExchange();
+    stream.Fail(all_->Call([&] { return call(cuda::NativeStream(stream)); }));
+    if (!stream.status().ok()) Abort();
+  }
+
+  const std::shared_ptr<Communicators> all_;
+  ncclComm_t handle_;
+};
+
+// The id names a listener in the process that made it, so the first member makes a fresh one.
+absl::StatusOr<std::unique_ptr<Group>> Communicators::Connect(const std::string& name, Axis axis,
+                                                              Rendezvous& rendezvous) {
+  const std::string key = name + "/nccl-id";
+  ncclUniqueId id = {};
+  if (axis.index == 0) {
+    RETURN_IF_ERROR(Locked([&] { return ncclGetUniqueId(&id); }).status());
+    rendezvous.Publish(key, std::string(id.internal, sizeof id.internal));
+  } else {
+    ASSIGN_OR_RETURN(const std::string bytes, rendezvous.Await(key));
+    bytes.copy(id.internal, sizeof id.internal);
+  }
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t handle = nullptr;
+  RETURN_IF_ERROR(Call([&] {
+    const ncclResult_t result = ncclCommInitRankConfig(&handle, axis.size, id, axis.index, &config);
+    if (handle != nullptr) handles_.push_back(handle);
+    return result;
+  }));
+  return std::make_unique<NcclGroup>(axis, shared_from_this(), handle);
+}
+
+}  // namespace
+
+void SetNcclDefaults() {
+  setenv("NCCL_ALGO", "Ring", /*replace=*/0);
+  setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
+}
+
+std::shared_ptr<Nccl> Nccl::Start(cuda::Gpu& gpu, absl::Duration timeout) {
+  auto communicators = std::make_shared<Communicators>(timeout);
+  gpu.SetPeers(communicators);
+  return communicators;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,17 @@
+// Takes the place of the CUDA back end and of NCCL, in a build that has no toolkit.
+#include "absl/log/log.h"
+#include "worker/collectives/nccl_group.h"
+
+namespace lockstep {
+
+absl::StatusOr<std::unique_ptr<cuda::Gpu>> cuda::OpenGpu(int, DType) {
+  return absl::NotFoundError("this worker was built without CUDA (build it with LOCKSTEP_CUDA=on)");
+}
+
+void SetNcclDefaults() {}
+
+std::shared_ptr<Nccl> Nccl::Start(cuda::Gpu&, absl::Duration) {
+  LOG(FATAL) << "there can be no Gpu";
+}
+
+}  // namespace lockstep
