@@ -5,6 +5,8 @@ It needs only the standard library, and PyTorch for the benchmark's peer.
 
 import argparse
 import json
+import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from tests.reference_case import differences
 
 TOP = Path(__file__).parents[1]
 CASE = TOP / "tests/reference/gpt2"
-# Dense 16-bit TFLOP/s with fp32 accumulation, by a part of the card's name. The first match counts.
+# Dense 16-bit TFLOP/s with fp32 accumulation, by whole words of the card's name. The first match counts.
 PEAKS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -57,8 +59,10 @@ class Check:
                 timeout=limit,
                 check=False,
             )
-        except subprocess.TimeoutExpired:
-            raise Failure(f"no result in {limit:.0f} s") from None
+        except subprocess.TimeoutExpired as late:
+            output = (late.stdout or b"") + (late.stderr or b"")
+            tail = output[-3000:].decode(errors="replace")
+            raise Failure(f"no result in {limit:.0f} s\n{tail}") from None
         if done.returncode != 0:
             raise Failure(f"exit {done.returncode}\n{(done.stdout + done.stderr)[-3000:]}")
         return done
@@ -66,7 +70,7 @@ class Check:
     def row(self, name: str, measure: Callable[..., str], *arguments: object) -> None:
         try:
             result = measure(*arguments)
-        except Failure as failure:
+        except (Failure, OSError, ValueError, LookupError) as failure:
             self.failures += 1
             result = f"FAILED: {failure}"
         print(f"{name:42} {result}", flush=True)
@@ -124,9 +128,10 @@ class Benchmark:
         # As in the PaLM paper, which counts the masked half of attention too.
         self.flops = self.tokens * (6 * self.parameters + 12 * layers * width * length)
         self.peak = peak_tflops or next(
-            (peak for name, peak in PEAKS.items() if name in check.card), None
+            (peak for name, peak in PEAKS.items() if re.search(rf"\b{name}\b", check.card)), None
         )
         self.ours: dict[str, float] = {}
+        self.final_loss: float | None = None
         self.job = check.scratch / "job.json"
         job = {
             "model": {"from": str(model)},
@@ -143,9 +148,14 @@ class Benchmark:
         return f"{self.tokens / seconds:9.0f} tokens/s, {rate:.3g} TFLOP/s, {share}"
 
     def lockstep(self, precision: str) -> str:
-        history = self.check.train(self.job, f"precision={precision}")[1]
+        run, history = self.check.train(self.job, f"precision={precision}")
+        shutil.rmtree(run)  # Its checkpoint is 1.5 GB.
         if not all(row["applied"] for row in history):
             raise Failure("a step was skipped, which would flatter the time")
+        first, last = history[0]["loss"], history[-1]["loss"]
+        self.final_loss = self.final_loss or last
+        if not last < first or abs(last / self.final_loss - 1) > 0.05:
+            raise Failure(f"the loss went from {first} to {last}; expected {self.final_loss}")
         self.ours[precision] = statistics.median(row["seconds"] for row in history[WARM_UP_STEPS:])
         return self.describe(self.ours[precision])
 
@@ -173,6 +183,8 @@ def main() -> int:
         check = Check(arguments.programs, arguments.device, Path(scratch))
         check.row("op tests", check.op_tests)
         check.row("reference case, fp32", check.reference_case, "fp32", 1, 1)
+        if not check.card:  # The card's name is needed, and another precision may still train.
+            check.row("reference case, fp16", check.reference_case, "fp16", 1, 1)
         if not check.card:
             return 1
         halves = ["fp16"] if "sm_75" in check.card else ["bf16", "fp16"]

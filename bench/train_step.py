@@ -37,7 +37,7 @@ def run_lockstep(programs: Path, job: Path, precision: str) -> Round:
     """A step is the time from one durable decision to the next. Memory counts both daemons."""
     with tempfile.TemporaryDirectory() as run:
         flags = [f"--job={job}", f"--run-dir={run}", f"--set=precision={precision}"]
-        flags += ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
+        flags += ["--set=device=cpu", "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
         coordinator = subprocess.Popen(
             [programs / "lockstep-coordinator", *flags], stderr=subprocess.DEVNULL
         )

@@ -52,7 +52,7 @@ class Run:
         self.programs = programs
 
     def arguments(self, *settings):
-        return ["train", self.job, "--run-dir", self.folder, *set_flags(settings)]
+        return ["train", self.job, "--run-dir", self.folder, *set_flags(["device=cpu", *settings])]
 
     def train(self, *settings, expect=0):
         self.result = lockstep(*self.arguments(*settings), expect=expect, programs=self.programs)

@@ -21,9 +21,9 @@ install_programs() {
   done
 }
 
-# assemble_gpu_check FOLDER: all that the check needs but CUDA, NCCL and PyTorch.
+# assemble_gpu_check FOLDER CUDA_ROOT: all that the check needs but CUDA, NCCL and PyTorch.
 assemble_gpu_check() {
-  install_programs "$1" "" bazel-bin/bin/lockstep{,-coordinator,-worker} \
+  install_programs "$1" "$2" bazel-bin/bin/lockstep{,-coordinator,-worker} \
     bazel-bin/{bench/optimizer-passes,kernels/cpu/ops_test,tests/cuda/gpu-ops-test}
   mv "$1/bin/ops_test" "$1/bin/cpu-ops-test"
   cp tools/gpu-check "$1"

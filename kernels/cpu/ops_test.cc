@@ -15,6 +15,9 @@ std::vector<Backend> InstructionSets() {
                           return cpu::NewDevice(/*threads=*/2);
                         }});
   }
+  #ifdef __OPTIMIZE__
+  backends.front().fast = true;
+#endif
   return backends;
 }
 

@@ -18,6 +18,9 @@ constexpr int kFirstWithBf16 = 80;
 // No CUDA error is retried. Many are sticky, and only a new process is rid of those.
 absl::Status Check(cudaError_t error) {
   if (error == cudaSuccess) return absl::OkStatus();
+  if (error == cudaErrorMemoryAllocation) {
+    return BadInput("the GPU has no memory left for CUDA's own needs, such as its kernels. Free it of other processes, lower batch.micro or data.sequence_length, or raise parallel.tensor.");
+  }
   return absl::InternalError(
       absl::StrFormat("CUDA error %d: %s", static_cast<int>(error), cudaGetErrorString(error)));
 }
@@ -154,13 +157,17 @@ class CudaDevice final : public Gpu {
 absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu(int local_rank, DType precision) {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
-  if (error == cudaErrorInsufficientDriver) {
+  if (error == cudaErrorInsufficientDriver || error == cudaErrorStubLibrary) {
     return absl::NotFoundError(
         absl::StrCat("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000));
   }
   if (error == cudaErrorNoDevice || (error == cudaSuccess && count == 0))
     return absl::NotFoundError("no GPU is visible");
-  RETURN_IF_ERROR(Check(error));  // A GPU that is broken is not a reason to train on the CPU.
+  // A GPU that is broken is not a reason to train on the CPU.
+  if (error == cudaErrorSystemDriverMismatch || error == cudaErrorCompatNotSupportedOnDevice) {
+    return BadInput(Check(error).message(), ". Repair this host's NVIDIA driver, or set device to cpu.");
+  }
+  RETURN_IF_ERROR(Check(error));
 
   const int index = local_rank % count;
   cudaDeviceProp properties = {};

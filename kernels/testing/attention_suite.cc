@@ -44,7 +44,9 @@ void AttendOneQuery(const Shape& shape, const Matrix& qkv, const Matrix& d_y, in
 }
 
 TEST_P(OpTest, AttentionAndItsGradientMatchTheDefinition) {
-  for (const Shape shape : {Shape{1, 1, 1, 1}, {3, 7, 3, 5}, {2, 32, 2, 24}, {1, 267, 2, 3}}) {
+  std::vector<Shape> shapes = {{1, 1, 1, 1}, {3, 7, 3, 5}, {2, 32, 2, 24}, {1, 267, 2, 3}};
+  if (fast()) shapes.push_back({2, 300, 2, 64});
+  for (const Shape shape : shapes) {
     const int64_t tokens = shape.sequences * shape.length, width = shape.heads * shape.width;
     const Matrix qkv = Random(tokens, 3 * width), d_y = Random(tokens, width);
     const op::Attention forward = {

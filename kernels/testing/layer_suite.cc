@@ -48,11 +48,14 @@ struct LinearShape {
   int64_t tokens, in, out;
 };
 // Ragged and aligned, and with each dimension in turn longer than any tile.
-constexpr LinearShape kLinearShapes[] = {{1, 1, 1},   {7, 5, 3},   {16, 32, 48},
-                                         {531, 9, 6}, {5, 531, 7}, {3, 10, 531}};
+std::vector<LinearShape> LinearShapes(bool large) {
+  std::vector<LinearShape> shapes = {{1, 1, 1}, {7, 5, 3}, {16, 32, 48}, {531, 9, 6}, {5, 531, 7}, {3, 10, 531}};
+  if (large) shapes.push_back({2048, 256, 384});
+  return shapes;
+}
 
 TEST_P(OpTest, LinearAddsItsBiasAndActivates) {
-  for (const auto [tokens, in, out] : kLinearShapes) {
+  for (const auto [tokens, in, out] : LinearShapes(fast())) {
     for (const auto layout : {op::WeightLayout::kInOut, op::WeightLayout::kOutIn}) {
       const Matrix x = Random(tokens, in), w = Random(in, out, 1 / std::sqrt(in)),
                    bias = Random(1, out);
@@ -64,12 +67,15 @@ TEST_P(OpTest, LinearAddsItsBiasAndActivates) {
       const Matrix product = AddProduct(Matrix(tokens, out), x, w);
       EXPECT_TRUE(Matches(op.y, product, SumSlack(in)));
 
+      // The product, which is below 8, may be rounded before the bias is added.
       op.bias = Put(bias);
-      op.activated = Output(tokens, out);
-      Run(op);
-      // The product, which is below 6, may be rounded before the bias is added.
-      EXPECT_TRUE(Matches(op.y, AddProduct(product, Matrix(tokens, 1, 1), bias),
-                          SumSlack(in) + 4 * UnitRoundoff(dtype())));
+      const Matrix biased = AddProduct(product, Matrix(tokens, 1, 1), bias);
+      for (const Tensor activated : {Tensor(), Output(tokens, out)}) {
+        op.y = Output(tokens, out);
+        op.activated = activated;
+        Run(op);
+        EXPECT_TRUE(Matches(op.y, biased, SumSlack(in) + 4 * UnitRoundoff(dtype())));
+      }
       Matrix activated = Get(op.y);
       for (double& value : activated.values) value = Gelu(value);
       EXPECT_TRUE(Matches(op.activated, activated, SumSlack(4)));
@@ -78,7 +84,7 @@ TEST_P(OpTest, LinearAddsItsBiasAndActivates) {
 }
 
 TEST_P(OpTest, LinearBackwardAddsToParameterGradients) {
-  for (const auto [tokens, in, out] : kLinearShapes) {
+  for (const auto [tokens, in, out] : LinearShapes(fast())) {
     for (const auto layout : {op::WeightLayout::kInOut, op::WeightLayout::kOutIn}) {
       const auto stored = [&](const Matrix& m) {
         return layout == op::WeightLayout::kInOut ? m : Transpose(m);

@@ -38,10 +38,10 @@ void OpTest::SetUp() {
   device_ = std::get<Backend>(GetParam()).open();
   if (device_ == nullptr) GTEST_SKIP() << "not available on this machine";
   const int64_t bytes = device_->WorkspaceBytes({.dtype = dtype(),
-                                                 .sequences = 3,
+                                                 .sequences = fast() ? 7 : 3,
                                                  .length = 300,
                                                  .heads = 3,
-                                                 .head_width = 24,
+                                                 .head_width = fast() ? 64 : 24,
                                                  .widest = 1100,
                                                  .largest_scan = 200'000});
   ASSERT_OK_AND_ASSIGN(stream_,

@@ -20,6 +20,7 @@ inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 struct Backend {
   std::string name;
   std::function<std::unique_ptr<Device>()> open;  // Null if this machine cannot run it.
+  bool fast = false;  // It also gets shapes large enough for a library to change its algorithm.
 };
 
 struct Matrix {
@@ -48,6 +49,7 @@ class OpTest : public testing::TestWithParam<std::tuple<Backend, DType>> {
   void SetUp() override;
 
   DType dtype() const { return std::get<DType>(GetParam()); }
+  bool fast() const { return std::get<Backend>(GetParam()).fast; }
   std::vector<DType> GradientDtypes() const;
 
   // Seeded normal values that model precision holds exactly.

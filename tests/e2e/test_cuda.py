@@ -92,6 +92,8 @@ def test_a_fault_ends_the_run_and_every_communicator(train, tmp_path, fault, mes
     ("scene", "message"),
     [
         ({"gpus": 0}, "device is cuda, but no GPU is visible"),
+        ({"driver_error": 34}, "device is cuda, but there is no NVIDIA driver"),
+        ({"driver_error": 803}, "CUDA error 803.*Repair this host's NVIDIA driver"),
         ({"architecture": 70}, "the oldest that Lockstep runs on is sm_75"),
         ({"architecture": 75}, r"bf16 needs sm_80\. Use fp16"),
         (

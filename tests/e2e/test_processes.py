@@ -44,7 +44,7 @@ def test_the_daemons_start_in_any_order_and_exit_with_the_run(run, spawn):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     workers = [spawn("lockstep-worker", "--coordinator", address) for _ in range(2)]
     flags = ["--job", run.job, "--run-dir", run.folder, "--listen", address]
-    flags += ["--metrics-listen", "127.0.0.1:0", *set_flags(["parallel.tensor=2"])]
+    flags += ["--metrics-listen", "127.0.0.1:0", *set_flags(["device=cpu", "parallel.tensor=2"])]
     coordinator = spawn("lockstep-coordinator", *flags)
     assert [process.wait(60) for process in (coordinator, *workers)] == [0, 0, 0]
     assert_matches_case(run, REFERENCE / "gpt2", "fp32")

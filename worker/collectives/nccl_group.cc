@@ -197,6 +197,8 @@ absl::StatusOr<std::unique_ptr<Group>> Communicators::Connect(const std::string&
 void SetNcclDefaults() {
   setenv("NCCL_ALGO", "Ring", /*replace=*/0);
   setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
+  // Two communicators work on two streams at once, which can deadlock if launches change order.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
 }
 
 std::shared_ptr<Nccl> Nccl::Start(cuda::Gpu& gpu, absl::Duration timeout) {

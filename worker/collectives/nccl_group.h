@@ -11,7 +11,7 @@
 
 namespace lockstep {
 
-// Asks NCCL for sums in a repeatable order, unless the user's environment says otherwise. Call it
+// Asks NCCL for sums and launches in a repeatable order, unless the user's environment says otherwise. Call it
 // before the process has a second thread.
 void SetNcclDefaults();
 
