@@ -15,7 +15,7 @@ std::vector<Backend> InstructionSets() {
                           return cpu::NewDevice(/*threads=*/2);
                         }});
   }
-  #ifdef __OPTIMIZE__
+#ifdef __OPTIMIZE__
   backends.front().fast = true;
 #endif
   return backends;

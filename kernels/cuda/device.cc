@@ -19,7 +19,9 @@ constexpr int kFirstWithBf16 = 80;
 absl::Status Check(cudaError_t error) {
   if (error == cudaSuccess) return absl::OkStatus();
   if (error == cudaErrorMemoryAllocation) {
-    return BadInput("the GPU has no memory left for CUDA's own needs, such as its kernels. Free it of other processes, lower batch.micro or data.sequence_length, or raise parallel.tensor.");
+    return BadInput(
+        "the GPU has no memory left for CUDA's own needs, such as its kernels. Free it of other "
+        "processes, lower batch.micro or data.sequence_length, or raise parallel.tensor.");
   }
   return absl::InternalError(
       absl::StrFormat("CUDA error %d: %s", static_cast<int>(error), cudaGetErrorString(error)));
@@ -165,7 +167,8 @@ absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu(int local_rank, DType precision) {
     return absl::NotFoundError("no GPU is visible");
   // A GPU that is broken is not a reason to train on the CPU.
   if (error == cudaErrorSystemDriverMismatch || error == cudaErrorCompatNotSupportedOnDevice) {
-    return BadInput(Check(error).message(), ". Repair this host's NVIDIA driver, or set device to cpu.");
+    return BadInput(Check(error).message(),
+                    ". Repair this host's NVIDIA driver, or set device to cpu.");
   }
   RETURN_IF_ERROR(Check(error));
 

@@ -49,7 +49,8 @@ struct LinearShape {
 };
 // Ragged and aligned, and with each dimension in turn longer than any tile.
 std::vector<LinearShape> LinearShapes(bool large) {
-  std::vector<LinearShape> shapes = {{1, 1, 1}, {7, 5, 3}, {16, 32, 48}, {531, 9, 6}, {5, 531, 7}, {3, 10, 531}};
+  std::vector<LinearShape> shapes = {{1, 1, 1},   {7, 5, 3},   {16, 32, 48},
+                                     {531, 9, 6}, {5, 531, 7}, {3, 10, 531}};
   if (large) shapes.push_back({2048, 256, 384});
   return shapes;
 }

@@ -14,7 +14,8 @@ std::unique_ptr<cuda::Gpu> OpenOrNull(DType precision) {
   return gpu.ok() ? *std::move(gpu) : nullptr;
 }
 
-const Backend kGpu = {"gpu", [] { return OpenOrNull(std::get<DType>(OpTest::GetParam())); }, /*fast=*/true};
+const Backend kGpu = {"gpu", [] { return OpenOrNull(std::get<DType>(OpTest::GetParam())); },
+                      /*fast=*/true};
 INSTANTIATE_TEST_SUITE_P(Hardware, OpTest,
                          testing::Combine(testing::Values(kGpu), OpTest::Precisions()),
                          OpTest::Name);

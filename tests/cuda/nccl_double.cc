@@ -240,7 +240,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
                                     ncclConfig_t* config) {
   const Inside inside;
   Require(config->blocking == 0, "communicators are non-blocking");
-  Require(getenv("NCCL_ALGO") != nullptr && getenv("NCCL_NVLS_ENABLE") != nullptr && getenv("NCCL_LAUNCH_ORDER_IMPLICIT") != nullptr,
+  Require(getenv("NCCL_ALGO") != nullptr && getenv("NCCL_NVLS_ENABLE") != nullptr &&
+              getenv("NCCL_LAUNCH_ORDER_IMPLICIT") != nullptr,
           "repeatable bits need NCCL_ALGO and NCCL_NVLS_ENABLE");
   Require(size <= kMaxRanks && rank < size, "the double has four ranks at most");
   lockstep::doubles::Trace("allocate");

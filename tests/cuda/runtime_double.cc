@@ -167,7 +167,8 @@ using namespace lockstep::doubles;  // NOLINT(google-build-using-namespace)
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = static_cast<int>(Setting("DOUBLE_GPUS", 4));
-  return *count > 0 ? static_cast<cudaError_t>(Setting("DOUBLE_DRIVER_ERROR", cudaSuccess)) : cudaErrorNoDevice;
+  return *count > 0 ? static_cast<cudaError_t>(Setting("DOUBLE_DRIVER_ERROR", cudaSuccess))
+                    : cudaErrorNoDevice;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {

@@ -11,8 +11,8 @@
 
 namespace lockstep {
 
-// Asks NCCL for sums and launches in a repeatable order, unless the user's environment says otherwise. Call it
-// before the process has a second thread.
+// Asks NCCL for sums and launches in a repeatable order, unless the user's environment says
+// otherwise. Call it before the process has a second thread.
 void SetNcclDefaults();
 
 // One rank's communicators. They fail together: NCCL can hang if only some are aborted.
