@@ -12,12 +12,12 @@ inline void IgnoreWriteSignals() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-// From now on SIGTERM, SIGINT and SIGHUP only store their number in the result. Under nohup, SIGHUP
+// From now on SIGTERM, SIGINT and SIGHUP are only counted, in the result. Under nohup, SIGHUP
 // stays ignored.
 inline const std::atomic<int>& CatchStopSignals() {
   static std::atomic<int> caught = 0;
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
-    const auto before = std::signal(number, [](int received) { caught = received; });
+    const auto before = std::signal(number, [](int) { ++caught; });
     if (before == SIG_IGN && number == SIGHUP) std::signal(number, SIG_IGN);
   }
   IgnoreWriteSignals();

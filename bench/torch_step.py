@@ -33,8 +33,11 @@ class Gpt2:
             for _ in range(config["n_layer"])
         )
         self.norm = nn.LayerNorm(width)
-        modules = nn.ModuleList([self.words, self.positions, self.blocks, self.norm]).to(device)
-        self.parameters = list(modules.parameters())
+        self.modules = nn.ModuleList([self.words, self.positions, self.blocks, self.norm]).to(
+            device
+        )
+        self.modules.forward = self.loss
+        self.parameters = list(self.modules.parameters())
         for parameter in self.parameters:
             if parameter.dim() == 2:
                 nn.init.normal_(parameter, std=0.02)

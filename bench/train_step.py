@@ -1,6 +1,5 @@
 """Times a training step of Lockstep and of PyTorch, in alternating rounds, on all cores."""
 
-import argparse
 import json
 import os
 import statistics
@@ -35,13 +34,13 @@ def wait_for_peak_bytes(process: subprocess.Popen[bytes]) -> int:
 
 def run_lockstep(programs: Path, job: Path, precision: str) -> Round:
     """A step is the time from one durable decision to the next. Memory counts both daemons."""
-    with tempfile.TemporaryDirectory() as run:
-        flags = [f"--job={job}", f"--run-dir={run}", f"--set=precision={precision}"]
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--job={job}", f"--run-dir={folder}", f"--set=precision={precision}"]
         flags += ["--set=device=cpu", "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
         coordinator = subprocess.Popen(
             [programs / "lockstep-coordinator", *flags], stderr=subprocess.DEVNULL
         )
-        endpoints = Path(run, "endpoints.json")
+        endpoints = Path(folder, "endpoints.json")
         while not endpoints.exists():
             if coordinator.poll() is not None:
                 sys.exit(f"the coordinator refused {job}: try it with `lockstep train`")
@@ -51,7 +50,7 @@ def run_lockstep(programs: Path, job: Path, precision: str) -> Round:
             [programs / "lockstep-worker", "--quiet", "--coordinator", address]
         )
         peak = wait_for_peak_bytes(worker) + wait_for_peak_bytes(coordinator)
-        history = subprocess.check_output([programs / "lockstep", "history", run, "--json"])
+        history = subprocess.check_output([programs / "lockstep", "history", folder, "--json"])
     rows = [json.loads(line) for line in history.splitlines()]
     if not all(row["applied"] for row in rows):
         sys.exit("a step was skipped, which would flatter the time")
@@ -68,28 +67,22 @@ def run_torch(job: Path) -> Round:
         return Round(json.load(output), peak)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("programs", type=Path)
-    parser.add_argument("--job", type=Path, default=HERE / "job.json")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    job = json.loads(arguments.job.read_text())
+def run(programs: Path, rounds: int) -> None:
+    file = HERE / "job.json"
+    job = json.loads(file.read_text())
     tokens = job["batch"]["global"] * job["data"]["sequence_length"]
 
     peer = "PyTorch fp32"
-    contenders: dict[str, Callable[[], Round]] = {peer: partial(run_torch, arguments.job)}
+    contenders: dict[str, Callable[[], Round]] = {peer: partial(run_torch, file)}
     for precision in ("fp16", "bf16", "fp32"):
-        contenders[f"Lockstep {precision}"] = partial(
-            run_lockstep, arguments.programs, arguments.job, precision
-        )
+        contenders[f"Lockstep {precision}"] = partial(run_lockstep, programs, file, precision)
 
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     peaks = dict.fromkeys(contenders, 0)
-    for number in range(arguments.rounds):
-        print(f"round {number + 1} of {arguments.rounds}", file=sys.stderr)
-        for name, run in contenders.items():
-            result = run()
+    for number in range(rounds):
+        print(f"round {number + 1} of {rounds}", file=sys.stderr)
+        for name, contender in contenders.items():
+            result = contender()
             speeds[name].append(tokens / statistics.median(result.seconds[WARM_UP_STEPS:]))
             peaks[name] = max(peaks[name], result.peak_bytes)
 
@@ -101,7 +94,3 @@ def main() -> None:
             f" {min(ratios):5.2f} to {max(ratios):4.2f}"
             f" {peaks[name] / 2**20:9.0f} {peaks[name] / peaks[peer]:6.2f}"
         )
-
-
-if __name__ == "__main__":
-    main()

@@ -29,7 +29,7 @@ Children::Children() {
   PCHECK(pipe2(ends, O_CLOEXEC) == 0);
   read_end_ = Descriptor(ends[0]);
   write_end_ = Descriptor(ends[1]);
-  std::signal(SIGCHLD, SIG_DFL);  // Were it ignored, there would be no exit status to collect.
+  std::signal(SIGCHLD, [](int) {});  // So that a death ends the wait in ReadLines.
 }
 
 Children::~Children() {
@@ -82,6 +82,10 @@ std::vector<Children::Exit> Children::Reap() {
       exits.push_back({std::move(child.mapped()), pid, status});
   }
   return exits;
+}
+
+void Children::Signal(pid_t pid, int signal) const {
+  if (running_.contains(pid)) kill(pid, signal);
 }
 
 void Children::SignalAll(int signal) const {

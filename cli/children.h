@@ -32,12 +32,12 @@ class Children {
   // Starts a program from the folder that this one is in.
   absl::StatusOr<pid_t> Start(const std::string& program, std::vector<std::string> arguments);
 
-  // The whole lines that children have written. Waits up to `timeout` for some.
+  // The whole lines that children have written. Waits up to `timeout` for some, or a death.
   std::vector<std::string> ReadLines(absl::Duration timeout);
 
   std::vector<Exit> Reap();
+  void Signal(pid_t pid, int signal) const;  // Only if it is a child.
   void SignalAll(int signal) const;
-  bool empty() const { return running_.empty(); }
 
  private:
   Descriptor read_end_;  // Of the pipe that is every child's stdout and stderr.

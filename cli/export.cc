@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "base/exit_code.h"
@@ -28,8 +29,7 @@ struct Checkpoint {
 };
 
 absl::StatusOr<Checkpoint> OpenWhole(const fs::path& folder) {
-  ASSIGN_OR_RETURN(v1::Manifest manifest, ReadManifest(folder));
-  RETURN_IF_ERROR(VerifyShards(folder, manifest));
+  ASSIGN_OR_RETURN(v1::Manifest manifest, ReadWholeCheckpoint(folder));
   return Checkpoint{folder, std::move(manifest)};
 }
 
@@ -39,15 +39,16 @@ absl::StatusOr<Checkpoint> NewestWhole(const fs::path& path) {
   const RunFolder run = {path};
   ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(run));
   ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, record.CheckpointsNewestFirst());
-  for (const std::string& name : names) {
-    absl::StatusOr<Checkpoint> checkpoint = OpenWhole(run.checkpoints(header.job.spec()) / name);
+  const auto& all = header.checkpoints.checkpoints();
+  for (const v1::Checkpoint& one : std::views::reverse(all)) {
+    absl::StatusOr<Checkpoint> checkpoint =
+        OpenWhole(run.checkpoints(header.job.spec()) / one.name());
     if (checkpoint.ok()) return checkpoint;
     Say(checkpoint.status().message());
   }
   return BadInput(
       path.string(),
-      names.empty()
+      all.empty()
           ? ": has no checkpoint. One is written every checkpoint.every_steps, and at the end."
           : ": has no whole checkpoint. Restore one from a copy.");
 }

@@ -2,19 +2,22 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/time.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "cli/verbs.h"
 #include "coordinator/decide.h"
+#include "coordinator/names.h"
 #include "coordinator/record.h"
 #include "nlohmann/json.hpp"
 
 namespace lockstep {
 namespace {
 
+using Json = nlohmann::ordered_json;
+
 // The library writes a number that is not finite as null.
 void PrintJson(const v1::StepRecord& step) {
-  using Json = nlohmann::ordered_json;
   const v1::Decision& decision = step.decision();
   Json row = {{"step", decision.step()},
               {"applied", decision.apply()},
@@ -45,13 +48,46 @@ void PrintRow(const v1::StepRecord& step) {
                                decision.apply() ? "" : "  skipped: " + DescribeSkip(step));
 }
 
-absl::StatusOr<int> History(const CommandLine& line) {
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead({line.argument(0)}));
-  if (!line.Has("json")) {
+std::string TimeOf(const v1::Event& event) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::FromUnixMicros(event.unix_micros()),
+                          absl::UTCTimeZone());
+}
+
+void PrintEventJson(int64_t, const v1::Event& event) {
+  Json row = {{"time", TimeOf(event)},
+              {"kind", NameOf(event.kind())},
+              {"step", event.step()},
+              {"generation", event.generation()},
+              {"message", event.message()}};
+  if (event.cause() != v1::CAUSE_NONE) row["cause"] = NameOf(event.cause());
+  if (event.kind() == v1::Event::KIND_RECOVERY) row["steps_redone"] = event.steps_redone();
+  if (event.has_rank()) row["rank"] = event.rank();
+  if (event.has_worker())
+    row["worker"] = {{"host", event.worker().host()}, {"pid", event.worker().pid()}};
+  std::cout << row << "\n";
+}
+
+void PrintEventRow(int64_t, const v1::Event& event) {
+  std::cout << absl::StrFormat("%s %8d  %-18s %s\n", TimeOf(event), event.step(),
+                               NameOf(event.kind()), event.message());
+}
+
+absl::Status PrintSteps(const Record& record, bool json) {
+  if (!json) {
     std::cout << absl::StrFormat("%8s %9s %10s %8s %11s %10s %8s\n", "step", "loss", "grad norm",
                                  "clip", "loss scale", "lr", "seconds");
   }
-  RETURN_IF_ERROR(record.ForEachStepAfter(0, line.Has("json") ? PrintJson : PrintRow));
+  return record.ForEachStepAfter(0, json ? PrintJson : PrintRow);
+}
+
+absl::Status PrintEvents(const Record& record, bool json) {
+  if (!json) std::cout << absl::StrFormat("%-24s %8s  %s\n", "time", "step", "event");
+  return record.ForEachEventAfter(0, json ? PrintEventJson : PrintEventRow);
+}
+
+absl::StatusOr<int> History(const CommandLine& line) {
+  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead({line.argument(0)}));
+  RETURN_IF_ERROR((line.Has("events") ? PrintEvents : PrintSteps)(record, line.Has("json")));
   if (!std::cout.flush()) return absl::UnavailableError("cannot write the output");
   return kExitDone;
 }
@@ -59,11 +95,13 @@ absl::StatusOr<int> History(const CommandLine& line) {
 }  // namespace
 
 Verb HistoryVerb() {
-  return {{.command = "lockstep history",
-           .summary = "Prints every step of a run, also while it is live.",
-           .arguments = {"DIR"},
-           .flags = {{"json", "", "one JSON object a line"}}},
-          History};
+  return {
+      {.command = "lockstep history",
+       .summary = "Prints every step of a run, also while it is live.",
+       .arguments = {"DIR"},
+       .flags = {{"json", "", "one JSON object a line"},
+                 {"events", "", "joins, losses, recoveries and checkpoints, in place of steps"}}},
+      History};
 }
 
 }  // namespace lockstep

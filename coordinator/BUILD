@@ -9,20 +9,29 @@ package(default_visibility = [
 cc_library(
     name = "run",
     srcs = [
+        "catalog.cc",
+        "course.cc",
         "decide.cc",
         "roster.cc",
         "run.cc",
+        "run_members.cc",
+        "run_steps.cc",
         "scaler.cc",
     ],
     hdrs = [
+        "catalog.h",
+        "course.h",
         "decide.h",
         "effects.h",
+        "names.h",
         "roster.h",
         "run.h",
         "scaler.h",
     ],
     deps = [
-        "//job:checkpoint",
+        "//base:exit_code",
+        "//base:status_macros",
+        "//job:checkpoint_names",
         "//job:job_file",
         "//job:layout",
         "//proto:record",
@@ -41,9 +50,7 @@ cc_library(
         "run_folder.h",
     ],
     deps = [
-        "//base:exit_code",
-        "//base:status_macros",
-        "//proto:record",
+        ":run",
         "@deps//:sqlite",
     ],
 )
@@ -73,9 +80,13 @@ cc_library(
 cc_library(
     name = "main",
     srcs = [
+        "checkpoint_store.cc",
+        "checkpoint_store.h",
         "daemon.cc",
         "daemon.h",
         "main.cc",
+        "resume.cc",
+        "resume.h",
     ],
     deps = [
         ":metrics",
@@ -85,9 +96,18 @@ cc_library(
         "//base:command_line",
         "//base:file",
         "//base:signals",
+        "//job:checkpoint",
+        "//job:job_changes",
         "//job:resolve",
         "@deps//:json",
     ],
+)
+
+cc_library(
+    name = "memory_record",
+    testonly = True,
+    hdrs = ["memory_record.h"],
+    deps = [":run"],
 )
 
 cc_test(
@@ -96,6 +116,7 @@ cc_test(
     srcs = glob(["*_test.cc"]),
     data = ["testdata/scaler_traces.jsonl"],
     deps = [
+        ":memory_record",
         ":record",
         ":run",
         "//base:testing",

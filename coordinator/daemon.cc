@@ -1,84 +1,55 @@
 #include "coordinator/daemon.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <chrono>
-#include <cstring>
-#include <random>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_format.h"
-#include "base/exit_code.h"
-#include "base/file.h"
+#include "absl/time/clock.h"
 #include "base/status_macros.h"
+#include "coordinator/checkpoint_store.h"
 #include "coordinator/metrics.h"
-#include "coordinator/record.h"
-#include "coordinator/run.h"
+#include "coordinator/resume.h"
 #include "coordinator/streams.h"
 #include "job/checkpoint.h"
+#include "job/job_file.h"
 #include "job/layout.h"
 #include "nlohmann/json.hpp"
 
 namespace lockstep {
 namespace {
 
-namespace fs = std::filesystem;
+constexpr absl::Duration kTick = absl::Milliseconds(25);
+constexpr absl::Duration kPulsePeriod = absl::Milliseconds(250);
+constexpr absl::Duration kWriteRetryPause = absl::Seconds(1);
 
-// Steady, so that setting the system's clock trips no deadline.
+// The time of day at start-up, carried on by a steady clock. Setting the system's trips no
+// deadline.
 absl::Time Now() {
-  return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
-}
-
-absl::Status CreateWritableFolder(const fs::path& folder, std::string_view setting) {
-  const absl::Status created = CreateFolders(folder);
-  if (!created.ok()) return BadInput(created.message(), ". Change ", setting, ".");
-  if (access(folder.c_str(), W_OK) != 0)
-    return BadInput(folder.string(), ": is not writable. Change ", setting, ".");
-  return absl::OkStatus();
-}
-
-// The lock lasts as long as the descriptor, and so never outlives the process.
-absl::StatusOr<Descriptor> Lock(const RunFolder& folder) {
-  RETURN_IF_ERROR(CreateWritableFolder(folder.path, "--run-dir"));
-  Descriptor lock(open(folder.lock().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (lock.get() >= 0 && flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
-  if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, folder.lock().string());
-  return BadInput(folder.path.string(),
-                  ": another coordinator is using this run folder. Stop it, or change --run-dir.");
-}
-
-// A run never silently starts again from step 1.
-absl::StatusOr<Record> OpenUnusedRecord(const RunFolder& folder) {
-  std::error_code ignored;
-  if (const fs::path own = folder.checkpoints({}); !fs::exists(folder.record(), ignored) &&
-                                                   fs::exists(own, ignored) &&
-                                                   !fs::is_empty(own, ignored)) {
-    return BadInput(folder.path.string(),
-                    ": holds checkpoints, but no record. Use a new --run-dir.");
-  }
-  ASSIGN_OR_RETURN(Record record, Record::OpenToWrite(folder));
-  ASSIGN_OR_RETURN(const int64_t steps, record.LastStep());
-  if (steps > 0) {
-    return BadInput(folder.path.string(), ": already holds a run of ", steps,
-                    " steps, and resuming is not implemented. Use a new --run-dir.");
-  }
-  return record;
+  const auto steady = [] {
+    return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+  };
+  static const absl::Time origin = absl::Now() - steady();
+  return origin + steady();
 }
 
 class Daemon {
  public:
-  Daemon(const Run::Setup& setup, Record record)
-      : keep_(setup.job.spec().checkpoint().keep()),
-        run_(setup, Now()),
-        record_(std::move(record)),
-        metrics_(WorldSize(setup.job.spec().parallel()), run_.last_step().scaler()) {}
+  Daemon(OpenedRun& opened, const std::atomic<int>& signal)
+      : opened_(opened),
+        signal_(signal),
+        run_(opened.setup, Now()),
+        metrics_(WorldSize(opened.setup.job.spec().parallel())),
+        pruner_(opened.setup.checkpoint_root, opened.setup.run_id) {}
 
+  // The run is in the record before anyone can find the coordinator.
   absl::Status Listen(const CoordinatorOptions& options) {
     ASSIGN_OR_RETURN(streams_, Streams::Listen(options.listen));
+    RETURN_IF_ERROR(CarryOutEffects());
     ASSIGN_OR_RETURN(const HostPort metrics, metrics_.Serve(options.metrics_listen));
     const std::string workers = streams_->address().ToString();
+    if (run_.exit()) return absl::OkStatus();
     Say(absl::StrCat("listening on ", workers, ", metrics at http://", metrics.ToString(),
                      "/metrics"));
     const nlohmann::json endpoints = {
@@ -86,91 +57,96 @@ class Daemon {
     return WriteFileAtomically(options.folder.endpoints(), endpoints.dump() + "\n");
   }
 
-  absl::StatusOr<int> Serve(const std::atomic<int>& signal) {
-    while (!run_.finish()) {
-      const std::vector<Streams::Event> events = streams_->Take(Run::kLongestTick / 5);
+  absl::StatusOr<int> Serve() {
+    while (!run_.exit()) {
+      const std::vector<Streams::Event> events =
+          backlog_.empty() ? Take(kTick) : std::exchange(backlog_, {});
       events_taken_ = Now();
-      if (signal != 0)
-        run_.End(v1::OUTCOME_FAILED, absl::StrCat("stopped by a signal: ", strsignal(signal)));
       run_.Tick(events_taken_);
+      if (signal_ != 0) run_.OnStopSignal();
       for (const auto& [stream, message] : events) {
         message ? run_.OnMessage(stream, *message) : run_.OnStreamClosed(stream);
       }
-      metrics_.SetWorkersConnected(run_.workers_connected());
       RETURN_IF_ERROR(CarryOutEffects());
     }
-    Say(run_.finish()->message());
-    return run_.finish()->outcome();
+    Say(run_.exit()->message());
+    return run_.exit()->outcome();
   }
 
  private:
-  // A failed store ends the coordinator at once, so what was to follow it is never sent.
+  // Touching the lock file shows `lockstep train` that the coordinator has not hung.
+  std::vector<Streams::Event> Take(absl::Duration timeout) {
+    if (Now() - last_pulse_ >= kPulsePeriod) {
+      futimens(opened_.lock.get(), nullptr);
+      last_pulse_ = Now();
+    }
+    return streams_->Take(timeout);
+  }
+
   absl::Status CarryOutEffects() {
-    for (std::vector<Effect> effects; !(effects = run_.TakeEffects()).empty();) {
-      for (Effect& effect : effects)
-        RETURN_IF_ERROR(std::visit([&](auto& one) { return CarryOut(one); }, effect));
+    for (bool more = true; more;) {
+      Effects effects = run_.TakeEffects();
+      RETURN_IF_ERROR(WritePatiently(effects.writes));
+      for (Send& send : effects.sends) streams_->Deliver(std::move(send));
+      for (const StreamId stream : effects.hang_ups) streams_->HangUp(stream);
+      if (effects.writes.step) metrics_.OnDecisionSent(Now() - events_taken_);
+      if (effects.writes.state) metrics_.Show(*effects.writes.state);
+      metrics_.Show(run_.roster());
+      for (const v1::Event& event : effects.writes.events) {
+        if (event.kind() != v1::Event::KIND_JOIN && event.kind() != v1::Event::KIND_END)
+          Say(event.message());
+      }
+      for (const std::string& notice : effects.notices) Say(notice);
+      if (effects.prune) pruner_.Start(*effects.prune);
+      for (const auto& [name, manifest] : effects.manifests)
+        run_.OnManifestWritten(name,
+                               WriteManifest(opened_.setup.checkpoint_root + "/" + name, manifest));
+      more = !effects.manifests.empty();
     }
     return absl::OkStatus();
   }
 
-  absl::Status CarryOut(effect::Send& send) {
-    streams_->Send(std::move(send));
-    if (std::exchange(decision_unsent_, false)) metrics_.OnDecisionSent(Now() - events_taken_);
-    return absl::OkStatus();
-  }
-
-  absl::Status CarryOut(const effect::StoreStep& store) {
-    RETURN_IF_ERROR(record_.AddStep(store.step));
-    metrics_.OnStep(store.step);
-    decision_unsent_ = true;
-    return absl::OkStatus();
-  }
-
-  absl::Status CarryOut(const effect::CommitCheckpoint& commit) {
-    const fs::path folder = commit.folder;
-    const absl::Status written = WriteManifest(folder, commit.manifest);
-    if (written.ok()) {
-      RETURN_IF_ERROR(record_.AddCheckpoint(commit.manifest.step(), folder.filename()));
-      Say(absl::StrCat("checkpoint of step ", commit.manifest.step(), " in ", commit.folder));
-      RETURN_IF_ERROR(Prune(folder.parent_path()));
+  // While the record cannot be written, the state machine stands still and nothing that it decided
+  // is sent. Heartbeats are answered, so that the workers keep their state.
+  absl::Status WritePatiently(const Writes& writes) {
+    const auto write = [&] { return opened_.record.Write(opened_.setup.run_id, writes); };
+    absl::Status status = write();
+    if (!absl::IsUnavailable(status)) return status;
+    Say(absl::StrCat("the run is paused, since the record cannot be written: ", status.message(),
+                     ". Free some space there."));
+    metrics_.SetRecordBlocked(true);
+    const absl::Time deadline =
+        Now() + ToDuration(opened_.setup.job.spec().faults().step_timeout());
+    for (absl::Time retry = Now();
+         absl::IsUnavailable(status) && signal_ == 0 && Now() < deadline;) {
+      for (Streams::Event& event : Take(kTick)) {
+        if (!event.message || !event.message->has_heartbeat()) {
+          backlog_.push_back(std::move(event));
+          continue;
+        }
+        Send answer = {.to = {event.stream}};
+        answer.message.mutable_heartbeat();
+        streams_->Deliver(std::move(answer));
+      }
+      if (Now() - retry < kWriteRetryPause) continue;
+      status = write();
+      retry = Now();
     }
-    run_.OnCheckpointCommitted(commit.manifest.step(), written);
-    return written.ok() ? absl::OkStatus() : CarryOut(effect::DiscardCheckpoint{commit.folder});
-  }
-
-  static absl::Status CarryOut(const effect::DiscardCheckpoint& discard) {
-    std::error_code error;
-    fs::remove_all(discard.folder, error);
-    if (error) Say(absl::StrCat("cannot remove ", discard.folder, ": ", error.message()));
+    RETURN_IF_ERROR(status);
+    metrics_.SetRecordBlocked(false);
+    Say("the record can be written again, and the run goes on");
     return absl::OkStatus();
   }
 
-  static absl::Status CarryOut(const effect::Announce& announce) {
-    Say(announce.message);
-    return absl::OkStatus();
-  }
-
-  absl::Status CarryOut(const effect::StoreOutcome& store) {
-    return record_.SetFinish(store.finish);
-  }
-
-  // The record forgets a checkpoint first, so it never lists one that is half deleted.
-  absl::Status Prune(const fs::path& root) {
-    ASSIGN_OR_RETURN(const std::vector<std::string> names, record_.CheckpointsNewestFirst());
-    for (size_t i = keep_; i < names.size(); ++i) {
-      RETURN_IF_ERROR(record_.RemoveCheckpoint(names[i]));
-      RETURN_IF_ERROR(CarryOut(effect::DiscardCheckpoint{root / names[i]}));
-    }
-    return absl::OkStatus();
-  }
-
-  const int keep_;
+  OpenedRun& opened_;
+  const std::atomic<int>& signal_;
   Run run_;
-  Record record_;
   Metrics metrics_;
+  Pruner pruner_;
   std::unique_ptr<Streams> streams_;
+  std::vector<Streams::Event> backlog_;
   absl::Time events_taken_;
-  bool decision_unsent_ = false;
+  absl::Time last_pulse_;
 };
 
 }  // namespace
@@ -178,24 +154,25 @@ class Daemon {
 absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
                                    const std::atomic<int>& signal) {
   const v1::ResolvedJob& job = options.job;
-  const Run::Setup setup = {
-      .job = job,
-      .run_id = absl::StrFormat("%08x", std::random_device()()),
-      .checkpoint_root = fs::absolute(options.folder.checkpoints(job.spec()))};
-  ASSIGN_OR_RETURN(const Descriptor lock, Lock(options.folder));
-  ASSIGN_OR_RETURN(Record record, OpenUnusedRecord(options.folder));
-  RETURN_IF_ERROR(CreateWritableFolder(setup.checkpoint_root, "checkpoint.dir"));
-  RETURN_IF_ERROR(record.Begin(setup.run_id, job));
+  ASSIGN_OR_RETURN(OpenedRun opened, OpenRun(options.folder, job, options.adopt_checkpoint));
+  opened.setup.new_workers = options.new_workers;
+  opened.setup.read_step = [&](int64_t step) { return opened.record.ReadStep(step); };
 
-  Say(absl::StrCat("run ", setup.run_id, ": ", job.parameters(), " parameters from ",
-                   job.weight_files().empty() ? "seeded random weights" : job.spec().model().from(),
-                   ", ", job.train_tokens(), " tokens of data"));
-  for (const std::string& notice : job.notices()) Say("notice: " + notice);
+  if (const int64_t step = opened.setup.state.head().decision().step(); step > 0) {
+    Say(absl::StrCat("run ", opened.setup.run_id, ": the record has ", step, " of ",
+                     job.spec().steps(), " steps"));
+  } else {
+    Say(absl::StrCat(
+        "run ", opened.setup.run_id, ": ", job.parameters(), " parameters from ",
+        job.weight_files().empty() ? "seeded random weights" : job.spec().model().from(), ", ",
+        job.train_tokens(), " tokens of data"));
+    for (const std::string& notice : job.notices()) Say("notice: " + notice);
+  }
 
-  Daemon daemon(setup, std::move(record));
+  Daemon daemon(opened, signal);
   const absl::Cleanup remove_endpoints = [&] { unlink(options.folder.endpoints().c_str()); };
   RETURN_IF_ERROR(daemon.Listen(options));
-  return daemon.Serve(signal);
+  return daemon.Serve();
 }
 
 }  // namespace lockstep

@@ -15,9 +15,11 @@ struct CoordinatorOptions {
   RunFolder folder;
   HostPort listen;
   HostPort metrics_listen;
+  bool adopt_checkpoint = false;
+  bool new_workers = false;
 };
 
-// Returns the exit code when the run ends. `signal` is the number of a signal to stop for, or 0.
+// Returns the exit code when the run ends or has drained. `signal` counts the signals to stop for.
 absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
                                    const std::atomic<int>& signal);
 

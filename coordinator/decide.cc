@@ -6,9 +6,8 @@
 #include <numbers>
 #include <set>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "coordinator/names.h"
 
 namespace lockstep {
 namespace {
@@ -94,6 +93,10 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
   decision.set_adam_count(updates + (decision.apply() ? 1 : 0));
 
   if (decision.apply()) {
+    decision.set_beta1(spec.optimizer().betas(0));
+    decision.set_beta2(spec.optimizer().betas(1));
+    decision.set_epsilon(spec.optimizer().eps());
+    decision.set_weight_decay(spec.optimizer().weight_decay());
     const double limit = spec.optimizer().clip_norm();
     step.set_grad_norm(std::sqrt(tally.squared_norm));
     decision.set_clip_coefficient(limit > 0 ? std::min(1.0, limit / (step.grad_norm() + 1e-6)) : 1);
@@ -105,10 +108,6 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
     *step.mutable_scaler() = scaler.AfterOverflow(previous.scaler());
   }
   return step;
-}
-
-std::string NameOf(v1::SkipReason reason) {
-  return absl::AsciiStrToLower(absl::StripPrefix(v1::SkipReason_Name(reason), "SKIP_REASON_"));
 }
 
 std::string DescribeSkip(const v1::StepRecord& step) {

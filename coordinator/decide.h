@@ -21,9 +21,6 @@ v1::StepRecord BeforeFirstStep(const Scaler& scaler);
 v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::StepRecord& previous,
                       std::span<const v1::Vote> votes);
 
-// As users see it: "gradient_overflow".
-std::string NameOf(v1::SkipReason reason);
-
 // "gradient_overflow, first seen on rank 1 in transformer.wte.weight"
 std::string DescribeSkip(const v1::StepRecord& step);
 

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <set>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "proto/control.pb.h"
@@ -11,10 +12,19 @@
 
 namespace lockstep {
 
-// Names one worker's stream. Never reused.
+// Names one worker's stream. Later streams have higher numbers.
 using StreamId = uint64_t;
 
-namespace effect {
+// One transaction on the record.
+struct Writes {
+  std::optional<v1::ResolvedJob> job;
+  std::optional<v1::RunState> state;
+  std::optional<v1::Membership> membership;
+  std::optional<v1::CheckpointList> checkpoints;
+  std::optional<int64_t> supersede_from;  // A step. It comes before `step` is added.
+  std::optional<v1::StepRecord> step;
+  std::vector<v1::Event> events;
+};
 
 // A Finish also closes the streams that it goes to.
 struct Send {
@@ -22,36 +32,27 @@ struct Send {
   v1::CoordinatorMessage message;
 };
 
-struct StoreStep {
-  v1::StepRecord step;
-};
-
-// Writes the manifest, records the checkpoint, and prunes older ones. The result goes back to the
-// state machine.
-struct CommitCheckpoint {
-  std::string folder;
+// The result goes to Run::OnManifestWritten.
+struct WriteManifestOf {
+  std::string name;
   v1::Manifest manifest;
 };
 
-// Deletes what was written of a checkpoint that will never be committed.
-struct DiscardCheckpoint {
-  std::string folder;
+// Deletes the checkpoint folders in `drop`, and every other one of this run that is not in `keep`.
+struct Prune {
+  std::set<std::string> keep;
+  std::vector<std::string> drop;
 };
 
-// Something for the user to read.
-struct Announce {
-  std::string message;
+// `writes` must be durable before any of the rest is done, and before the next event. That is what
+// keeps a worker from hearing a decision that a crash could lose.
+struct Effects {
+  Writes writes;
+  std::vector<Send> sends;
+  std::vector<StreamId> hang_ups;  // Streams to close, with no Finish.
+  std::vector<WriteManifestOf> manifests;
+  std::optional<Prune> prune;
+  std::vector<std::string> notices;  // For the user to read, beside the events.
 };
-
-struct StoreOutcome {
-  v1::Finish finish;
-};
-
-}  // namespace effect
-
-// Effects are carried out in order, and a store is durable before the next effect begins. That is
-// what keeps a worker from hearing a decision that a crash could lose.
-using Effect = std::variant<effect::Send, effect::StoreStep, effect::CommitCheckpoint,
-                            effect::DiscardCheckpoint, effect::Announce, effect::StoreOutcome>;
 
 }  // namespace lockstep

@@ -9,23 +9,30 @@ namespace lockstep {
 namespace {
 
 absl::StatusOr<int> Main(std::span<char*> words) {
+  // First of all: as PID 1, a process never gets a signal that it has no handler for.
+  const std::atomic<int>& signal = CatchStopSignals();
   const Usage usage = {
       .command = "lockstep-coordinator",
       .summary = "Holds a run's loss scale and record, and decides each step for its workers.",
-      .flags = {{"job", "FILE", "the job file", /*required=*/true},
-                {"run-dir", "DIR", "where the record and the checkpoints go", /*required=*/true},
-                {"listen", "HOST:PORT", "for workers (127.0.0.1:7070; port 0 takes a free one)"},
-                {"metrics-listen", "HOST:PORT", "for Prometheus (127.0.0.1:7071)"},
-                {"set", "KEY=VALUE", "override a key of the job; may be repeated"}}};
+      .flags = {
+          {"job", "FILE", "the job file", /*required=*/true},
+          {"run-dir", "DIR", "where the record and the checkpoints go", /*required=*/true},
+          {"listen", "HOST:PORT", "for workers (127.0.0.1:7070; port 0 takes a free one)"},
+          {"metrics-listen", "HOST:PORT", "for Prometheus (127.0.0.1:7071)"},
+          {"set", "KEY=VALUE", "override a key of the job; may be repeated"},
+          {"adopt-checkpoint", "", "with no record, go on from the newest whole checkpoint"},
+          {"new-workers", "", "the run's earlier workers are all gone: do not wait for them"}}};
   ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
-  CoordinatorOptions options = {.folder = {line.Get("run-dir")}};
+  CoordinatorOptions options = {.folder = {line.Get("run-dir")},
+                                .adopt_checkpoint = line.Has("adopt-checkpoint"),
+                                .new_workers = line.Has("new-workers")};
   ASSIGN_OR_RETURN(options.listen,
                    HostPort::Parse("--listen", line.Get("listen", "127.0.0.1:7070")));
   ASSIGN_OR_RETURN(
       options.metrics_listen,
       HostPort::Parse("--metrics-listen", line.Get("metrics-listen", "127.0.0.1:7071")));
   ASSIGN_OR_RETURN(options.job, ResolveJob(line.Get("job"), line.GetAll("set")));
-  return RunCoordinator(options, CatchStopSignals());
+  return RunCoordinator(options, signal);
 }
 
 }  // namespace

@@ -7,9 +7,11 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kSchema[] = {
-    "CREATE TABLE run (id TEXT NOT NULL, job BLOB NOT NULL, finish BLOB)",
+    "CREATE TABLE run (id TEXT NOT NULL, job BLOB NOT NULL)",
+    "CREATE TABLE state (name TEXT PRIMARY KEY, value BLOB NOT NULL)",
     "CREATE TABLE steps (step INTEGER PRIMARY KEY, record BLOB NOT NULL)",
-    "CREATE TABLE checkpoints (name TEXT PRIMARY KEY, step INTEGER NOT NULL)",
+    "CREATE TABLE superseded (step INTEGER NOT NULL, record BLOB NOT NULL)",
+    "CREATE TABLE events (id INTEGER PRIMARY KEY, event BLOB NOT NULL)",
 };
 
 absl::Status NoRun(const RunFolder& folder) {
@@ -41,43 +43,64 @@ absl::StatusOr<Record> Record::OpenToRead(const RunFolder& folder) {
   ASSIGN_OR_RETURN(Database database, Database::Open(folder.record(), /*create=*/false));
   Record record(std::move(database));
   ASSIGN_OR_RETURN(const int64_t version, record.CheckedVersion(folder));
-  if (version == 0) return NoRun(folder);
+  if (version == 0 || record.ReadInteger("SELECT count(*) FROM run").value_or(1) == 0)
+    return NoRun(folder);
   return record;
 }
 
-absl::Status Record::Begin(const std::string& run_id, const v1::ResolvedJob& job) {
-  return database_.Execute("REPLACE INTO run (rowid, id, job) VALUES (1, ?, ?)", {run_id, &job});
-}
-
-absl::Status Record::AddStep(const v1::StepRecord& step) {
-  return database_.Execute("INSERT INTO steps VALUES (?, ?)", {step.decision().step(), &step});
-}
-
-absl::Status Record::SetFinish(const v1::Finish& finish) {
-  return database_.Execute("UPDATE run SET finish = ?", {&finish});
-}
-
-absl::Status Record::AddCheckpoint(int64_t step, const std::string& name) {
-  return database_.Execute("INSERT INTO checkpoints VALUES (?, ?)", {name, step});
-}
-
-absl::Status Record::RemoveCheckpoint(const std::string& name) {
-  return database_.Execute("DELETE FROM checkpoints WHERE name = ?", {name});
+absl::Status Record::Write(const std::string& run_id, const Writes& writes) {
+  // All else comes with a change of the state.
+  if (!writes.state && !writes.membership) return absl::OkStatus();
+  const auto put = [&](std::string_view name, const auto& value) {
+    // An update in place writes fewer pages than a replacement.
+    return value ? database_.Execute(
+                       "INSERT INTO state VALUES (?, ?) ON CONFLICT DO UPDATE SET value = "
+                       "excluded.value",
+                       {name, &*value})
+                 : absl::OkStatus();
+  };
+  return database_.Transaction([&] {
+    if (writes.job)
+      RETURN_IF_ERROR(database_.Execute("REPLACE INTO run (rowid, id, job) VALUES (1, ?, ?)",
+                                        {run_id, &*writes.job}));
+    if (writes.supersede_from) {
+      for (const char* sql : {"INSERT INTO superseded SELECT * FROM steps WHERE step >= ?",
+                              "DELETE FROM steps WHERE step >= ?"})
+        RETURN_IF_ERROR(database_.Execute(sql, {*writes.supersede_from}));
+    }
+    if (writes.step)
+      RETURN_IF_ERROR(database_.Execute("INSERT INTO steps VALUES (?, ?)",
+                                        {writes.step->decision().step(), &*writes.step}));
+    for (const v1::Event& event : writes.events)
+      RETURN_IF_ERROR(database_.Execute("INSERT INTO events (event) VALUES (?)", {&event}));
+    RETURN_IF_ERROR(put("membership", writes.membership));
+    RETURN_IF_ERROR(put("checkpoints", writes.checkpoints));
+    return put("run", writes.state);
+  });
 }
 
 absl::StatusOr<Record::Header> Record::ReadHeader() const {
   Header header;
-  RETURN_IF_ERROR(database_.Query(
-      "SELECT id, job, finish, finish IS NOT NULL FROM run", {}, [&](const Database::Row& row) {
-        header.run_id = row.Text(0);
-        RETURN_IF_ERROR(row.Parse(1, header.job));
-        return row.Integer(3) != 0 ? row.Parse(2, header.finish.emplace()) : absl::OkStatus();
-      }));
+  RETURN_IF_ERROR(
+      database_.Query("SELECT 'job', job, id FROM run UNION ALL SELECT name, value, '' FROM state",
+                      {}, [&](const Database::Row& row) {
+                        const std::string name = row.Text(0);
+                        if (name == "run") return row.Parse(1, header.state);
+                        if (name == "membership") return row.Parse(1, header.membership);
+                        if (name == "checkpoints") return row.Parse(1, header.checkpoints);
+                        if (name != "job") return absl::OkStatus();
+                        header.run_id = row.Text(2);
+                        return row.Parse(1, header.job);
+                      }));
   return header;
 }
 
-absl::StatusOr<int64_t> Record::LastStep() const {
-  return ReadInteger("SELECT max(step) FROM steps");
+absl::StatusOr<v1::StepRecord> Record::ReadStep(int64_t step) const {
+  v1::StepRecord record;
+  RETURN_IF_ERROR(database_.Query("SELECT record FROM steps WHERE step = ?", {step},
+                                  [&](const Database::Row& row) { return row.Parse(0, record); }));
+  if (record.decision().step() != step) return BadInput("the record has no step ", step, ".");
+  return record;
 }
 
 absl::Status Record::ForEachStepAfter(int64_t step,
@@ -91,14 +114,15 @@ absl::Status Record::ForEachStepAfter(int64_t step,
                          });
 }
 
-absl::StatusOr<std::vector<std::string>> Record::CheckpointsNewestFirst() const {
-  std::vector<std::string> names;
-  RETURN_IF_ERROR(database_.Query("SELECT name FROM checkpoints ORDER BY step DESC, rowid DESC", {},
-                                  [&](const Database::Row& row) {
-                                    names.push_back(row.Text(0));
-                                    return absl::OkStatus();
-                                  }));
-  return names;
+absl::Status Record::ForEachEventAfter(
+    int64_t id, absl::FunctionRef<void(int64_t, const v1::Event&)> visit) const {
+  v1::Event event;
+  return database_.Query("SELECT id, event FROM events WHERE id > ? ORDER BY id", {id},
+                         [&](const Database::Row& row) {
+                           RETURN_IF_ERROR(row.Parse(1, event));
+                           visit(row.Integer(0), event);
+                           return absl::OkStatus();
+                         });
 }
 
 absl::StatusOr<int64_t> Record::ReadInteger(std::string_view sql) const {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+
 #include <string>
 #include <vector>
 
@@ -11,41 +12,74 @@
 
 namespace lockstep {
 
+// One worker process. A rank's holder stays a member when its stream closes, since it may be back.
 struct Member {
-  StreamId stream = 0;
   v1::Join identity;
-  std::optional<int> rank;  // None while it waits for one.
-  int local_rank = 0;
-  int local_workers = 0;
+  std::optional<StreamId> stream;
+  std::optional<int> rank;  // None for a standby, and between generations.
+  bool dropped = false;     // Its stream closed. One that a coordinator before us knew has not.
+  bool leaving = false;
   absl::Time last_heard;
-  v1::Heartbeat progress;
+  v1::Heartbeat progress;  // In the current generation.
 
   // "worker rank 1 (pid 4242 on node-7)"
   std::string Name() const;
+  // "computing at step 7"
+  std::string Whereabouts() const;
 };
 
 class Roster {
  public:
-  explicit Roster(int world_size) : world_size_(world_size) {}
+  Roster(int world_size, const v1::Membership& stored, absl::Time now);
 
-  void Add(StreamId stream, const v1::Join& identity, absl::Time now);
-  void Remove(StreamId stream) { members_.erase(stream); }
-  Member* Find(StreamId stream);
+  // Null if there is none. A member stays valid until it is removed.
+  Member* OnStream(StreamId stream);
+  Member* OfIncarnation(uint64_t incarnation);
+  bool IsFenced(uint64_t incarnation) const;
 
-  // Once there are enough workers, ranks the first to have come, and returns true that one time.
-  // Those of one host get neighbouring ranks.
-  bool AssignRanks();
+  // Adds a member, or moves it to a new stream.
+  Member& Attach(StreamId stream, const v1::Join& identity, absl::Time now);
+  void Detach(Member& holder, absl::Time now);
+  // Neither is for a holder. A fenced worker is removed if it is a member, and never joins again.
+  void Remove(const Member& member);
+  void Fence(uint64_t incarnation);
 
+  // Whether enough workers are connected and staying to hold every rank.
+  bool CanFillRanks() const { return available() >= world_size_; }
+  int available() const;
+
+  // Requires CanFillRanks(). Survivors come before standbys, and keep their local ranks. The
+  // workers of one host get neighbouring ranks.
+  void StartGeneration(const std::optional<v1::Checkpoint>& load);
+  // Holders that have no stream are forgotten.
+  void EndGeneration();
+
+  bool active() const { return !holders_.empty(); }
+  uint64_t generation() const { return stored_.generation(); }
+  const v1::Checkpoint& loaded() const { return stored_.loaded(); }
   int world_size() const { return world_size_; }
-  int connected() const { return static_cast<int>(members_.size()); }
-  const Member& OfRank(int rank) const { return members_.at(ranks_[rank]); }
-  const std::vector<StreamId>& ranks() const { return ranks_; }  // Empty before AssignRanks.
-  std::vector<StreamId> Everyone() const;
+  int connected() const { return static_cast<int>(streams_.size()); }
+  int absent() const { return absent_; }
+  int RanksOnHostOf(const Member& holder) const { return on_host_.at(holder.identity.host()); }
+
+  const std::vector<Member*>& holders() const { return holders_; }  // By rank.
+  std::vector<Member*> Everyone();
+  std::vector<StreamId> StreamsOfHolders() const;
+
+  // What to store, if that has changed since the last call.
+  std::optional<v1::Membership> TakeChange();
 
  private:
-  int world_size_;
-  std::map<StreamId, Member> members_;
-  std::vector<StreamId> ranks_;
+  void Seat(Member& member);
+
+  const int world_size_;
+  v1::Membership stored_;
+  bool changed_ = false;
+  std::map<uint64_t, Member> members_;  // By incarnation.
+  std::map<StreamId, Member*> streams_;
+  std::vector<Member*> holders_;
+  std::map<std::string, int> on_host_;
+  int absent_ = 0;  // Holders with no stream.
 };
 
 }  // namespace lockstep

@@ -1,64 +1,89 @@
 // Scenarios as transcripts: what a worker says, and what the coordinator then does.
 #include "coordinator/run.h"
 
-#include "absl/functional/overload.h"
 #include "absl/strings/str_join.h"
 #include "base/testing.h"
+#include "coordinator/memory_record.h"
+#include "coordinator/names.h"
 #include "google/protobuf/text_format.h"
-#include "job/job_file.h"
 
 namespace lockstep {
 namespace {
 
 using testing::HasSubstr;
+using testing::Not;
 
-std::string Describe(const v1::CoordinatorMessage& message) {
-  if (message.has_assignment()) return absl::StrCat("rank ", message.assignment().rank());
-  if (message.has_entry()) return "entry " + message.entry().value();
-  if (message.has_start()) return absl::StrCat("start at scale ", message.start().loss_scale());
-  if (message.has_finish()) return absl::StrCat("exit ", message.finish().outcome());
-  if (message.has_heartbeat()) return "heartbeat";
-  const v1::Decision& decision = message.decision();
-  return absl::StrCat(
-      decision.apply() ? "apply " : "skip ", decision.step(),
-      decision.has_checkpoint() ? ", checkpoint" : "",
-      decision.has_next() ? absl::StrCat(", next at scale ", decision.next().loss_scale()) : "");
+template <typename Message>
+std::string Orders(const Message& message) {
+  return absl::StrCat(message.has_checkpoint() ? ", checkpoint" : "",
+                      message.has_next() ? absl::StrCat(", step ", message.next().step(),
+                                                        " at scale ", message.next().loss_scale())
+                                         : "");
 }
 
-// Two workers, on streams 1 and 2.
+std::string Describe(const v1::CoordinatorMessage& message) {
+  if (message.has_assignment())
+    return absl::StrCat("rank ", message.assignment().rank(), " from step ",
+                        message.assignment().checkpoint_step());
+  if (message.has_entry()) return "entry " + message.entry().value();
+  if (message.has_order()) return "order" + Orders(message.order());
+  if (message.has_dismissal()) return "dismissal";
+  if (message.has_finish()) return absl::StrCat("exit ", message.finish().outcome());
+  const v1::Decision& decision = message.decision();
+  const char* verdict = decision.apply()                            ? "apply "
+                        : decision.reason() == v1::SKIP_REASON_NONE ? "void "
+                                                                    : "skip ";
+  return absl::StrCat(verdict, decision.step(), Orders(decision));
+}
+
+// Two ranks. A worker's incarnation and pid are the number of its first stream.
 class RunTest : public testing::Test {
  protected:
   void Create(const std::string& yaml) {
-    v1::ResolvedJob job;
-    *job.mutable_spec() = DefaultJobSpec();
-    Places places;
-    for (const std::string& text :
-         {std::string("{steps: 2, precision: fp16, parallel: {data: 2}, loss_scale: {initial: 8}}"),
-          yaml}) {
-      CHECK_OK(MergeYaml(text, "test", *job.mutable_spec(), places));
-    }
-    run_.emplace(lockstep::Run::Setup{job, "id", "/checkpoints"}, now_);
+    record_.emplace(std::vector<std::string>{
+        "{steps: 9, precision: fp16, parallel: {data: 2}, loss_scale: {initial: 8}}", yaml});
+    Restart();
   }
+  void Restart() { run_.emplace(record_->Open(), now_); }
 
   void Start(const std::string& yaml = "") {
     Create(yaml);
-    for (const char* message : {"join {host: 'a'}", "ready {}"}) {
-      Say(1, message);
-      Say(2, message);
-    }
+    Join(1);
+    Join(2);
+    Both("ready {}");
   }
 
   std::string Say(StreamId stream, const std::string& text) {
     v1::WorkerMessage message;
-    message.set_generation(1);
+    message.set_generation(run_->roster().generation());
     CHECK(google::protobuf::TextFormat::MergeFromString(text, &message));
     run_->OnMessage(stream, message);
-    return Effects();
+    return Transcript();
+  }
+  std::string Join(StreamId stream) {
+    return Say(stream,
+               absl::StrCat("join {host: 'a' incarnation: ", stream, " pid: ", stream, "}"));
   }
 
-  std::string Vote(StreamId stream, int step, int scale, const std::string& more = "") {
-    return Say(stream, absl::StrCat("vote {step: ", step, " loss_scale: ", scale, " tokens: 1 ",
-                                    more, "}"));
+  std::string Both(const std::string& text) {
+    const std::vector<StreamId> streams = run_->roster().StreamsOfHolders();
+    Say(streams.at(0), text);
+    return Say(streams.at(1), text);
+  }
+
+  // On the open step.
+  std::string Vote(const std::string& more = "") {
+    const v1::StepOrder& open = *run_->course().open();
+    return absl::StrCat("vote {step: ", open.step(), " round: ", open.round(),
+                        " loss_scale: ", open.loss_scale(), " tokens: 1 ", more, "}");
+  }
+
+  // Worker 2 dies, and worker 3 takes its rank.
+  std::string Replace() {
+    run_->OnStreamClosed(2);
+    Say(1, "failure {kind: KIND_PEER_LOST}");
+    Join(3);
+    return Both("ready {}");
   }
 
   // Lets time pass, with a message from each of `talkers` at every tick.
@@ -69,126 +94,182 @@ class RunTest : public testing::Test {
     }
   }
 
-  std::string Effects() {
+  std::string Transcript() {
+    const Effects effects = run_->TakeEffects();
+    record_->Write(effects.writes);
+    for (const v1::Event& event : effects.writes.events)
+      absl::StrAppend(&events_, NameOf(event.kind()), ": ", event.message(), "\n");
     std::vector<std::string> lines;
-    for (const Effect& one : run_->TakeEffects()) {
-      lines.push_back(std::visit(
-          absl::Overload{[](const effect::Send& e) {
-                           return absl::StrCat("to ", absl::StrJoin(e.to, ","), ": ",
-                                               Describe(e.message));
-                         },
-                         [](const effect::StoreStep& e) {
-                           return absl::StrCat("store ", e.step.decision().step());
-                         },
-                         [](const effect::CommitCheckpoint& e) { return "commit " + e.folder; },
-                         [](const effect::DiscardCheckpoint& e) { return "discard " + e.folder; },
-                         [](const effect::Announce& e) { return "say " + e.message; },
-                         [](const effect::StoreOutcome&) { return std::string("store outcome"); }},
-          one));
+    if (effects.writes.step)
+      lines.push_back(absl::StrCat("store ", effects.writes.step->decision().step()));
+    for (const auto& [to, message] : effects.sends) {
+      if (!message.has_welcome() && !message.has_heartbeat())
+        lines.push_back(absl::StrCat("to ", absl::StrJoin(to, ","), ": ", Describe(message)));
+    }
+    for (const StreamId stream : effects.hang_ups)
+      lines.push_back(absl::StrCat("hang up on ", stream));
+    for (const auto& [name, manifest] : effects.manifests) {
+      run_->OnManifestWritten(name, absl::OkStatus());
+      lines.push_back(absl::StrCat("commit ", name, "; ", Transcript()));
     }
     return absl::StrJoin(lines, "; ");
   }
 
-  std::string Ending() const { return run_->finish() ? run_->finish()->message() : "not ended"; }
-
+  const std::string overflow_ = "nonfinite_before_reduction: 'w'";
   absl::Time now_ = absl::UnixEpoch();
+  std::optional<MemoryRecord> record_;
   std::optional<lockstep::Run> run_;
+  std::string events_;
 };
 
 TEST_F(RunTest, StoresEachDecisionBeforeSendingItAndIsDoneOnlyAfterTheCommit) {
-  Create("");
-  EXPECT_EQ(Say(1, "join {host: 'b'}"), "");
-  EXPECT_EQ(Say(2, "join {host: 'a'}"), "to 2: rank 0; to 1: rank 1");
+  Create("steps: 2");
+  EXPECT_EQ(Join(1), "to 1: dismissal");
+  EXPECT_EQ(Join(2), "to 2: dismissal; to 1: rank 0 from step 0; to 2: rank 1 from step 0");
   EXPECT_EQ(Say(1, "lookup {key: 'k'}"), "");
   EXPECT_EQ(Say(2, "publish {key: 'k' value: 'v'}"), "to 1: entry v");
   EXPECT_EQ(Say(2, "lookup {key: 'k'}"), "to 2: entry v");
-  EXPECT_EQ(Say(1, "ready {device: 'cpu'}"), "");
-  EXPECT_EQ(Say(2, "ready {device: 'cpu'}"),
-            "say 2 workers ready on cpu; to 2,1: start at scale 8");
-  EXPECT_EQ(Vote(1, 1, 8, "nonfinite_before_reduction: 'w'"), "");
-  EXPECT_EQ(Vote(2, 1, 8), "store 1; to 2,1: skip 1, next at scale 4");
-  EXPECT_EQ(Vote(1, 2, 4), "");
-  EXPECT_EQ(Vote(2, 2, 4), "store 2; to 2,1: apply 2, checkpoint");
-  EXPECT_EQ(Say(1, "shard_written {step: 2}"), "");
-  EXPECT_EQ(Say(2, "shard_written {step: 2}"), "commit /checkpoints/step-00000002-id-g1");
-  run_->OnCheckpointCommitted(2, absl::OkStatus());
-  EXPECT_EQ(Effects(), "store outcome; to 1,2: exit 0");
+  EXPECT_EQ(Say(1, "ready {}"), "");
+  EXPECT_EQ(Say(2, "ready {}"), "to 1,2: order, step 1 at scale 8");
+  EXPECT_EQ(Say(1, Vote(overflow_)), "");
+  EXPECT_EQ(Say(2, Vote()), "store 1; to 1,2: skip 1, step 2 at scale 4");
+  EXPECT_EQ(Both(Vote()), "store 2; to 1,2: apply 2, checkpoint");
+  EXPECT_EQ(Say(1, "shard {number: 1 written {}}"), "");
+  EXPECT_EQ(Say(2, "shard {number: 1 written {}}"), "commit step-00000002-id-g1; to 1,2: exit 0");
 }
 
-TEST_F(RunTest, ARepeatedVoteCountsOnceAndGetsTheSameAnswer) {
+TEST_F(RunTest, ARepeatedVoteCountsOnceAndGetsTheSameAnswerFromAnyCoordinator) {
   Start();
-  EXPECT_EQ(Vote(1, 1, 8), "");
-  EXPECT_EQ(Vote(1, 1, 8), "");
-  EXPECT_EQ(Vote(2, 1, 8), "store 1; to 1,2: apply 1, next at scale 8");
-  EXPECT_EQ(Vote(2, 1, 8, "nonfinite_loss: true"), "to 2: apply 1, next at scale 8");
+  const std::string vote = Vote();
+  EXPECT_EQ(Say(1, vote), "");
+  EXPECT_EQ(Say(1, vote), "");
+  EXPECT_EQ(Say(2, vote), "store 1; to 1,2: apply 1, step 2 at scale 8");
+  Restart();
+  EXPECT_EQ(Join(2), "");
+  EXPECT_EQ(Say(2, vote), "to 2: apply 1, step 2 at scale 8");
+  Join(1);
+  EXPECT_THAT(events_,
+              HasSubstr("after coordinator_restart: every worker is back, with 0 steps to redo"));
+}
+
+TEST_F(RunTest, CatchUpPassesOverSkipsAndRepeatsEachUpdateAtItsOwnScale) {
+  Start();
+  for (const std::string& vote : {overflow_, std::string(), overflow_, std::string(), overflow_})
+    Both(Vote(vote));
+  EXPECT_EQ(Replace(), "to 1,3: order, step 2 at scale 4");
+  EXPECT_THAT(events_, HasSubstr("with 2 steps to redo. The loss scale stays at 1"));
+  EXPECT_EQ(Both(Vote()), "to 1,3: apply 2, step 4 at scale 2");
+  EXPECT_EQ(Both(Vote()), "to 1,3: apply 4, step 6 at scale 1");
+  EXPECT_THAT(events_, HasSubstr("caught up with step 5"));
+}
+
+TEST_F(RunTest, AVoteThatDiffersSupersedesStepsButNotTheScaler) {
+  Start();
+  for (const std::string& vote : {std::string(), std::string(), overflow_}) Both(Vote(vote));
+  Replace();
+  Both(Vote());
+  EXPECT_EQ(Both(Vote("loss_sum: 1")), "to 1,3: void 2, step 2 at scale 4");
+  EXPECT_EQ(record_->steps().size(), 1);
+  EXPECT_EQ(Both(Vote()), "store 2; to 1,3: apply 2, step 3 at scale 4");
+  EXPECT_EQ(run_->state().totals().steps(), 3);
+  EXPECT_EQ(run_->state().totals().applied(), 2);
+}
+
+TEST_F(RunTest, ADrainSavesTheNextStepAndLetsOnlyTheSignalledGo) {
+  Start();
+  EXPECT_EQ(Say(2, "leaving {}"), "");
+  EXPECT_EQ(Both(Vote()), "store 1; to 1,2: apply 1, checkpoint");
+  EXPECT_EQ(Both("shard {number: 1 written {}}"),
+            "commit step-00000001-id-g1; to 2: exit 1; to 1,2: dismissal");
+  EXPECT_THAT(Join(3), HasSubstr("to 1: rank 0 from step 1; to 3: rank 1 from step 1"));
 }
 
 TEST_F(RunTest, AMalformedVoteIsNeverAVerdict) {
   for (const char* vote : {"step: 2 loss_scale: 8", "step: 1 loss_scale: 4",
                            "step: 1 loss_scale: 8 squared_norm: -1"}) {
     Start();
-    Vote(1, 1, 8);
-    Say(2, absl::StrCat("vote {", vote, "}"));
-    EXPECT_EQ(run_->last_step().decision().step(), 0);
-    EXPECT_THAT(Ending(), HasSubstr("rank 1 (pid 0 on a) sent a malformed vote"));
+    Say(1, Vote());
+    EXPECT_THAT(Say(2, absl::StrCat("vote {round: 1 ", vote, "}")), HasSubstr("to 2: exit 1"));
+    EXPECT_TRUE(record_->steps().empty());
+    EXPECT_EQ(run_->state().head().scaler().scale(), 8);
   }
 }
 
-TEST_F(RunTest, StrangersAndSparesChangeNothing) {
+TEST_F(RunTest, StrangersStandbysAndOldGenerationsChangeNothing) {
   Start();
-  EXPECT_EQ(Vote(3, 1, 8), "to 3: exit 1");
-  EXPECT_EQ(Say(4, "join {}"), "");
-  EXPECT_EQ(Vote(4, 1, 8), "to 4: exit 1");
-  run_->OnStreamClosed(4);
-  EXPECT_EQ(Ending(), "not ended");
+  Replace();
+  Say(3, Vote());
+  EXPECT_EQ(Say(7, Vote()), "hang up on 7");
+  Join(4);
+  EXPECT_EQ(Say(4, Vote()), "");
+  EXPECT_EQ(Say(1, "generation: 1 " + Vote()), "");
+  EXPECT_EQ(Say(5, "join {run_id: 'another'}"), "to 5: exit 1");
+  EXPECT_THAT(Say(1, Vote()), HasSubstr("store 1"));
 }
 
 TEST_F(RunTest, HaltsAsDivergedAndNamesTheOrigin) {
-  Start("{steps: 9, loss_scale: {policy: static, halt_after: 1}}");
-  Vote(1, 1, 8);
-  EXPECT_EQ(Vote(2, 1, 8, "nonfinite_loss: true nonfinite_before_reduction: 'w'"),
-            "store 1; to 1,2: skip 1; store outcome; to 1,2: exit 3");
-  EXPECT_THAT(Ending(), HasSubstr("nonfinite_loss, first seen on rank 1 in w. Try precision bf16"));
+  Start("loss_scale: {policy: static, halt_after: 1}");
+  Say(1, Vote());
+  EXPECT_EQ(Say(2, Vote("nonfinite_loss: true " + overflow_)), "store 1; to 1,2: exit 3");
+  EXPECT_THAT(events_, HasSubstr("nonfinite_loss, first seen on rank 1 in w. Try precision bf16"));
+  Restart();
+  EXPECT_EQ(Join(1), "to 1: exit 3");
 }
 
 TEST_F(RunTest, NamesTheDeadWorkerRatherThanThePeerThatNoticed) {
-  Start();
-  Say(1, "failure {message: 'lost a peer' peer_lost: true}");
+  Start("faults: {max_restarts: 0}");
+  Say(1, "failure {kind: KIND_PEER_LOST}");
   run_->OnStreamClosed(2);
-  EXPECT_THAT(Ending(), HasSubstr("rank 1 (pid 0 on a) is gone"));
+  EXPECT_THAT(Transcript(), HasSubstr("exit 1"));
+  EXPECT_THAT(events_, HasSubstr("(faults.max_restarts): worker rank 1 (pid 2 on a) is gone"));
 }
 
-TEST_F(RunTest, NamesASilentWorker) {
+TEST_F(RunTest, NamesAndFencesASilentWorker) {
   Start();
   Pass(absl::Seconds(10), {{2, "heartbeat {}"}});
-  EXPECT_EQ(Ending(), "not ended");
+  EXPECT_THAT(events_, Not(HasSubstr("loss")));
   Pass(absl::Seconds(1), {{2, "heartbeat {}"}});
-  EXPECT_THAT(Ending(), HasSubstr("rank 0 (pid 0 on a) has been silent for 10s"));
+  EXPECT_THAT(events_, HasSubstr("rank 0 (pid 1 on a) has been silent for 10s"));
+  Restart();
+  EXPECT_EQ(Join(1), "to 1: exit 1");
 }
 
 TEST_F(RunTest, ItsOwnStallCountsAgainstNoWorker) {
   Start();
   run_->Tick(now_ + absl::Hours(1));
-  EXPECT_EQ(Ending(), "not ended");
+  EXPECT_EQ(Transcript(), "");
 }
 
 TEST_F(RunTest, AStepThatNeverEndsNamesTheRankFurthestBehind) {
   Start("faults: {step_timeout: 5s}");
   Pass(absl::Seconds(6), {{1, "heartbeat {step: 1 phase: PHASE_COMPUTING collectives: 8}"},
                           {2, "heartbeat {step: 1 phase: PHASE_COMPUTING collectives: 7}"}});
-  EXPECT_THAT(Ending(), HasSubstr("Furthest behind is worker rank 1"));
+  EXPECT_THAT(events_, HasSubstr("worker rank 1 (pid 2 on a) is furthest behind"));
 }
 
-TEST_F(RunTest, AFailedCheckpointEndsTheRunOnlyIfItWasTheLast) {
+TEST_F(RunTest, AFailedCheckpointKillsNoOneAndTheLastIsTriedAgain) {
+  Start("{steps: 2, checkpoint: {every_steps: 1}}");
+  Both(Vote());
+  EXPECT_EQ(Both("shard {number: 1 error: 'disk full'}"), "");
+  Both(Vote());
+  Both("ready {round: 2}");
+  EXPECT_EQ(Both("shard {number: 2 error: 'disk full'}"), "");
+  EXPECT_THAT(events_, HasSubstr("step 2 failed: rank 0: disk full. It will be tried again."));
+  Pass(absl::Seconds(2), {{1, "heartbeat {}"}});
+  EXPECT_EQ(Both("shard {number: 3 written {}}"), "commit step-00000002-id-g1-3; to 1,2: exit 0");
+}
+
+TEST_F(RunTest, TakesTheCheckpointBeforeADamagedOneAndNeverTheInitialWeights) {
   Start("checkpoint: {every_steps: 1}");
-  for (const int step : {1, 2}) {
-    EXPECT_EQ(Ending(), "not ended");
-    Vote(1, step, 8);
-    Vote(2, step, 8);
-    Say(1, absl::StrCat("shard_written {error: 'disk full' step: ", step, "}"));
-    EXPECT_THAT(Say(2, absl::StrCat("shard_written {step: ", step, "}")), HasSubstr("discard"));
+  for (const int number : {1, 2}) {
+    Both(Vote());
+    Both(absl::StrCat("shard {written {} number: ", number, "}"));
   }
-  EXPECT_EQ(Ending(), "the checkpoint of step 2 failed: rank 0: disk full");
+  Replace();
+  const std::string damage = "failure {kind: KIND_DAMAGED_CHECKPOINT message: 'cut'}";
+  EXPECT_THAT(Say(3, damage), HasSubstr("to 1: rank 0 from step 1"));
+  EXPECT_THAT(Say(3, damage), HasSubstr("exit 2"));
+  EXPECT_THAT(events_, HasSubstr("every checkpoint is damaged"));
 }
 
 }  // namespace

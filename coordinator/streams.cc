@@ -14,7 +14,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kMaxWorkerMessageBytes = 4 << 20;
-constexpr std::chrono::seconds kLinger{3};
+constexpr std::chrono::milliseconds kLinger{200};
 
 using SharedMessage = std::shared_ptr<const v1::CoordinatorMessage>;
 
@@ -22,11 +22,7 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
  public:
   ~GrpcStreams() override {
     if (server_ == nullptr) return;
-    {
-      std::unique_lock lock(mutex_);
-      changed_.wait_for(lock, kLinger, [&] { return open_.empty(); });
-    }
-    server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
+    server_->Shutdown(std::chrono::system_clock::now() + kLinger);
   }
 
   bool Start(const HostPort& address) {
@@ -48,7 +44,11 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
     return std::exchange(events_, {});
   }
 
-  void Send(effect::Send send) override {
+  void HangUp(StreamId id) override {
+    if (const std::shared_ptr<Stream> stream = Find(id)) stream->Close();
+  }
+
+  void Deliver(Send send) override {
     const auto message = std::make_shared<const v1::CoordinatorMessage>(std::move(send.message));
     for (const StreamId id : send.to) {
       if (const std::shared_ptr<Stream> stream = Find(id)) stream->Queue(message);
@@ -76,13 +76,16 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
       if (outgoing_.size() == 1) StartWrite(outgoing_.front().get());
     }
 
-    void OnReadDone(bool ok) override {
-      if (ok) owner_.Post({id_, std::move(incoming_)});
+    void Close() {
       const std::scoped_lock lock(mutex_);
-      if (closing_) return;
-      if (ok) return StartRead(&incoming_);
-      closing_ = true;
-      if (outgoing_.empty()) Finish(grpc::Status::OK);
+      if (!std::exchange(closing_, true) && outgoing_.empty()) Finish(grpc::Status::OK);
+    }
+
+    void OnReadDone(bool ok) override {
+      if (!ok) return Close();
+      owner_.Post({id_, std::move(incoming_)});
+      const std::scoped_lock lock(mutex_);
+      if (!closing_) StartRead(&incoming_);
     }
 
     void OnWriteDone(bool ok) override {

@@ -12,8 +12,8 @@
 
 namespace lockstep {
 
-// No thread is tied to a stream, and no call waits for a worker. Destruction gives the streams a
-// few seconds to deliver what was sent.
+// No thread is tied to a stream, and no call waits for a worker. Destruction gives the streams that
+// are closing a moment to deliver what was sent, and breaks the others.
 class Streams {
  public:
   struct Event {
@@ -32,7 +32,8 @@ class Streams {
   virtual std::vector<Event> Take(absl::Duration timeout) = 0;
 
   // Streams that have closed are passed over.
-  virtual void Send(effect::Send send) = 0;
+  virtual void Deliver(Send send) = 0;
+  virtual void HangUp(StreamId stream) = 0;
 };
 
 }  // namespace lockstep

@@ -83,7 +83,7 @@ cc_library(
     name = "corpus",
     srcs = ["corpus.cc"],
     hdrs = ["corpus.h"],
-    deps = BASE,
+    deps = BASE + [":fingerprint"],
 )
 
 cc_library(
@@ -104,8 +104,32 @@ cc_library(
     srcs = ["checkpoint.cc"],
     hdrs = ["checkpoint.h"],
     deps = BASE + [
+        ":checkpoint_names",
         ":weights",
         "//proto:record",
+    ],
+)
+
+cc_library(
+    name = "checkpoint_names",
+    hdrs = ["checkpoint_names.h"],
+    deps = BASE,
+)
+
+cc_library(
+    name = "fingerprint",
+    srcs = ["fingerprint.cc"],
+    hdrs = ["fingerprint.h"],
+    deps = BASE,
+)
+
+cc_library(
+    name = "job_changes",
+    srcs = ["job_changes.cc"],
+    hdrs = ["job_changes.h"],
+    deps = BASE + [
+        ":fingerprint",
+        ":job_file",
     ],
 )
 
@@ -115,6 +139,7 @@ cc_test(
     srcs = glob(["*_test.cc"]),
     deps = [
         ":checkpoint",
+        ":job_changes",
         ":resolve",
         "//base:testing",
     ],

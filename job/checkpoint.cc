@@ -1,5 +1,6 @@
 #include "job/checkpoint.h"
 
+#include "absl/crc/crc32c.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
@@ -15,6 +16,12 @@ namespace json = google::protobuf::json;
 
 constexpr int64_t kMaxManifestBytes = 64 << 20;
 
+// A manifest starts with this: the brace, and then the checksum of all the bytes that follow.
+std::string Opening(std::string_view rest) {
+  return absl::StrFormat("{\n \"crc32c\": \"%08x\",",
+                         static_cast<uint32_t>(absl::ComputeCrc32c(rest)));
+}
+
 }  // namespace
 
 std::string StoredName(std::string_view role, std::string_view parameter) {
@@ -25,10 +32,6 @@ std::string PieceName(std::string_view role, std::string_view parameter, const B
   return absl::StrCat(StoredName(role, parameter), "@", box.rows.first, ",", box.cols.first);
 }
 
-std::string CheckpointFolderName(int64_t step, std::string_view run_id, uint64_t generation) {
-  return absl::StrFormat("step-%08d-%s-g%d", step, run_id, generation);
-}
-
 absl::Status WriteManifest(const fs::path& folder, v1::Manifest manifest) {
   manifest.set_format_version(kCheckpointFormatVersion);
   std::string text;
@@ -36,7 +39,8 @@ absl::Status WriteManifest(const fs::path& folder, v1::Manifest manifest) {
                                             {.add_whitespace = true,
                                              .always_print_fields_with_no_presence = true,
                                              .preserve_proto_field_names = true}));
-  return WriteFileAtomically(folder / kManifestName, text);
+  text.erase(0, 1);
+  return WriteFileAtomically(folder / kManifestName, Opening(text) + text);
 }
 
 absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& folder) {
@@ -52,11 +56,16 @@ absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& folder) {
   }
   if (!parsed.ok() || manifest.format_version() < 1)
     return BadInput(path.string(), ": is damaged. ", parsed.message());
+  if (!text.starts_with(
+          Opening(std::string_view(text).substr(std::min(Opening("").size(), text.size())))))
+    return BadInput(path.string(), ": is damaged: it does not match its checksum.");
   return manifest;
 }
 
-absl::Status VerifyShards(const fs::path& folder, const v1::Manifest& manifest) {
-  for (const v1::Shard& shard : manifest.shards()) {
+absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(const fs::path& folder, Axis reader) {
+  ASSIGN_OR_RETURN(v1::Manifest manifest, ReadManifest(folder));
+  for (int turn = reader.index; turn < manifest.shards_size(); turn += reader.size) {
+    const v1::Shard& shard = manifest.shards(turn);
     ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(folder / shard.file()));
     if (file.size() != shard.bytes()) {
       return BadInput(file.path().string(), ": is damaged: it has ", file.size(),
@@ -67,7 +76,7 @@ absl::Status VerifyShards(const fs::path& folder, const v1::Manifest& manifest) 
       return BadInput(file.path().string(),
                       ": is damaged: its checksum differs from the manifest's.");
   }
-  return absl::OkStatus();
+  return manifest;
 }
 
 absl::StatusOr<TensorStore> OpenShards(const fs::path& folder, const v1::Manifest& manifest) {

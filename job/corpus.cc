@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/ascii.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
+#include "job/fingerprint.h"
 
 namespace lockstep {
 namespace {
@@ -63,12 +63,6 @@ absl::Status RefuseOtherFormats(const InputFile& file) {
   return absl::OkStatus();
 }
 
-absl::Status Changed(const std::string& path) {
-  return BadInput(path,
-                  ": is not the file that the run began with. Give every worker the same data, and "
-                  "leave it unchanged.");
-}
-
 }  // namespace
 
 absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& path,
@@ -76,11 +70,10 @@ absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& pat
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   RETURN_IF_ERROR(RefuseOtherFormats(file));
   std::string block;
-  absl::crc32c_t crc{0};
+  ASSIGN_OR_RETURN(v1::Fingerprint fingerprint, FingerprintOf(file));
   bool text = true;
   for (int64_t offset = 0; offset < file.size(); offset += kBlockBytes) {
     RETURN_IF_ERROR(ReadBytes(file, offset, kBlockBytes, block));
-    crc = absl::ExtendCrc32c(crc, block);
     text = text && block.find('\0') == std::string::npos;
   }
 
@@ -102,10 +95,6 @@ absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& pat
   if (tokens == 0)
     return BadInput(path.string(), ": is empty. Put text in it, or leave it out of data.train.");
 
-  v1::Fingerprint fingerprint;
-  fingerprint.set_path(path.string());
-  fingerprint.set_bytes(file.size());
-  fingerprint.set_crc32c(static_cast<uint32_t>(crc));
   fingerprint.set_tokens(tokens);
   return fingerprint;
 }
@@ -115,8 +104,7 @@ absl::StatusOr<Corpus> Corpus::Open(const v1::ResolvedJob& job) {
   corpus.vocabulary_ = job.model().vocabulary();
   corpus.block_.reserve(kBlockBytes + 1);
   for (const v1::Fingerprint& fingerprint : job.train_files()) {
-    ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(fingerprint.path()));
-    if (file.size() != fingerprint.bytes()) return Changed(fingerprint.path());
+    ASSIGN_OR_RETURN(const InputFile file, OpenUnchanged(fingerprint));
     const int index = static_cast<int>(corpus.files_.size());
     const int64_t end = corpus.size_ + fingerprint.tokens();
     if (fingerprint.tokens() == fingerprint.bytes()) {
@@ -128,7 +116,7 @@ absl::StatusOr<Corpus> Corpus::Open(const v1::ResolvedJob& job) {
         corpus.size_ += std::ssize(corpus.block_);
       }
     }
-    if (corpus.size_ != end) return Changed(fingerprint.path());
+    if (corpus.size_ != end) return FileChanged(fingerprint.path());
     corpus.files_.push_back(fingerprint);
   }
   return corpus;
@@ -141,7 +129,7 @@ absl::Status Corpus::Read(int64_t first, std::span<int32_t> tokens) {
     const v1::Fingerprint& fingerprint = files_[from.file];
     if (!open_ || open_->path().native() != fingerprint.path()) {
       ASSIGN_OR_RETURN(open_, InputFile::Open(fingerprint.path()));
-      if (open_->size() != fingerprint.bytes()) return Changed(fingerprint.path());
+      if (open_->size() != fingerprint.bytes()) return FileChanged(fingerprint.path());
     }
     if (fingerprint.tokens() == fingerprint.bytes()) {
       RETURN_IF_ERROR(
@@ -151,10 +139,10 @@ absl::Status Corpus::Read(int64_t first, std::span<int32_t> tokens) {
       block_.erase(0, first - from.token);
       block_.resize(std::min(block_.size(), tokens.size()));
     }
-    if (block_.empty()) return Changed(fingerprint.path());
+    if (block_.empty()) return FileChanged(fingerprint.path());
     for (size_t i = 0; i < block_.size(); ++i) {
       tokens[i] = static_cast<uint8_t>(block_[i]);
-      if (tokens[i] >= vocabulary_) return Changed(fingerprint.path());
+      if (tokens[i] >= vocabulary_) return FileChanged(fingerprint.path());
     }
     first += std::ssize(block_);
     tokens = tokens.subspan(block_.size());

@@ -34,6 +34,11 @@ struct Range {
   int64_t count = 0;
 };
 
+inline Range Overlap(Range a, Range b) {
+  const int64_t first = std::max(a.first, b.first);
+  return {first, std::max<int64_t>(0, std::min(a.first + a.count, b.first + b.count) - first)};
+}
+
 // This rank's share of `total` items. Shares differ by one at most, and the larger come first.
 inline Range ShareOf(int64_t total, Axis axis) {
   const int64_t least = total / axis.size;

@@ -107,6 +107,32 @@ std::vector<Box> Parameter::Chunks() const {
   return chunks;
 }
 
+std::vector<Piece> UnitLayout::PiecesIn(Range elements) const {
+  std::vector<Piece> pieces;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.tie) continue;
+    const int64_t width = parameter.cols;
+    const Range held = Overlap(elements, {parameter.offset, parameter.size()});
+    // The end of a row, whole rows, and the start of a row.
+    for (int64_t at = held.first - parameter.offset, left = held.count; left > 0;) {
+      const Range cols = {at % width, std::min(left, width - at % width)};
+      const Range rows = {at / width, cols.count == width ? left / width : 1};
+      for (const auto& [box, local_col] : parameter.slices) {
+        const Box part = {Overlap(rows, {0, box.rows.count}),
+                          Overlap(cols, {local_col, box.cols.count})};
+        if (part.size() == 0) continue;
+        pieces.push_back({&parameter,
+                          {{box.rows.first + part.rows.first, part.rows.count},
+                           {box.cols.first + part.cols.first - local_col, part.cols.count}},
+                          parameter.offset + part.rows.first * width + part.cols.first});
+      }
+      at += rows.count * cols.count;
+      left -= rows.count * cols.count;
+    }
+  }
+  return pieces;
+}
+
 ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& position) {
   const int64_t width = model.width();
   const double deviation = model.initializer_range();

@@ -84,6 +84,14 @@ namespace head {
 enum Index : uint8_t { kGain, kShift, kWeight };
 }
 
+// A box of a logical tensor, and where it starts in a unit's flat buffers. Its rows lie
+// parameter->cols apart.
+struct Piece {
+  const Parameter* parameter;
+  Box box;
+  int64_t offset;
+};
+
 // A unit has one flat buffer of `size` elements for each role: weights, gradients, master weights
 // and two moments. Its parameters start at multiples of 256 bytes in all of them.
 struct UnitLayout {
@@ -92,6 +100,9 @@ struct UnitLayout {
   Kind kind = kEmbedding;
   std::vector<Parameter> parameters;
   int64_t size = 0;
+
+  // All that these elements of a flat buffer hold, apart from padding.
+  std::vector<Piece> PiecesIn(Range elements) const;
 };
 
 using ParameterTable = std::vector<UnitLayout>;  // In the order of the forward pass.

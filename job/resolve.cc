@@ -10,6 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
 #include "job/corpus.h"
+#include "job/fingerprint.h"
 #include "job/job_file.h"
 #include "job/model_config.h"
 #include "job/model_weights.h"
@@ -76,11 +77,7 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   RETURN_IF_ERROR(CheckWeightValues(store, folder, job));
   for (const fs::path& path : weights) {
     ASSIGN_OR_RETURN(const InputFile input, InputFile::Open(path));
-    ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(input));
-    v1::Fingerprint& fingerprint = *job.add_weight_files();
-    fingerprint.set_path(path.string());
-    fingerprint.set_bytes(input.size());
-    fingerprint.set_crc32c(crc32c);
+    ASSIGN_OR_RETURN(*job.add_weight_files(), FingerprintOf(input));
   }
   return absl::OkStatus();
 }

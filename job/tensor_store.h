@@ -29,14 +29,14 @@ class TensorStore {
   absl::Status Read(const std::string& name, const Box& box, float* out, int64_t stride) const;
 
  private:
-  struct Piece {
+  struct Stored {
     Box box;
     std::filesystem::path file;  // Opened for each read: there may be thousands.
     std::string dtype;
     int64_t offset;
   };
 
-  std::multimap<std::string, Piece> pieces_;
+  std::multimap<std::string, Stored> pieces_;
 };
 
 }  // namespace lockstep

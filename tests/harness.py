@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import time
+import urllib.request
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -43,6 +45,30 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def children_of(process):
+    """The live children of a process, oldest first, each as its pid and its program's name."""
+    pids = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    return {int(pid): name for pid in pids if (name := program_of(pid))}
+
+
+def program_of(pid):
+    """None for a process that has died."""
+    try:
+        return Path(f"/proc/{pid}/exe").readlink().name
+    except OSError:
+        return None
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def http_get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        return response.read().decode()
+
+
 class Run:
     """A run folder."""
 
@@ -60,6 +86,22 @@ class Run:
 
     def history(self):
         return json_lines(lockstep("history", self.folder, "--json").stdout)
+
+    def events(self, kind=None):
+        events = json_lines(lockstep("history", self.folder, "--events", "--json").stdout)
+        return [event for event in events if kind in (None, event["kind"])]
+
+    def recoveries(self):
+        return [(event["cause"], event["steps_redone"]) for event in self.events("recovery")]
+
+    def metrics(self):
+        lines = http_get(f"http://{self.endpoints()['metrics_listen']}/metrics").splitlines()
+        samples = (line.split() for line in lines if line.startswith("lockstep_"))
+        return {name.removeprefix("lockstep_"): float(value) for name, value in samples}
+
+    def coordinator_arguments(self, address, *settings):
+        flags = ["--job", self.job, "--run-dir", self.folder, "--listen", address]
+        return [*flags, "--metrics-listen", "127.0.0.1:0", *set_flags(["device=cpu", *settings])]
 
     def export(self):
         lockstep("export", self.folder, self.folder / "export", "--force")

@@ -28,6 +28,8 @@ class LocalRendezvous final : public Rendezvous {
     return entries_[key];
   }
 
+  bool GenerationIsOver() override { return false; }
+
   std::shared_ptr<Group> Connect(const std::string& name, Axis axis,
                                  absl::Duration timeout = absl::Minutes(1)) {
     IgnoreWriteSignals();

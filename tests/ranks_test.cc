@@ -38,6 +38,7 @@ class Ranks : public testing::TestWithParam<std::string> {
       groups_[rank] = {rendezvous.Connect(absl::StrCat("tensor", data.index), tensor),
                        rendezvous.Connect(absl::StrCat("data", tensor.index), data)};
       trainers_[rank] = Trainer::Create(job_, rank, *device_).value();
+      CHECK_OK(trainers_[rank]->LoadInitialWeights());
     });
   }
 

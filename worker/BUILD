@@ -52,11 +52,19 @@ cc_library(
 )
 
 cc_library(
+    name = "conversation",
+    srcs = ["conversation.cc"],
+    hdrs = ["conversation.h"],
+    deps = ["//proto:control"],
+)
+
+cc_library(
     name = "coordinator_link",
     srcs = ["coordinator_link.cc"],
     hdrs = ["coordinator_link.h"],
     deps = [
         ":channel",
+        ":conversation",
         "//base:exit_code",
         "//base:status_macros",
         "//job:job_file",

@@ -2,8 +2,6 @@
 
 #include <mutex>
 
-#include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "grpcpp/grpcpp.h"
 #include "proto/coordinator.grpc.pb.h"
 
@@ -11,6 +9,10 @@ namespace lockstep {
 namespace {
 
 constexpr int kMaxCoordinatorMessageBytes = 64 << 20;  // An assignment lists every data file.
+constexpr std::chrono::milliseconds kPoll{50};
+// gRPC waits 20 s for an address that drops packets, as a deleted pod's does, and backs off for up
+// to two minutes after a name was not found. A new channel does neither.
+constexpr int kPollsPerChannel = 60;
 
 class GrpcChannel final : public Channel {
  public:
@@ -38,23 +40,25 @@ class GrpcChannel final : public Channel {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Channel>> Channel::Open(const HostPort& coordinator,
-                                                       absl::Duration timeout) {
+std::unique_ptr<Channel> Channel::Open(const HostPort& coordinator,
+                                       absl::FunctionRef<bool()> keep_trying) {
   grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY,
-                   0);  // A proxy for the internet is no way into the cluster.
+  // A proxy for the internet is no way into the cluster.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetMaxReceiveMessageSize(kMaxCoordinatorMessageBytes);
-  const auto channel = grpc::CreateCustomChannel("dns:///" + coordinator.ToString(),
-                                                 grpc::InsecureChannelCredentials(), arguments);
-  if (!channel->WaitForConnected(absl::ToChronoTime(absl::Now() + timeout))) {
-    return absl::UnavailableError(absl::StrCat(
-        "no coordinator answered at ", coordinator.ToString(), " in ",
-        absl::FormatDuration(timeout), ". Check --coordinator, and that it is running."));
+  while (keep_trying()) {
+    const auto channel = grpc::CreateCustomChannel("dns:///" + coordinator.ToString(),
+                                                   grpc::InsecureChannelCredentials(), arguments);
+    for (int poll = 0; poll < kPollsPerChannel && keep_trying(); ++poll) {
+      if (channel->WaitForConnected(std::chrono::system_clock::now() + kPoll))
+        return std::make_unique<GrpcChannel>(channel);
+    }
   }
-  return std::make_unique<GrpcChannel>(channel);
+  return nullptr;
 }
 
 }  // namespace lockstep

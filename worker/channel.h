@@ -4,8 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "absl/status/statusor.h"
-#include "absl/time/time.h"
+#include "absl/functional/function_ref.h"
 #include "base/command_line.h"
 #include "proto/control.pb.h"
 
@@ -14,9 +13,10 @@ namespace lockstep {
 // One thread may read while any others write or cancel.
 class Channel {
  public:
-  // Keeps trying, since the worker may have started first.
-  static absl::StatusOr<std::unique_ptr<Channel>> Open(const HostPort& coordinator,
-                                                       absl::Duration timeout);
+  // Null if `keep_trying` says no first. Each call looks the name up anew and makes a connection of
+  // its own, so a coordinator that has moved is found.
+  static std::unique_ptr<Channel> Open(const HostPort& coordinator,
+                                       absl::FunctionRef<bool()> keep_trying);
   virtual ~Channel() = default;
 
   // A failure shows in Read().

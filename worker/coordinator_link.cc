@@ -7,52 +7,56 @@
 #include <cstdlib>
 #include <random>
 
-#include "base/exit_code.h"
+#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
 
 namespace lockstep {
 namespace {
 
+constexpr absl::Duration kTick = absl::Milliseconds(25);
+constexpr absl::Duration kLongestHeartbeatPeriod = absl::Seconds(1);
+constexpr absl::Duration kWaitForWelcome = absl::Seconds(10);
 constexpr std::chrono::seconds kExitDeadline{3};
 
-v1::WorkerMessage JoinMessage() {
+v1::Join NewIdentity() {
   char host[HOST_NAME_MAX + 1] = {};
   gethostname(host, HOST_NAME_MAX);
   std::random_device random;
-  v1::WorkerMessage message;
-  message.mutable_join()->set_incarnation(std::uniform_int_distribution<uint64_t>()(random));
-  message.mutable_join()->set_host(host);
-  message.mutable_join()->set_pid(getpid());
-  return message;
+  v1::Join identity;
+  identity.set_incarnation(std::uniform_int_distribution<uint64_t>()(random));
+  identity.set_host(host);
+  identity.set_pid(getpid());
+  return identity;
 }
 
 }  // namespace
 
-CoordinatorLink::CoordinatorLink(std::unique_ptr<Channel> channel, absl::Duration outage)
-    : channel_(std::move(channel)), outage_(outage) {
-  Send(JoinMessage());
-  reader_ = std::thread(&CoordinatorLink::ReadMessages, this);
-  heart_ = std::thread(&CoordinatorLink::SendHeartbeats, this);
-}
+CoordinatorLink::CoordinatorLink(HostPort coordinator, absl::Duration outage,
+                                 const std::atomic<int>& signals)
+    : coordinator_(std::move(coordinator)),
+      signals_(signals),
+      conversation_(NewIdentity()),
+      outage_(outage),
+      reader_(&CoordinatorLink::ReadStreams, this),
+      clock_(&CoordinatorLink::KeepTime, this) {}
 
 CoordinatorLink::~CoordinatorLink() {
-  channel_->Cancel();
-  AwaitFinish().IgnoreError();
+  {
+    const std::scoped_lock lock(mutex_);
+    GiveUpLocked("the worker is shutting down");
+  }
+  AwaitFinish();
   reader_.join();
-  heart_.join();
+  clock_.join();
 }
 
-absl::StatusOr<v1::Assignment> CoordinatorLink::AwaitAssignment() {
-  ASSIGN_OR_RETURN(const v1::CoordinatorMessage message,
-                   Receive(v1::CoordinatorMessage::kAssignment));
-  const v1::FaultSpec& faults = message.assignment().job().spec().faults();
-  const std::scoped_lock lock(mutex_);
-  generation_ = message.assignment().generation();
-  heartbeat_period_ = std::min(heartbeat_period_, ToDuration(faults.heartbeat_timeout()) / 4);
-  outage_ = ToDuration(faults.coordinator_outage());
-  pace_changed_.notify_all();
-  return message.assignment();
+std::optional<v1::Assignment> CoordinatorLink::AwaitAssignment() {
+  std::unique_lock lock(mutex_);
+  progress_.Clear();
+  std::optional<v1::Assignment> assignment;
+  changed_.wait(lock, [&] { return finish_ || (assignment = conversation_.TakeAssignment()); });
+  return assignment;
 }
 
 void CoordinatorLink::Publish(const std::string& key, const std::string& value) {
@@ -66,16 +70,20 @@ absl::StatusOr<std::string> CoordinatorLink::Await(const std::string& key) {
   v1::WorkerMessage message;
   message.mutable_lookup()->set_key(key);
   Send(std::move(message));
-  ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Receive(v1::CoordinatorMessage::kEntry));
+  ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, AwaitAnswer());
   return answer.entry().value();
 }
 
-absl::StatusOr<v1::StepOrder> CoordinatorLink::ReportReady(const std::string& device) {
+void CoordinatorLink::ReportReady(int64_t round, const std::string& device) {
   v1::WorkerMessage message;
+  message.mutable_ready()->set_round(round);
   message.mutable_ready()->set_device(device);
   Send(std::move(message));
-  ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Receive(v1::CoordinatorMessage::kStart));
-  return answer.start();
+}
+
+absl::StatusOr<v1::Order> CoordinatorLink::AwaitOrder() {
+  ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, AwaitAnswer());
+  return answer.order();
 }
 
 absl::StatusOr<v1::Decision> CoordinatorLink::Submit(const v1::Vote& vote) {
@@ -83,31 +91,30 @@ absl::StatusOr<v1::Decision> CoordinatorLink::Submit(const v1::Vote& vote) {
   v1::WorkerMessage message;
   *message.mutable_vote() = vote;
   Send(std::move(message));
-  ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Receive(v1::CoordinatorMessage::kDecision));
+  ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, AwaitAnswer());
   SetProgress(vote.step(), v1::PHASE_UPDATING);
   return answer.decision();
 }
 
-void CoordinatorLink::ReportShard(const v1::Shard& shard) {
+void CoordinatorLink::ReportShard(const v1::ShardReport& report) {
   v1::WorkerMessage message;
-  *message.mutable_shard_written() = shard;
+  *message.mutable_shard() = report;
   Send(std::move(message));
 }
 
-void CoordinatorLink::ReportFailure(const absl::Status& failure) {
-  v1::WorkerMessage message;
-  message.mutable_failure()->set_message(failure.message());
-  message.mutable_failure()->set_bad_input(ExitCodeOf(failure) == kExitBadInput);
-  message.mutable_failure()->set_peer_lost(absl::IsAborted(failure) ||
-                                           absl::IsDeadlineExceeded(failure));
-  Send(std::move(message));
+void CoordinatorLink::ReportFailure(v1::Failure::Kind kind, std::string_view message) {
+  if (GenerationIsOver()) return;  // Then that is the cause.
+  v1::WorkerMessage report;
+  report.mutable_failure()->set_kind(kind);
+  report.mutable_failure()->set_message(message);
+  Send(std::move(report));
 }
 
-absl::StatusOr<v1::Finish> CoordinatorLink::AwaitFinish() {
+v1::Finish CoordinatorLink::AwaitFinish() {
   std::unique_lock lock(mutex_);
-  inbox_changed_.wait(lock, [&] { return finish_.has_value(); });
+  changed_.wait(lock, [&] { return finish_.has_value(); });
   finish_taken_ = true;
-  pace_changed_.notify_all();
+  ended_.notify_all();
   return *finish_;
 }
 
@@ -118,83 +125,161 @@ void CoordinatorLink::SetProgress(int64_t step, v1::Phase phase) {
 }
 
 void CoordinatorLink::Watch(std::shared_ptr<Group> group) {
-  const std::scoped_lock lock(mutex_);
-  if (finish_) group->Abort();
+  const std::scoped_lock lock(groups_mutex_);
   groups_.push_back(std::move(group));
+  AbortGroupsIfOver();
+}
+
+void CoordinatorLink::ReleaseGroups() {
+  const std::scoped_lock lock(groups_mutex_);
+  for (const auto& group : std::exchange(groups_, {})) group->Abort();
 }
 
 void CoordinatorLink::Send(v1::WorkerMessage message) {
+  const std::scoped_lock sending(send_mutex_);
+  UnlockAndWrite(std::unique_lock(mutex_), std::move(message));
+}
+
+void CoordinatorLink::UnlockAndWrite(std::unique_lock<std::mutex> lock, v1::WorkerMessage message) {
+  message = conversation_.Say(std::move(message));
+  const std::shared_ptr<Channel> channel = channel_;
+  lock.unlock();
+  if (channel != nullptr) channel->Write(message);
+}
+
+absl::StatusOr<v1::CoordinatorMessage> CoordinatorLink::AwaitAnswer() {
+  std::unique_lock lock(mutex_);
+  std::optional<v1::CoordinatorMessage> answer;
+  changed_.wait(lock, [&] {
+    return finish_ || conversation_.dismissed() || (answer = conversation_.TakeAnswer());
+  });
+  if (!answer) return absl::CancelledError("the generation has ended");
+  return *std::move(answer);
+}
+
+bool CoordinatorLink::GenerationIsOver() {
+  const std::scoped_lock lock(mutex_);
+  return finish_ || conversation_.dismissed();
+}
+
+void CoordinatorLink::AbortGroupsIfOver() {
+  if (!GenerationIsOver()) return;
+  for (const auto& group : groups_) group->Abort();
+}
+
+void CoordinatorLink::ReadStreams() {
+  const auto running = [&] {
+    const std::scoped_lock lock(mutex_);
+    return !finish_;
+  };
+  while (const std::shared_ptr<Channel> channel = Channel::Open(coordinator_, running)) {
+    {
+      const std::scoped_lock sending(send_mutex_);
+      std::unique_lock lock(mutex_);
+      if (finish_) break;
+      channel_ = channel;
+      stream_silence_ = absl::ZeroDuration();
+      const std::vector<v1::WorkerMessage> opening = conversation_.Open();
+      lock.unlock();
+      for (const v1::WorkerMessage& message : opening) channel->Write(message);
+    }
+    while (const std::optional<v1::CoordinatorMessage> message = channel->Read()) Hear(*message);
+    std::unique_lock lock(mutex_);
+    channel_ = nullptr;
+    // Whatever listens there may close every stream at once.
+    ended_.wait_for(lock, absl::ToChronoNanoseconds(kTick), [&] { return finish_.has_value(); });
+  }
+  const std::scoped_lock lock(groups_mutex_);
+  AbortGroupsIfOver();
+}
+
+// The training thread cannot go on to the next generation's groups before these are aborted.
+void CoordinatorLink::Hear(const v1::CoordinatorMessage& message) {
+  const std::scoped_lock aborting(groups_mutex_);
   {
     const std::scoped_lock lock(mutex_);
-    message.set_generation(generation_);
-  }
-  channel_->Write(message);
-}
-
-absl::StatusOr<v1::CoordinatorMessage> CoordinatorLink::Receive(
-    v1::CoordinatorMessage::KindCase kind) {
-  std::unique_lock lock(mutex_);
-  inbox_changed_.wait(lock, [&] { return finish_ || !inbox_.empty(); });
-  if (finish_) return absl::CancelledError(EndingLocked());
-  v1::CoordinatorMessage message = std::move(inbox_.front());
-  inbox_.pop_front();
-  if (message.kind_case() != kind)
-    return absl::InternalError("the coordinator sent a message out of turn");
-  return message;
-}
-
-void CoordinatorLink::ReadMessages() {
-  while (std::optional<v1::CoordinatorMessage> message = channel_->Read()) {
-    const std::scoped_lock lock(mutex_);
-    silence_ = absl::ZeroDuration();
-    if (message->has_finish()) {
-      EndLocked(message->finish());
-    } else if (!message->has_heartbeat()) {
-      inbox_.push_back(*std::move(message));
-      inbox_changed_.notify_all();
+    silence_ = stream_silence_ = absl::ZeroDuration();
+    if (message.has_heartbeat()) return;
+    if (message.has_finish() && !finish_) finish_ = message.finish();
+    if (message.has_welcome()) {
+      faults_ = message.welcome().faults();
+      outage_ = ToDuration(faults_->coordinator_outage());
     }
+    conversation_.Hear(message);
   }
-  const std::scoped_lock lock(mutex_);
-  EndLocked(absl::UnavailableError("the coordinator is gone"));
+  changed_.notify_all();
+  AbortGroupsIfOver();
 }
 
-void CoordinatorLink::SendHeartbeats() {
+void CoordinatorLink::KeepTime() {
   std::unique_lock lock(mutex_);
-  while (!finish_) {
-    v1::WorkerMessage message;
-    v1::Heartbeat& heartbeat = *message.mutable_heartbeat() = progress_;
-    for (const auto& group : groups_)
-      heartbeat.set_collectives(heartbeat.collectives() + group->progress());
-    const absl::Duration period = heartbeat_period_;
+  for (absl::Duration since_heartbeat; !finish_;) {
+    const absl::Duration period =
+        faults_ ? std::min(kLongestHeartbeatPeriod, ToDuration(faults_->heartbeat_timeout()) / 4)
+                : kLongestHeartbeatPeriod;
+    const absl::Duration tick = std::min(kTick, period);
+    ended_.wait_for(lock, absl::ToChronoNanoseconds(tick));
+    EnforceDeadlinesLocked(tick);
+    if ((since_heartbeat += tick) < period && (signals_ == 0 || said_leaving_)) continue;
+    since_heartbeat = absl::ZeroDuration();
     lock.unlock();
-    Send(std::move(message));
+    SendHeartbeat();
     lock.lock();
-    if (!pace_changed_.wait_for(lock, absl::ToChronoNanoseconds(period),
-                                [&] { return finish_ || heartbeat_period_ != period; })) {
-      silence_ += period;
-    }
-    if (silence_ > std::max(outage_, period)) {
-      EndLocked(absl::UnavailableError(
-          absl::StrCat("the coordinator has been silent for ", absl::FormatDuration(outage_))));
-    }
   }
   // The training thread may be deep in a long op, or stuck in a library.
-  if (!pace_changed_.wait_for(lock, kExitDeadline, [&] { return finish_taken_; })) {
-    Say(EndingLocked());
-    std::_Exit(finish_->ok() ? (*finish_)->outcome() : v1::OUTCOME_FAILED);
+  if (!ended_.wait_for(lock, kExitDeadline, [&] { return finish_taken_; })) {
+    Say(finish_->message());
+    std::_Exit(finish_->outcome());
   }
 }
 
-std::string CoordinatorLink::EndingLocked() const {
-  return finish_->ok() ? (*finish_)->message() : std::string(finish_->status().message());
+void CoordinatorLink::EnforceDeadlinesLocked(absl::Duration tick) {
+  if ((silence_ += tick) > outage_) {
+    const std::string how_long = absl::FormatDuration(outage_);
+    GiveUpLocked(faults_
+                     ? absl::StrCat("the coordinator has been silent for ", how_long,
+                                    " (faults.coordinator_outage)")
+                     : absl::StrCat("no coordinator answered at ", coordinator_.ToString(), " in ",
+                                    how_long, ". Check --coordinator, and that it is running."));
+  }
+  // A connection can die with no sign. A new one is made before the coordinator gives us up.
+  const absl::Duration patience =
+      faults_ ? ToDuration(faults_->heartbeat_timeout()) * 3 / 4 : kWaitForWelcome;
+  if (channel_ != nullptr && (stream_silence_ += tick) > patience) channel_->Cancel();
+
+  if (signals_ == 0) return;
+  const bool nothing_to_save = conversation_.dismissed() || progress_.phase() == v1::PHASE_WAITING;
+  if (!faults_ || (channel_ == nullptr && nothing_to_save))
+    return GiveUpLocked("stopped by a signal");
+  if ((since_signal_ += tick) > ToDuration(faults_->grace_period()))
+    GiveUpLocked("stopped by a signal, with no checkpoint in faults.grace_period");
 }
 
-void CoordinatorLink::EndLocked(absl::StatusOr<v1::Finish> finish) {
+// It waits for no lock that a send or an abort holds, since the deadlines must go on being kept.
+void CoordinatorLink::SendHeartbeat() {
+  int64_t collectives = 0;
+  if (const std::unique_lock groups(groups_mutex_, std::try_to_lock); groups) {
+    for (const auto& group : groups_) collectives += group->progress();
+  }
+  const std::unique_lock sending(send_mutex_, std::try_to_lock);
+  if (!sending) return;
+  std::unique_lock lock(mutex_);
+  v1::WorkerMessage message;
+  if (signals_ != 0 && !std::exchange(said_leaving_, true)) {
+    message.mutable_leaving();
+  } else {
+    progress_.set_collectives(std::max(progress_.collectives(), collectives));
+    *message.mutable_heartbeat() = progress_;
+  }
+  UnlockAndWrite(std::move(lock), std::move(message));
+}
+
+void CoordinatorLink::GiveUpLocked(std::string why) {
+  if (channel_ != nullptr) channel_->Cancel();
   if (finish_) return;
-  finish_ = std::move(finish);
-  for (const auto& group : groups_) group->Abort();
-  inbox_changed_.notify_all();
-  pace_changed_.notify_all();
+  finish_.emplace().set_outcome(v1::OUTCOME_FAILED);
+  finish_->set_message(std::move(why));
+  changed_.notify_all();
 }
 
 }  // namespace lockstep

@@ -38,44 +38,99 @@ absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
                   ". Name it with --address.");
 }
 
-absl::Status Train(const WorkerOptions& options, CoordinatorLink& link, Backend& backend,
-                   std::unique_ptr<Trainer>& trainer) {
-  ASSIGN_OR_RETURN(const v1::Assignment assignment, link.AwaitAssignment());
-  link.SetProgress(0, v1::PHASE_LOADING);
-  ASSIGN_OR_RETURN(const std::string address,
-                   options.address.empty() ? AddressTowards(options.coordinator) : options.address);
-  ASSIGN_OR_RETURN(backend, OpenBackend(assignment, address, link));
-  link.Watch(backend.groups.tensor);
-  link.Watch(backend.groups.data);
-  ASSIGN_OR_RETURN(trainer, Trainer::Create(assignment.job(), assignment.rank(), *backend.device));
-  ASSIGN_OR_RETURN(v1::StepOrder order, link.ReportReady(backend.description));
-
-  while (true) {
-    link.SetProgress(order.step(), v1::PHASE_COMPUTING);
-    ASSIGN_OR_RETURN(const v1::Vote vote, trainer->ComputeVote(order, backend.groups));
-    ASSIGN_OR_RETURN(const v1::Decision decision, link.Submit(vote));
-    trainer->Apply(decision);
-    if (decision.has_checkpoint()) {
-      link.SetProgress(order.step(), v1::PHASE_CHECKPOINTING);
-      link.ReportShard(trainer->WriteShard(decision));
-    }
-    if (!decision.has_next()) return absl::OkStatus();
-    order = decision.next();
-  }
+v1::Failure::Kind KindOf(const absl::Status& failure, bool loading_checkpoint) {
+  if (loading_checkpoint && absl::IsDataLoss(failure)) return v1::Failure::KIND_DAMAGED_CHECKPOINT;
+  if (absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure))
+    return v1::Failure::KIND_PEER_LOST;
+  return ExitCodeOf(failure) == kExitBadInput ? v1::Failure::KIND_BAD_INPUT : v1::Failure::KIND_OWN;
 }
+
+// One rank in one generation. The next gets a new device, groups and state, in the same process.
+class Generation {
+ public:
+  Generation(const WorkerOptions& options, const v1::Assignment& assignment, CoordinatorLink& link)
+      : options_(options), assignment_(assignment), link_(link) {}
+
+  void Work() {
+    const absl::Status failure = Train();
+    link_.ReportFailure(KindOf(failure, loading_checkpoint_), failure.message());
+    // Freeing device memory waits for the device, which may be waiting for a peer.
+    link_.ReleaseGroups();
+  }
+
+ private:
+  // Only a failure or the generation's end stops it.
+  absl::Status Train() {
+    RETURN_IF_ERROR(Prepare());
+    for (int64_t round = 0;;) {
+      ASSIGN_OR_RETURN(v1::StepOrder order, AwaitStep(round));
+      for (bool more = true; more;) {
+        ASSIGN_OR_RETURN(const v1::Decision decision, RunStep(order));
+        round = decision.round();
+        more = decision.has_next();
+        order = decision.next();
+      }
+    }
+  }
+
+  absl::Status Prepare() {
+    link_.SetProgress(step_, v1::PHASE_LOADING);
+    ASSIGN_OR_RETURN(const std::string address, options_.address.empty()
+                                                    ? AddressTowards(options_.coordinator)
+                                                    : options_.address);
+    ASSIGN_OR_RETURN(backend_, OpenBackend(assignment_, address, link_));
+    link_.Watch(backend_.groups.tensor);
+    link_.Watch(backend_.groups.data);
+    ASSIGN_OR_RETURN(trainer_,
+                     Trainer::Create(assignment_.job(), assignment_.rank(), *backend_.device));
+    if (assignment_.checkpoint().empty()) return trainer_->LoadInitialWeights();
+    loading_checkpoint_ = true;
+    RETURN_IF_ERROR(trainer_->LoadCheckpoint(assignment_.checkpoint(), step_));
+    loading_checkpoint_ = false;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<v1::StepOrder> AwaitStep(int64_t round) {
+    link_.ReportReady(round, backend_.description);
+    while (true) {
+      link_.SetProgress(step_, v1::PHASE_WAITING);
+      ASSIGN_OR_RETURN(const v1::Order order, link_.AwaitOrder());
+      if (order.has_checkpoint()) RETURN_IF_ERROR(Save(order.checkpoint()));
+      if (order.has_next()) return order.next();
+    }
+  }
+
+  absl::StatusOr<v1::Decision> RunStep(const v1::StepOrder& order) {
+    step_ = order.step();
+    link_.SetProgress(step_, v1::PHASE_COMPUTING);
+    ASSIGN_OR_RETURN(const v1::Vote vote, trainer_->ComputeVote(order, backend_.groups));
+    ASSIGN_OR_RETURN(v1::Decision decision, link_.Submit(vote));
+    trainer_->Apply(decision);
+    if (decision.has_checkpoint()) RETURN_IF_ERROR(Save(decision.checkpoint()));
+    return decision;
+  }
+
+  absl::Status Save(const v1::CheckpointOrder& order) {
+    link_.SetProgress(step_, v1::PHASE_CHECKPOINTING);
+    return trainer_->StartCheckpoint(
+        order, [this](const v1::ShardReport& report) { link_.ReportShard(report); });
+  }
+
+  const WorkerOptions& options_;
+  const v1::Assignment& assignment_;
+  CoordinatorLink& link_;
+  int64_t step_ = assignment_.checkpoint_step();
+  bool loading_checkpoint_ = false;
+  Backend backend_;
+  std::unique_ptr<Trainer> trainer_;
+};
 
 }  // namespace
 
-absl::StatusOr<v1::Finish> RunWorker(const WorkerOptions& options) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Channel> channel,
-                   Channel::Open(options.coordinator, options.connect_timeout));
-  CoordinatorLink link(std::move(channel), options.connect_timeout);
-  // These outlast the run: freeing device memory waits for the device, which may be waiting for a
-  // peer until the link aborts the groups.
-  Backend backend;
-  std::unique_ptr<Trainer> trainer;
-  if (const absl::Status status = Train(options, link, backend, trainer); !status.ok())
-    link.ReportFailure(status);
+v1::Finish RunWorker(const WorkerOptions& options, const std::atomic<int>& signals) {
+  CoordinatorLink link(options.coordinator, options.connect_timeout, signals);
+  while (const std::optional<v1::Assignment> assignment = link.AwaitAssignment())
+    Generation(options, *assignment, link).Work();
   return link.AwaitFinish();
 }
 

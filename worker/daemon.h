@@ -1,9 +1,9 @@
 // One rank, from joining a run to its end.
 #pragma once
 
+#include <atomic>
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/command_line.h"
 #include "proto/control.pb.h"
@@ -16,6 +16,7 @@ struct WorkerOptions {
   std::string address;  // For peers. Empty: that of the interface that leads to the coordinator.
 };
 
-absl::StatusOr<v1::Finish> RunWorker(const WorkerOptions& options);
+// `signals` counts the signals to stop for.
+v1::Finish RunWorker(const WorkerOptions& options, const std::atomic<int>& signals);
 
 }  // namespace lockstep

@@ -10,6 +10,8 @@ namespace lockstep {
 namespace {
 
 absl::StatusOr<int> Main(std::span<char*> words) {
+  // First of all: as PID 1, a process never gets a signal that it has no handler for.
+  const std::atomic<int>& signals = CatchStopSignals();
   const Usage usage = {
       .command = "lockstep-worker",
       .summary =
@@ -25,9 +27,8 @@ absl::StatusOr<int> Main(std::span<char*> words) {
     return BadInput("--connect-timeout is \"", line.Get("connect-timeout"),
                     "\". Write a time such as 30s or 10m.");
   }
-  IgnoreWriteSignals();
   SetNcclDefaults();
-  ASSIGN_OR_RETURN(const v1::Finish finish, RunWorker(options));
+  const v1::Finish finish = RunWorker(options, signals);
   if (!line.Has("quiet")) Say(finish.message());
   return finish.outcome();
 }

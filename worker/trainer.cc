@@ -16,18 +16,13 @@ namespace lockstep {
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(const v1::ResolvedJob& job, int rank,
                                                          Device& device) {
   ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(job));
-  ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job));
   auto trainer = absl::WrapUnique(new Trainer(job, rank, std::move(corpus)));
   RETURN_IF_ERROR(trainer->Allocate(device));
-  Stream& stream = *trainer->lanes_.compute;
-  trainer->state_.Zero(Role::kFirstMoment, stream);
-  trainer->state_.Zero(Role::kSecondMoment, stream);
-  RETURN_IF_ERROR(trainer->io_.Load(Role::kMaster, weights, stream));
   return trainer;
 }
 
 Trainer::Trainer(const v1::ResolvedJob& job, int rank, Corpus corpus)
-    : spec_(job.spec()),
+    : job_(job),
       rank_(rank),
       position_(Position::OfRank(rank, spec_.parallel())),
       timeout_(ToDuration(spec_.faults().step_timeout())),
@@ -36,7 +31,8 @@ Trainer::Trainer(const v1::ResolvedJob& job, int rank, Corpus corpus)
       executor_(MakeGpt2(job, position_.tensor, state_, plan_), state_, plan_),
       local_scan_(state_, plan_),
       reduced_scan_(state_, plan_),
-      io_(state_, timeout_, plan_) {}
+      loader_(state_, timeout_, plan_),
+      writer_(state_, plan_) {}
 
 absl::Status Trainer::Allocate(Device& device) {
   plan_.Add(workspace_, DType::kByte, 1, device.WorkspaceBytes(executor_.workload()));
@@ -45,6 +41,18 @@ absl::Status Trainer::Allocate(Device& device) {
   ASSIGN_OR_RETURN(lanes_.reduce, device.NewStream(Tensor()));
   ASSIGN_OR_RETURN(lanes_.handover, device.NewEvent());
   return absl::OkStatus();
+}
+
+absl::Status Trainer::LoadInitialWeights() {
+  ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
+  state_.Zero(Role::kFirstMoment, *lanes_.compute);
+  state_.Zero(Role::kSecondMoment, *lanes_.compute);
+  return loader_.Load(Role::kMaster, weights, *lanes_.compute);
+}
+
+absl::Status Trainer::LoadCheckpoint(const std::string& folder, int64_t step) {
+  return loader_.LoadCheckpoint(folder, step, {rank_, WorldSize(spec_.parallel())},
+                                *lanes_.compute);
 }
 
 absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const Groups& groups) {
@@ -66,6 +74,7 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const 
 
   v1::Vote vote;
   vote.set_step(order.step());
+  vote.set_round(order.round());
   vote.set_loss_scale(order.loss_scale());
   const double loss_sum = batches_.LossSum();
   vote.set_nonfinite_loss(!std::isfinite(loss_sum));
@@ -81,17 +90,21 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const 
 }
 
 void Trainer::Apply(const v1::Decision& decision) {
-  if (decision.apply()) QueueUpdate(spec_.optimizer(), decision, state_, *lanes_.compute);
+  if (decision.apply()) QueueUpdate(decision, state_, *lanes_.compute);
 }
 
-v1::Shard Trainer::WriteShard(const v1::Decision& decision) {
-  const std::string file =
-      absl::StrFormat("%s/rank-%05d.safetensors", decision.checkpoint().folder(), rank_);
-  const absl::StatusOr<v1::Shard> written = io_.WriteShard(file, *lanes_.compute);
-  v1::Shard shard = written.value_or(v1::Shard());
-  shard.set_step(decision.step());
-  shard.set_error(written.status().message());
-  return shard;
+absl::Status Trainer::StartCheckpoint(const v1::CheckpointOrder& order,
+                                      std::function<void(const v1::ShardReport&)> report) {
+  return writer_.Start(absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_),
+                       *lanes_.compute, timeout_,
+                       [number = order.number(),
+                        report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
+                         v1::ShardReport result;
+                         result.set_number(number);
+                         if (shard.ok()) *result.mutable_written() = *shard;
+                         if (!shard.ok()) result.set_error(shard.status().message());
+                         report(result);
+                       });
 }
 
 void Trainer::QueueDrills(int64_t step, int unit) {

@@ -5,7 +5,8 @@
 
 #include "absl/status/statusor.h"
 #include "proto/control.pb.h"
-#include "worker/checkpoint/state_io.h"
+#include "worker/checkpoint/shard_writer.h"
+#include "worker/checkpoint/state_loader.h"
 #include "worker/data/batches.h"
 #include "worker/optimizer/gradient_scan.h"
 #include "worker/parallel/executor.h"
@@ -14,10 +15,13 @@ namespace lockstep {
 
 class Trainer {
  public:
-  // Allocates all that the rank will ever use, and loads the initial weights. The device must
-  // outlive the trainer.
+  // Allocates all that the rank will ever use. The device must outlive the trainer.
   static absl::StatusOr<std::unique_ptr<Trainer>> Create(const v1::ResolvedJob& job, int rank,
                                                          Device& device);
+
+  // One of these two comes first. A damaged checkpoint is DATA_LOSS.
+  absl::Status LoadInitialWeights();
+  absl::Status LoadCheckpoint(const std::string& folder, int64_t step);
 
   // Forward, backward, reduction and scan. Changes nothing but the gradients. An overflow is part
   // of the vote, and no error.
@@ -26,8 +30,9 @@ class Trainer {
   // Queues the update, if the decision is to apply the step.
   void Apply(const v1::Decision& decision);
 
-  // A failure to write is in the result's `error`.
-  v1::Shard WriteShard(const v1::Decision& decision);
+  // Returns once the state is copied. Another thread writes it, and then calls `report`.
+  absl::Status StartCheckpoint(const v1::CheckpointOrder& order,
+                               std::function<void(const v1::ShardReport&)> report);
 
   const ModelState& state() const { return state_; }
 
@@ -37,7 +42,8 @@ class Trainer {
   absl::Status Allocate(Device& device);
   void QueueDrills(int64_t step, int unit);
 
-  const v1::JobSpec spec_;
+  const v1::ResolvedJob job_;
+  const v1::JobSpec& spec_ = job_.spec();
   const int rank_;
   const Position position_;
   const absl::Duration timeout_;
@@ -48,7 +54,8 @@ class Trainer {
   Executor executor_;
   GradientScan local_scan_;
   GradientScan reduced_scan_;
-  StateIo io_;
+  StateLoader loader_;
+  ShardWriter writer_;
   Tensor workspace_;
   Lanes lanes_;
 };

@@ -12,3 +12,4 @@ device: cpu
 loss_scale: {initial: 16777216, growth_interval: 150}
 optimizer: {lr: 3.0e-3, min_lr: 3.0e-4, warmup_steps: 20}
 parallel: {tensor: 2, data: 2}
+checkpoint: {every_steps: 100}

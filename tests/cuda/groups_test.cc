@@ -19,6 +19,8 @@ using testing::HasSubstr;
 
 class FolderRendezvous final : public Rendezvous {
  public:
+  bool GenerationIsOver() override { return false; }
+
   void Publish(const std::string& key, const std::string& value) override {
     CHECK_OK(CreateFolders((folder_.path() / key).parent_path()));
     CHECK_OK(WriteFileAtomically(folder_.path() / key, value));

@@ -1,7 +1,6 @@
 """Checkpoints and exports, read back with the safetensors library."""
 
 import json
-import resource
 import sqlite3
 
 import numpy as np
@@ -51,19 +50,6 @@ def test_export_rounds_to_the_dtype_and_overwrites_no_model(run, tmp_path):
         assert tensor.tobytes() == weights[name].astype(np.float16).tobytes()
     again = lockstep("export", tmp_path / "moved", tmp_path / "out", expect=2)
     assert "already holds a model" in again.stderr
-
-
-def test_a_run_is_not_done_without_its_final_checkpoint(run, spawn):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
-
-    train = spawn("lockstep", *run.arguments("checkpoint.every_steps=7"), preexec_fn=limit_files)
-    errors = train.communicate(timeout=60)[1]
-    assert train.returncode == 1
-    assert "step 7 failed" in errors
-    assert "File too large" in errors
-    assert len(run.history()) == 14
-    assert run.checkpoints() == []
 
 
 def test_a_record_from_a_newer_release_is_refused(run):

@@ -81,10 +81,22 @@ def test_a_steady_step_allocates_nothing_waits_once_and_reduces_during_backward(
 )
 def test_a_fault_ends_the_run_and_every_communicator(train, tmp_path, fault, message):
     limit = "faults.step_timeout=" + ("3s" if fault == "silent" else "1h")
-    run = train(BOTH, limit, fault=fault, fault_after=100, trace=tmp_path, expect=1)
+    run = train(
+        BOTH, limit, "faults.max_restarts=0", fault=fault, fault_after=100, trace=tmp_path, expect=1
+    )
     assert re.search(message, run.result.stderr), run.result.stderr
     assert "violation" not in run.result.stderr
     assert (tmp_path / "gpu-1.trace").read_text().count("abort") == 2
+
+
+@needs_toolkit
+def test_survivors_of_a_gpu_fault_regroup_and_the_run_still_matches(train):
+    """Each new worker on that GPU fails again, a few steps further on."""
+    run = train(BOTH, "checkpoint.every_steps=1", fault="sticky", fault_after=1500)
+    assert {cause for cause, _ in run.recoveries()} == {"worker_failed"}
+    assert len(run.events("join")) == 4 + len(run.events("loss"))
+    assert "violation" not in run.result.stderr
+    assert_matches_case(run, REFERENCE / "gpt2", "fp32")
 
 
 @needs_toolkit

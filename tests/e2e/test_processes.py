@@ -5,31 +5,20 @@ import os
 import pty
 import re
 import signal
-import socket
-import urllib.request
-from pathlib import Path
 
 import pytest
 
-from tests.harness import REFERENCE, assert_matches_case, set_flags, wait_until
+from tests.harness import (
+    REFERENCE,
+    assert_matches_case,
+    children_of,
+    free_address,
+    program_of,
+    wait_until,
+)
 
 ENDLESS = ["steps=1000000", "parallel={tensor: 2, data: 2}", "faults.heartbeat_timeout=2s"]
-ENDLESS += ["faults.coordinator_outage=2s"]
-
-
-def children_of(process):
-    """The coordinator, and then the workers."""
-    return [
-        int(pid)
-        for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    ]
-
-
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+ENDLESS += ["faults.coordinator_outage=4s", "faults.max_restarts=0"]
 
 
 @pytest.fixture
@@ -40,12 +29,11 @@ def live(run, spawn):
 
 
 def test_the_daemons_start_in_any_order_and_exit_with_the_run(run, spawn):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     workers = [spawn("lockstep-worker", "--coordinator", address) for _ in range(2)]
-    flags = ["--job", run.job, "--run-dir", run.folder, "--listen", address]
-    flags += ["--metrics-listen", "127.0.0.1:0", *set_flags(["device=cpu", "parallel.tensor=2"])]
-    coordinator = spawn("lockstep-coordinator", *flags)
+    coordinator = spawn(
+        "lockstep-coordinator", *run.coordinator_arguments(address, "parallel.tensor=2")
+    )
     assert [process.wait(60) for process in (coordinator, *workers)] == [0, 0, 0]
     assert_matches_case(run, REFERENCE / "gpt2", "fp32")
 
@@ -56,7 +44,7 @@ def test_stopping_train_leaves_no_process(live, number):
     assert len(children) == 5
     (os.killpg if number == signal.SIGINT else os.kill)(live.pid, number)
     assert live.wait(30) == (-number if number == signal.SIGKILL else 1)
-    wait_until(lambda: not any(map(is_alive, children)), seconds=5)
+    wait_until(lambda: not any(map(program_of, children)), seconds=5)
 
 
 @pytest.mark.parametrize(
@@ -65,36 +53,29 @@ def test_stopping_train_leaves_no_process(live, number):
         (2, signal.SIGKILL, r"worker rank \d \(pid {pid} on .*\) is gone"),
         (3, signal.SIGSTOP, r"worker rank \d \(pid {pid} on .*\) has been silent for 2s"),
         (0, signal.SIGKILL, r"lockstep-coordinator \(pid {pid}\) died of signal 9"),
-        (0, signal.SIGSTOP, r"(?s)coordinator has been silent.*lockstep-coordinator \(pid {pid}\)"),
+        (0, signal.SIGSTOP, r"lockstep-coordinator \(pid {pid}\), which has hung for 2s"),
     ],
 )
-def test_a_dead_process_ends_the_run_with_its_name(live, victim, number, message):
-    children = children_of(live)
+def test_with_no_restarts_left_a_dead_process_ends_the_run_with_its_name(
+    live, victim, number, message
+):
+    children = list(children_of(live))
     os.kill(children[victim], number)
     errors = live.communicate(timeout=30)[1]
     assert live.returncode == 1
     assert re.search(message.format(pid=children[victim]), errors), errors
-    assert not any(map(is_alive, children))
+    assert not any(map(program_of, children))
 
 
-def test_a_run_folder_is_never_used_twice(run, live):
-    assert "another coordinator" in run.train(expect=2).result.stderr
-    live.terminate()
-    live.wait(30)
-    rows = run.history()
-    assert "already holds a run" in run.train(expect=2).result.stderr
-    assert run.history() == rows
+def test_a_worker_says_that_no_coordinator_came(spawn):
+    worker = spawn("lockstep-worker", "--coordinator", free_address(), "--connect-timeout", "200ms")
+    assert "no coordinator answered" in worker.communicate(timeout=30)[1]
+    assert worker.returncode == 1
 
 
 @pytest.mark.usefixtures("live")
 def test_metrics_show_the_run_and_every_label_from_the_start(run):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{run.endpoints()['metrics_listen']}/metrics") as response:
-        lines = response.read().decode().splitlines()
-    samples = (
-        line.removeprefix("lockstep_").split() for line in lines if line.startswith("lockstep_")
-    )
-    metrics = {name: float(value) for name, value in samples}
+    metrics = run.metrics()
 
     def labelled(family):
         return {

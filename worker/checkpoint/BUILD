@@ -9,14 +9,17 @@ cc_library(
     name = "checkpoint",
     srcs = [
         "initial_weights.cc",
-        "state_io.cc",
+        "shard_writer.cc",
+        "state_loader.cc",
     ],
     hdrs = [
         "initial_weights.h",
-        "state_io.h",
+        "shard_writer.h",
+        "state_loader.h",
     ],
     deps = [
         "//job:checkpoint",
+        "//job:fingerprint",
         "//worker:model_state",
     ],
 )

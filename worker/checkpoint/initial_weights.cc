@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "base/status_macros.h"
+#include "job/fingerprint.h"
 #include "job/model_weights.h"
 #include "job/random.h"
 
@@ -36,7 +37,10 @@ TensorSource RandomWeights(uint64_t seed) {
 absl::StatusOr<TensorSource> InitialWeights(const v1::ResolvedJob& job) {
   if (job.weight_files().empty()) return RandomWeights(job.spec().seed());
   std::vector<std::filesystem::path> files;
-  for (const v1::Fingerprint& file : job.weight_files()) files.emplace_back(file.path());
+  for (const v1::Fingerprint& file : job.weight_files()) {
+    RETURN_IF_ERROR(OpenUnchanged(file).status());
+    files.emplace_back(file.path());
+  }
   ASSIGN_OR_RETURN(TensorStore store, OpenModelWeights(files, job.model()));
   return [store = std::move(store)](const Parameter& parameter, const Box& box, float* out,
                                     int64_t stride) {

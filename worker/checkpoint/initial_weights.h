@@ -3,7 +3,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/job.pb.h"
-#include "worker/checkpoint/state_io.h"
+#include "worker/checkpoint/state_loader.h"
 
 namespace lockstep {
 

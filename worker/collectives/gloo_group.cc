@@ -6,6 +6,7 @@
 #include <future>
 #include <mutex>
 #include <stdexcept>
+#include <thread>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -31,13 +32,15 @@ constexpr uint64_t kSilentSlot = 1;
 class Store final : public gloo::rendezvous::Store {
  public:
   Store(Rendezvous& rendezvous, const std::string& name)
-      : rendezvous_(rendezvous), prefix_(name + "/") {}
+      : rendezvous_(&rendezvous), prefix_(name + "/") {}
 
   void set(const std::string& key, const std::vector<char>& data) override {
-    rendezvous_.Publish(prefix_ + key, {data.begin(), data.end()});
+    const std::scoped_lock lock(mutex_);
+    Attached().Publish(prefix_ + key, {data.begin(), data.end()});
   }
   std::vector<char> get(const std::string& key) override {
-    const absl::StatusOr<std::string> value = rendezvous_.Await(prefix_ + key);
+    const std::scoped_lock lock(mutex_);
+    const absl::StatusOr<std::string> value = Attached().Await(prefix_ + key);
     if (!value.ok()) throw std::runtime_error(std::string(value.status().message()));
     return {value->begin(), value->end()};
   }
@@ -45,8 +48,20 @@ class Store final : public gloo::rendezvous::Store {
     for (const std::string& key : keys) get(key);
   }
 
+  // From now on every call fails.
+  void Detach() {
+    const std::scoped_lock lock(mutex_);
+    rendezvous_ = nullptr;
+  }
+
  private:
-  Rendezvous& rendezvous_;
+  Rendezvous& Attached() const {
+    if (rendezvous_ == nullptr) throw std::runtime_error("aborted");
+    return *rendezvous_;
+  }
+
+  std::mutex mutex_;
+  Rendezvous* rendezvous_;
   std::string prefix_;
 };
 
@@ -208,6 +223,29 @@ std::shared_ptr<gloo::transport::Device> NewTransport(const std::string& address
       .get();
 }
 
+// Nothing wakes Gloo's wait for a peer that has published its address and will now never connect.
+// So another thread waits, and is left to its timeout if the generation ends first.
+std::unique_ptr<gloo::Context> ConnectMesh(const GlooOptions& options,
+                                           std::shared_ptr<gloo::transport::Device> transport,
+                                           Rendezvous& rendezvous) {
+  const auto store = std::make_shared<Store>(rendezvous, options.name);
+  std::packaged_task connect([options, store, transport = std::move(transport)]() mutable {
+    auto context =
+        std::make_unique<gloo::rendezvous::Context>(options.axis.index, options.axis.size);
+    context->setTimeout(absl::ToChronoMilliseconds(std::min(options.timeout, kConnectTimeout)));
+    context->connectFullMesh(*store, transport);
+    return context;
+  });
+  auto connected = connect.get_future();
+  std::thread(std::move(connect)).detach();
+  while (connected.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) {
+    if (!rendezvous.GenerationIsOver()) continue;
+    store->Detach();
+    throw std::runtime_error("aborted");
+  }
+  return connected.get();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Group>> ConnectGlooGroup(const GlooOptions& options,
@@ -220,12 +258,8 @@ absl::StatusOr<std::unique_ptr<Group>> ConnectGlooGroup(const GlooOptions& optio
                     ". Give --address an address of this host.");
   }
   try {
-    auto context =
-        std::make_unique<gloo::rendezvous::Context>(options.axis.index, options.axis.size);
-    context->setTimeout(absl::ToChronoMilliseconds(std::min(options.timeout, kConnectTimeout)));
-    Store store(rendezvous, options.name);
-    context->connectFullMesh(store, transport);
-    return std::make_unique<GlooGroup>(options, std::move(context));
+    return std::make_unique<GlooGroup>(options,
+                                       ConnectMesh(options, std::move(transport), rendezvous));
   } catch (const std::exception& error) {
     return absl::AbortedError(
         absl::StrCat("cannot connect group ", options.name, ": ", error.what()));

@@ -58,19 +58,27 @@ class Group {
   std::atomic<int64_t> progress_ = 0;
 };
 
-// A rank with no peers along the axis.
+// A rank with no peers along the axis. It can be aborted too, which cuts a long step short.
 class SoloGroup final : public Group {
  public:
   SoloGroup() : Group({}) {}
 
-  void AllReduce(Stream&, Tensor) override {}
-  void ReduceScatter(Stream&, Tensor) override {}
-  void AllGather(Stream&, Tensor) override {}
-  void SendReceive(Stream&, std::span<const Transfer> sends,
+  void AllReduce(Stream& stream, Tensor) override { Check(stream); }
+  void ReduceScatter(Stream& stream, Tensor) override { Check(stream); }
+  void AllGather(Stream& stream, Tensor) override { Check(stream); }
+  void SendReceive(Stream& stream, std::span<const Transfer> sends,
                    std::span<const Transfer> receives) override {
     CHECK(sends.empty() && receives.empty());
+    Check(stream);
   }
-  void Abort() override {}
+  void Abort() override { aborted_ = true; }
+
+ private:
+  void Check(Stream& stream) const {
+    if (aborted_) stream.Fail(absl::AbortedError("aborted"));
+  }
+
+  std::atomic<bool> aborted_ = false;
 };
 
 struct Groups {
@@ -84,6 +92,8 @@ class Rendezvous {
   virtual ~Rendezvous() = default;
   virtual void Publish(const std::string& key, const std::string& value) = 0;
   virtual absl::StatusOr<std::string> Await(const std::string& key) = 0;
+  // From any thread. Once it is, Await fails at once.
+  virtual bool GenerationIsOver() = 0;
 };
 
 }  // namespace lockstep

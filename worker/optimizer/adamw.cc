@@ -2,8 +2,7 @@
 
 namespace lockstep {
 
-void QueueUpdate(const v1::OptimizerSpec& optimizer, const v1::Decision& decision,
-                 const ModelState& state, Stream& stream) {
+void QueueUpdate(const v1::Decision& decision, const ModelState& state, Stream& stream) {
   for (int unit = 0; unit < state.units(); ++unit) {
     stream.Run(op::Update{
         .gradients = state.Flat(Role::kGradients, unit),
@@ -15,10 +14,10 @@ void QueueUpdate(const v1::OptimizerSpec& optimizer, const v1::Decision& decisio
         .inverse_scale = 1 / decision.loss_scale(),
         .clip = decision.clip_coefficient(),
         .lr = decision.learning_rate(),
-        .beta1 = optimizer.betas(0),
-        .beta2 = optimizer.betas(1),
-        .epsilon = optimizer.eps(),
-        .weight_decay = optimizer.weight_decay(),
+        .beta1 = decision.beta1(),
+        .beta2 = decision.beta2(),
+        .epsilon = decision.epsilon(),
+        .weight_decay = decision.weight_decay(),
         .count = decision.adam_count()});
   }
 }

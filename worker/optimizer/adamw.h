@@ -6,8 +6,7 @@
 
 namespace lockstep {
 
-// All that changes from step to step comes from the decision. The worker derives none of it.
-void QueueUpdate(const v1::OptimizerSpec& optimizer, const v1::Decision& decision,
-                 const ModelState& state, Stream& stream);
+// Every input comes from the decision. The worker derives none of it.
+void QueueUpdate(const v1::Decision& decision, const ModelState& state, Stream& stream);
 
 }  // namespace lockstep

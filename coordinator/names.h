@@ -1,0 +1,30 @@
+// Enum values as users see them, in messages, JSON and metric labels.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/strings/ascii.h"
+#include "proto/record.pb.h"
+
+namespace lockstep {
+
+inline std::string WithoutPrefix(std::string_view name, std::string_view prefix) {
+  return absl::AsciiStrToLower(name.substr(std::min(prefix.size(), name.size())));
+}
+
+// "gradient_overflow"
+inline std::string NameOf(v1::SkipReason reason) {
+  return WithoutPrefix(v1::SkipReason_Name(reason), "SKIP_REASON_");
+}
+inline std::string NameOf(v1::Phase phase) {
+  return WithoutPrefix(v1::Phase_Name(phase), "PHASE_");
+}
+inline std::string NameOf(v1::Cause cause) {
+  return WithoutPrefix(v1::Cause_Name(cause), "CAUSE_");
+}
+inline std::string NameOf(v1::Event::Kind kind) {
+  return WithoutPrefix(v1::Event::Kind_Name(kind), "KIND_");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+// What a checkpoint's folder is called.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+
+namespace lockstep {
+
+inline constexpr char kManifestName[] = "manifest.json";
+
+// With the run and the generation in its name, no other writer can reach a checkpoint's files.
+inline std::string CheckpointFolderName(int64_t step, std::string_view run_id,
+                                        uint64_t generation) {
+  return absl::StrFormat("step-%08d-%s-g%d", step, run_id, generation);
+}
+
+struct CheckpointLabel {
+  int64_t step = 0;
+  std::string run_id;
+  uint64_t generation = 0;
+};
+
+// The name may end in the number of a second try. A user's copy, such as NAME.bak, does not parse.
+inline std::optional<CheckpointLabel> ParseCheckpointFolderName(std::string_view name) {
+  const std::vector<std::string_view> parts = absl::StrSplit(name, '-');
+  CheckpointLabel label;
+  int64_t number = 0;
+  if ((parts.size() != 4 && (parts.size() != 5 || !absl::SimpleAtoi(parts[4], &number))) ||
+      parts[0] != "step" || !absl::SimpleAtoi(parts[1], &label.step) ||
+      !parts[3].starts_with('g') || !absl::SimpleAtoi(parts[3].substr(1), &label.generation)) {
+    return std::nullopt;
+  }
+  label.run_id = parts[2];
+  return label;
+}
+
+}  // namespace lockstep

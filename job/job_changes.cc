@@ -1,0 +1,114 @@
+#include "job/job_changes.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "base/exit_code.h"
+#include "base/status_macros.h"
+#include "google/protobuf/text_format.h"
+#include "job/fingerprint.h"
+#include "job/job_file.h"
+
+namespace lockstep {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+// These decide what the recorded steps computed, so catch-up could not repeat them.
+constexpr std::string_view kFixedKeys[] = {
+    "data.sequence_length", "data.shuffle", "batch.global", "seed", "precision",
+    "gradient_dtype",       "loss_scale."};
+
+struct Change {
+  std::string key, before, now;
+};
+
+// Close to how the job file has it. `index` is -1 for a field that is not a list.
+std::string ValueOf(const Message& message, const FieldDescriptor& field, int index) {
+  if (field.message_type() == google::protobuf::Duration::descriptor()) {
+    return absl::FormatDuration(ToDuration(static_cast<const google::protobuf::Duration&>(
+        message.GetReflection()->GetMessage(message, &field))));
+  }
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetSingleLineMode(true);
+  printer.SetUseUtf8StringEscaping(true);
+  std::string text;
+  printer.PrintFieldValueToString(message, &field, index, &text);
+  if (field.enum_type() != nullptr) return absl::AsciiStrToLower(text.substr(text.rfind('_') + 1));
+  return field.message_type() != nullptr ? absl::StrCat("{", absl::StripAsciiWhitespace(text), "}")
+                                         : text;
+}
+
+std::string ValueOf(const Message& message, const FieldDescriptor& field) {
+  if (!field.is_repeated()) return ValueOf(message, field, -1);
+  std::vector<std::string> items(message.GetReflection()->FieldSize(message, &field));
+  for (int i = 0; i < std::ssize(items); ++i) items[i] = ValueOf(message, field, i);
+  return absl::StrCat("[", absl::StrJoin(items, ", "), "]");
+}
+
+void Compare(const Message& before, const Message& now, const std::string& prefix,
+             std::vector<Change>& changes) {
+  for (int i = 0; i < now.GetDescriptor()->field_count(); ++i) {
+    const FieldDescriptor& field = *now.GetDescriptor()->field(i);
+    const std::string key = absl::StrCat(prefix, field.name());
+    if (!field.is_repeated() && field.message_type() != nullptr &&
+        field.message_type() != google::protobuf::Duration::descriptor()) {
+      Compare(before.GetReflection()->GetMessage(before, &field),
+              now.GetReflection()->GetMessage(now, &field), key + ".", changes);
+    } else if (Change change = {key, ValueOf(before, field), ValueOf(now, field)};
+               change.before != change.now) {
+      changes.push_back(std::move(change));
+    }
+  }
+}
+
+absl::Status RequireSameFiles(std::string_view key,
+                              const google::protobuf::RepeatedPtrField<v1::Fingerprint>& before,
+                              const google::protobuf::RepeatedPtrField<v1::Fingerprint>& now) {
+  if (before.size() != now.size()) {
+    return BadInput(key, " has ", now.size(), " files, and the run began with ", before.size(),
+                    ". Restore them, or use a new --run-dir.");
+  }
+  for (int i = 0; i < now.size(); ++i) {
+    if (before[i].bytes() != now[i].bytes() || before[i].crc32c() != now[i].crc32c())
+      return BadInput(key, ": ", FileChanged(now[i].path()).message());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& before,
+                                                         const v1::ResolvedJob& now,
+                                                         int64_t last_step) {
+  std::vector<Change> changes;
+  Compare(before.model(), now.model(), "the model's ", changes);
+  std::erase_if(changes, [](const Change& change) { return change.key.ends_with("config_json"); });
+  const size_t of_the_model = changes.size();
+  Compare(before.spec(), now.spec(), "", changes);
+
+  std::vector<std::string> lines;
+  for (const Change& change : changes) {
+    const std::string line =
+        absl::StrCat(change.key, " changed from ", change.before, " to ", change.now);
+    if (lines.size() < of_the_model || std::ranges::any_of(kFixedKeys, [&](std::string_view key) {
+          return change.key.starts_with(key);
+        })) {
+      return BadInput(
+          line,
+          ", which a run that has begun cannot follow. Change it back, or use a new --run-dir.");
+    }
+    lines.push_back(line);
+  }
+  RETURN_IF_ERROR(RequireSameFiles("data.train", before.train_files(), now.train_files()));
+  RETURN_IF_ERROR(RequireSameFiles("model.from", before.weight_files(), now.weight_files()));
+  if (now.spec().steps() < last_step) {
+    return BadInput("steps is ", now.spec().steps(), ", but the run has already done ", last_step,
+                    ". Use ", last_step, " or more, or a new --run-dir.");
+  }
+  return lines;
+}
+
+}  // namespace lockstep

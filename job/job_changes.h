@@ -1,0 +1,19 @@
+// What may change in a job when its run is resumed.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+// Describes each changed key, as in "steps changed from 100 to 200". One that cannot take effect
+// after `last_step` is bad input, and so are other data and another model. Files may move.
+absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& before,
+                                                         const v1::ResolvedJob& now,
+                                                         int64_t last_step);
+
+}  // namespace lockstep

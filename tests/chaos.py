@@ -1,0 +1,105 @@
+"""Strikes a live `lockstep train` with random signals, aimed at the moments that matter."""
+
+import contextlib
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from http.client import HTTPException
+
+from tests.harness import children_of
+
+SIGNALS = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
+VICTIMS = ["worker", "coordinator", "all"]
+MOMENTS = ["at any time", "during a checkpoint", "during catch-up"]
+HEARTBEAT_TIMEOUT = 1.0
+SETTINGS = [
+    f"faults={{heartbeat_timeout: {HEARTBEAT_TIMEOUT}s, coordinator_outage: 20s, max_restarts: 100}}",
+    "precision=fp16",
+    "loss_scale={initial: 65536, growth_interval: 7}",
+    "checkpoint={every_steps: 20, keep: 2}",
+]
+
+
+class Chaos:
+    def __init__(self, run, train, seed):
+        self.run = run
+        self.train = train
+        self.random = random.Random(seed)
+        self.struck = Counter()
+        self.thaws = []
+
+    def strike(self, faults):
+        """Deals from shuffled decks, so that even a short test has every signal for every victim."""
+        self.wait_for(lambda: self.metric("step") >= 2)
+        self.send(signal.SIGKILL, "worker", "before the first checkpoint")
+        deck = []
+        while sum(self.struck.values()) < faults:
+            deck = deck or self.random.sample([(n, v) for n in SIGNALS for v in VICTIMS], k=9)
+            moment = MOMENTS[sum(self.struck.values()) % len(MOMENTS)]
+            self.wait_until_it_is(moment)
+            self.send(*deck.pop(), moment)
+        for thaw in self.thaws:
+            thaw.join()
+
+    def wait_until_it_is(self, moment):
+        if moment == "during a checkpoint":
+            known = set(self.run.checkpoints())
+            self.wait_for(
+                lambda: any(
+                    not (new / "manifest.json").exists()
+                    for new in set(self.run.checkpoints()) - known
+                )
+            )
+        elif moment == "during catch-up":
+            # The fault before may have cost no steps, and then one that does comes first.
+            step = self.wait_for(lambda: self.metric("step"))
+            self.wait_for(lambda: (now := self.metric("step")) > step and 8 <= now % 20 <= 14)
+            redone = self.metric("steps_redone_total")
+            self.send(signal.SIGKILL, "worker", "at any time")
+            self.wait_for(
+                lambda: (
+                    self.metric("steps_redone_total") > redone or self.metric("step") > step + 60
+                )
+            )
+        else:
+            time.sleep(self.random.uniform(0, 0.5))
+
+    def send(self, number, victim, moment):
+        def candidates():
+            return [
+                pid
+                for pid, name in children_of(self.train).items()
+                if victim == "all" or name.endswith(victim)
+            ]
+
+        pids = self.wait_for(candidates)
+        for pid in pids if victim == "all" else [self.random.choice(pids)]:
+            self.signal(pid, number)
+            if number == signal.SIGSTOP:
+                pause = self.random.uniform(0, 2 * HEARTBEAT_TIMEOUT)
+                self.thaws.append(threading.Timer(pause, self.signal, [pid, signal.SIGCONT]))
+                self.thaws[-1].start()
+        self.struck[number.name, victim, moment] += 1
+
+    def signal(self, pid, number):
+        with contextlib.suppress(ProcessLookupError):
+            if pid in children_of(self.train):
+                os.kill(pid, number)
+
+    def metric(self, name):
+        """0 while there is no coordinator to ask."""
+        try:
+            return self.run.metrics()[name]
+        except (OSError, HTTPException):
+            return 0
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + 120
+        while not (value := condition()):
+            assert self.train.poll() is None, "the run ended before the faults did"
+            assert time.monotonic() < deadline, "the run is stuck"
+            time.sleep(0.002)
+        return value

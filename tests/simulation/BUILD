@@ -1,0 +1,13 @@
+cc_test(
+    name = "simulation_test",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    deps = [
+        "//base:testing",
+        "//coordinator:memory_record",
+        "//job:layout",
+        "//worker:conversation",
+    ],
+)

@@ -1,0 +1,133 @@
+#include "tests/simulation/model_worker.h"
+
+#include <bit>
+
+#include "base/testing.h"
+#include "job/layout.h"
+#include "job/random.h"
+
+namespace lockstep::simulation {
+
+void Weights::Apply(const v1::Decision& decision) {
+  EXPECT_EQ(decision.adam_count(), ++updates) << "an update was lost or applied twice";
+  EXPECT_GT(decision.step(), std::exchange(last_step, decision.step()));
+  for (const double input :
+       {decision.loss_scale(), decision.clip_coefficient(), decision.learning_rate()})
+    hash = RandomKey(hash).Bits(std::bit_cast<uint64_t>(input));
+}
+
+ModelWorker::ModelWorker(World& world, uint64_t incarnation)
+    : world_(world), conversation_([&] {
+        v1::Join identity;
+        identity.set_incarnation(incarnation);
+        identity.set_host(incarnation % 2 == 0 ? "a" : "b");
+        return identity;
+      }()) {}
+
+std::vector<v1::WorkerMessage> ModelWorker::Work() {
+  if (conversation_.dismissed()) CloseSockets();
+  if (phase_ == Phase::kIdle) {
+    if (std::optional<v1::Assignment> assignment = conversation_.TakeAssignment())
+      Begin(*std::move(assignment));
+  } else if (writing_ && world_.OneIn(4)) {
+    FinishShard();
+  } else if (phase_ == Phase::kComputing) {
+    Compute();
+  } else if (const std::optional<v1::CoordinatorMessage> answer = conversation_.TakeAnswer()) {
+    Take(*answer);
+  }
+  for (v1::WorkerMessage& message : said_) message = conversation_.Say(std::move(message));
+  return std::exchange(said_, {});
+}
+
+void ModelWorker::Begin(v1::Assignment assignment) {
+  assignment_ = std::move(assignment);
+  EXPECT_TRUE(generation().rounds.emplace(assignment_.rank(), 0).second)
+      << "two workers hold one rank";
+  Say().mutable_publish()->set_key(absl::StrCat(assignment_.rank()));
+  Say().mutable_lookup()->set_key(
+      absl::StrCat((assignment_.rank() + 1) % WorldSize(assignment_.job().spec().parallel())));
+  phase_ = Phase::kListening;
+}
+
+void ModelWorker::Take(const v1::CoordinatorMessage& answer) {
+  if (answer.has_entry()) return Load();
+  if (answer.has_order()) return Obey(answer.order());
+  Decide(answer.decision());
+  Obey(answer.decision());
+  if (!answer.decision().has_next()) Say().mutable_ready()->set_round(answer.decision().round());
+}
+
+void ModelWorker::Load() {
+  weights_ = {};
+  if (!assignment_.checkpoint().empty()) {
+    const std::map<int, Weights>& shards = world_.shards[assignment_.checkpoint()];
+    ASSERT_EQ(std::ssize(shards), WorldSize(assignment_.job().spec().parallel()))
+        << "the checkpoint is not whole";
+    weights_ = shards.at(assignment_.rank());
+    EXPECT_EQ(weights_, shards.at(0));
+  }
+  Say().mutable_ready();
+}
+
+void ModelWorker::Decide(const v1::Decision& decision) {
+  const std::string heard = decision.SerializeAsString();
+  EXPECT_TRUE(generation().decisions.emplace(decision.round(), heard).first->second == heard)
+      << "two ranks acted differently on step " << decision.step();
+  EXPECT_EQ(decision.step(), order_.step());
+  if (decision.apply()) weights_.Apply(decision);
+}
+
+template <typename Orders>
+void ModelWorker::Obey(const Orders& orders) {
+  if (orders.has_checkpoint()) {
+    if (writing_) FinishShard();
+    writing_.emplace(orders.checkpoint(), weights_);
+  }
+  if (!orders.has_next()) return;
+  order_ = orders.next();
+  generation().rounds[assignment_.rank()] = order_.round();
+  phase_ = Phase::kComputing;
+}
+
+void ModelWorker::Compute() {
+  if (world_.Fault(300)) return Fail(v1::Failure::KIND_OWN);
+  if (generation().broken) return Fail(v1::Failure::KIND_PEER_LOST);
+  for (const auto& [rank, round] : generation().rounds) {
+    if (round < order_.round()) return;
+  }
+  const uint64_t bits = RandomKey(weights_.hash).Bits(order_.step() * 8 + assignment_.rank());
+  v1::Vote& vote = *Say().mutable_vote();
+  vote.set_step(order_.step());
+  vote.set_round(order_.round());
+  vote.set_loss_scale(order_.loss_scale());
+  vote.set_tokens(1);
+  vote.set_loss_sum(static_cast<double>(bits >> 40) +
+                    (world_.flaky_devices && world_.Fault(20) ? 1 : 0));
+  vote.set_squared_norm(static_cast<double>(bits >> 50));
+  if (order_.loss_scale() > static_cast<double>(4 + bits % 256))
+    vote.add_nonfinite_before_reduction("w");
+  phase_ = Phase::kListening;
+}
+
+void ModelWorker::FinishShard() {
+  const auto [order, weights] = *std::exchange(writing_, std::nullopt);
+  v1::ShardReport& report = *Say().mutable_shard();
+  report.set_number(order.number());
+  if (world_.Fault(20)) return report.set_error("disk full");
+  EXPECT_TRUE(world_.shards[order.folder()].emplace(assignment_.rank(), weights).second)
+      << "a shard was overwritten";
+  report.mutable_written();
+}
+
+void ModelWorker::Fail(v1::Failure::Kind kind) {
+  Say().mutable_failure()->set_kind(kind);
+  CloseSockets();
+}
+
+void ModelWorker::CloseSockets() {
+  if (std::exchange(phase_, Phase::kIdle) != Phase::kIdle) generation().broken = true;
+  writing_.reset();
+}
+
+}  // namespace lockstep::simulation

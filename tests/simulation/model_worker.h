@@ -1,0 +1,83 @@
+// A worker with the real protocol, whose whole model is one hash of the updates that it has taken.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "coordinator/memory_record.h"
+#include "worker/conversation.h"
+
+namespace lockstep::simulation {
+
+struct Weights {
+  uint64_t hash = 0;
+  int64_t updates = 0;
+  int64_t last_step = 0;
+
+  // Requires that the decision is the next update.
+  void Apply(const v1::Decision& decision);
+  bool operator==(const Weights&) const = default;
+};
+
+// What all the processes of one schedule share.
+struct World {
+  World(uint64_t seed, const std::string& job) : random(seed), record({job}) {}
+
+  bool OneIn(int chances) { return random() % chances == 0; }
+  bool Fault(int chances) { return faults_left > 0 && OneIn(chances) && faults_left-- > 0; }
+
+  std::mt19937_64 random;
+  int faults_left = 0;
+  bool flaky_devices = false;  // A fault may also change a vote.
+  MemoryRecord record;
+  std::map<std::string, std::map<int, Weights>> shards;  // By folder, then rank.
+
+  struct Generation {
+    std::map<int, int64_t> rounds;  // The last in which each rank has entered the collectives.
+    std::map<int64_t, std::string> decisions;  // By round, as the first rank heard them.
+    bool broken = false;                       // A rank has closed its sockets.
+  };
+  std::map<uint64_t, Generation> generations;
+};
+
+class ModelWorker {
+ public:
+  ModelWorker(World& world, uint64_t incarnation);
+  ~ModelWorker() { CloseSockets(); }
+
+  Conversation& conversation() { return conversation_; }
+
+  // Does one piece of work, as worker/daemon.cc would, and returns what it said.
+  std::vector<v1::WorkerMessage> Work();
+
+ private:
+  enum class Phase : uint8_t { kIdle, kListening, kComputing };
+
+  void Begin(v1::Assignment assignment);
+  void Take(const v1::CoordinatorMessage& answer);
+  void Load();
+  void Decide(const v1::Decision& decision);
+  template <typename Orders>
+  void Obey(const Orders& orders);
+  void Compute();
+  void FinishShard();
+  void Fail(v1::Failure::Kind kind);
+  void CloseSockets();
+  v1::WorkerMessage& Say() { return said_.emplace_back(); }
+  World::Generation& generation() { return world_.generations[conversation_.generation()]; }
+
+  World& world_;
+  Conversation conversation_;
+  std::vector<v1::WorkerMessage> said_;
+  Phase phase_ = Phase::kIdle;
+  v1::Assignment assignment_;
+  v1::StepOrder order_;
+  Weights weights_;
+  std::optional<std::pair<v1::CheckpointOrder, Weights>> writing_;
+};
+
+}  // namespace lockstep::simulation
