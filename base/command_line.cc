@@ -1,5 +1,6 @@
 #include "base/command_line.h"
 
+#include <arpa/inet.h>
 #include <getopt.h>
 
 #include <cerrno>
@@ -31,7 +32,8 @@ std::string Synopsis(const Usage& usage) {
 std::string Usage::Help() const {
   std::string help = absl::StrCat(Synopsis(*this), "\n\n", summary, "\n\n");
   for (const Flag& flag : flags)
-    absl::StrAppendFormat(&help, "  %-28s %s\n", Spelling(flag), flag.help);
+    absl::StrAppendFormat(&help, "  %-28s %s%s\n", Spelling(flag), flag.help,
+                          flag.variable != nullptr ? absl::StrCat(" [$", flag.variable, "]") : "");
   return help;
 }
 
@@ -69,6 +71,9 @@ absl::StatusOr<CommandLine> CommandLine::Parse(const Usage& usage, std::span<cha
   if (line.arguments_.size() > wanted)
     return refuse("unexpected argument ", line.arguments_[wanted]);
   for (const Flag& flag : usage.flags) {
+    const char* inherited = flag.variable != nullptr ? std::getenv(flag.variable) : nullptr;
+    if (inherited != nullptr && *inherited != '\0' && !line.Has(flag.name))
+      line.flags_[flag.name] = {inherited};
     if (flag.required && !line.Has(flag.name)) return refuse(Spelling(flag), " is missing");
   }
   return line;
@@ -80,6 +85,13 @@ std::string CommandLine::Get(const std::string& flag, std::string_view fallback)
 
 std::vector<std::string> CommandLine::GetAll(const std::string& flag) const {
   return Has(flag) ? flags_.at(flag) : std::vector<std::string>();
+}
+
+absl::StatusOr<absl::Duration> CommandLine::GetDuration(const std::string& flag,
+                                                        std::string_view fallback) const {
+  absl::Duration time;
+  if (absl::ParseDuration(Get(flag, fallback), &time) && time >= absl::ZeroDuration()) return time;
+  return BadInput("--", flag, " is \"", Get(flag), "\". Write a time such as 30s or 10m.");
 }
 
 absl::StatusOr<HostPort> HostPort::Parse(std::string_view flag, std::string_view text) {
@@ -94,6 +106,12 @@ absl::StatusOr<HostPort> HostPort::Parse(std::string_view flag, std::string_view
 }
 
 std::string HostPort::ToString() const { return absl::StrCat(host, ":", port); }
+
+bool HostPort::IsLoopback() const {
+  in_addr address = {};
+  if (inet_pton(AF_INET, host.c_str(), &address) == 1) return ntohl(address.s_addr) >> 24 == 127;
+  return host == "localhost" || host == "[::1]";
+}
 
 void Say(std::string_view message) {
   std::cerr << absl::StrCat(program_invocation_short_name, ": ", message, "\n");

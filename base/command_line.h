@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace lockstep {
 
@@ -16,6 +17,7 @@ struct Flag {
   std::string_view value;  // What help calls its value. Empty for a switch.
   std::string_view help;
   bool required = false;
+  const char* variable = nullptr;  // Of the environment, which stands in for the flag.
 };
 
 struct Usage {
@@ -38,6 +40,8 @@ class CommandLine {
   // The last value given.
   std::string Get(const std::string& flag, std::string_view fallback = "") const;
   std::vector<std::string> GetAll(const std::string& flag) const;
+  absl::StatusOr<absl::Duration> GetDuration(const std::string& flag,
+                                             std::string_view fallback) const;
 
  private:
   std::vector<std::string> arguments_;
@@ -50,6 +54,7 @@ struct HostPort {
 
   static absl::StatusOr<HostPort> Parse(std::string_view flag, std::string_view text);
   std::string ToString() const;
+  bool IsLoopback() const;
 };
 
 // Writes "program: message" to stderr as one whole line.

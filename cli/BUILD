@@ -12,5 +12,7 @@ cc_library(
         "//coordinator:run",
         "//job:checkpoint",
         "//job:json",
+        "//proto:coordinator",
+        "//rpc:dial",
     ],
 )

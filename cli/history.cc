@@ -1,40 +1,23 @@
 // lockstep history
 #include <iostream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "base/exit_code.h"
+#include "base/file.h"
 #include "base/status_macros.h"
+#include "cli/plot.h"
 #include "cli/verbs.h"
+#include "cli/views.h"
 #include "coordinator/decide.h"
 #include "coordinator/names.h"
 #include "coordinator/record.h"
-#include "nlohmann/json.hpp"
 
 namespace lockstep {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
-// The library writes a number that is not finite as null.
-void PrintJson(const v1::StepRecord& step) {
-  const v1::Decision& decision = step.decision();
-  Json row = {{"step", decision.step()},
-              {"applied", decision.apply()},
-              {"loss", step.loss()},
-              {"grad_norm", decision.apply() ? Json(step.grad_norm()) : Json()},
-              {"clip_coefficient", decision.apply() ? Json(decision.clip_coefficient()) : Json()},
-              {"loss_scale", decision.loss_scale()},
-              {"learning_rate", decision.learning_rate()},
-              {"seconds", step.seconds()}};
-  if (!decision.apply()) {
-    row["reason"] = NameOf(decision.reason());
-    row["origins"] = Json::array();
-    for (const v1::Origin& origin : step.origins())
-      row["origins"].push_back({{"rank", origin.rank()}, {"tensor", origin.tensor()}});
-  }
-  std::cout << row << "\n";
-}
+void PrintJson(const v1::StepRecord& step) { std::cout << ToJson(step) << "\n"; }
 
 void PrintRow(const v1::StepRecord& step) {
   const v1::Decision& decision = step.decision();
@@ -69,7 +52,7 @@ void PrintEventJson(int64_t, const v1::Event& event) {
 
 void PrintEventRow(int64_t, const v1::Event& event) {
   std::cout << absl::StrFormat("%s %8d  %-18s %s\n", TimeOf(event), event.step(),
-                               NameOf(event.kind()), event.message());
+                               NameOf(event.kind()), Printable(event.message()));
 }
 
 absl::Status PrintSteps(const Record& record, bool json) {
@@ -85,8 +68,25 @@ absl::Status PrintEvents(const Record& record, bool json) {
   return record.ForEachEventAfter(0, json ? PrintEventJson : PrintEventRow);
 }
 
+absl::StatusOr<int> Draw(const Record& record, const std::string& file, bool json) {
+  if (!absl::EndsWithIgnoreCase(file, ".svg"))
+    return BadInput("--plot is ", file, ". Name a file that ends in .svg.");
+  ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
+  const int64_t steps = header.state.head().decision().step();
+  Plot plot(steps, header.job.spec().optimizer().clip_norm());
+  RETURN_IF_ERROR(record.ForEachStepAfter(0, [&](const v1::StepRecord& step) { plot.Add(step); }));
+  if (const absl::Status written = WriteFileAtomically(file, plot.ToSvg()); !written.ok())
+    return BadInput(written.message(), ". Change --plot.");
+  std::cout << (json ? Json{{"plot", file}, {"steps", steps}}.dump(-1, ' ', false,
+                                                                   Json::error_handler_t::replace)
+                     : absl::StrCat("drew ", steps, " steps in ", file))
+            << "\n";
+  return kExitDone;
+}
+
 absl::StatusOr<int> History(const CommandLine& line) {
   ASSIGN_OR_RETURN(const Record record, Record::OpenToRead({line.argument(0)}));
+  if (line.Has("plot")) return Draw(record, line.Get("plot"), line.Has("json"));
   RETURN_IF_ERROR((line.Has("events") ? PrintEvents : PrintSteps)(record, line.Has("json")));
   if (!std::cout.flush()) return absl::UnavailableError("cannot write the output");
   return kExitDone;
@@ -100,7 +100,8 @@ Verb HistoryVerb() {
        .summary = "Prints every step of a run, also while it is live.",
        .arguments = {"DIR"},
        .flags = {{"json", "", "one JSON object a line"},
-                 {"events", "", "joins, losses, recoveries and checkpoints, in place of steps"}}},
+                 {"events", "", "joins, losses, recoveries and checkpoints, in place of steps"},
+                 {"plot", "FILE.svg", "draw the loss, the scale with its skips, and the norm"}}},
       History};
 }
 

@@ -12,12 +12,15 @@ namespace {
 absl::StatusOr<int> Main(std::span<char*> words) {
   const std::string word = words.size() > 1 ? words[1] : "";
   std::string help = "usage: lockstep COMMAND [--help]\n";
-  for (const Verb& verb : {TrainVerb(), HistoryVerb(), ExportVerb()}) {
+  std::vector<Verb> verbs = {TrainVerb(),  HistoryVerb(), ExportVerb(),
+                             StatusVerb(), ExplainVerb(), DoctorVerb()};
+  std::ranges::move(ControlVerbs(), std::back_inserter(verbs));
+  for (const Verb& verb : verbs) {
     if (verb.usage.command == "lockstep " + word) {
       ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(verb.usage, words.subspan(1)));
       return verb.run(line);
     }
-    absl::StrAppendFormat(&help, "\n  %-18s %s", verb.usage.command, verb.usage.summary);
+    absl::StrAppendFormat(&help, "\n  %-20s %s", verb.usage.command, verb.usage.summary);
   }
   if (word != "--help" && word != "-h" && word != "help") {
     return BadInput(word.empty() ? "the command is missing" : "unknown command " + word, "\n",

@@ -37,7 +37,7 @@ absl::StatusOr<int> Supervisor::Run() {
       if (unexplained && signals_ == 0) progress_.OnMessage("lockstep: " + exit.Describe());
       exit.pid == coordinator_ ? OnCoordinatorExit(exit) : OnWorkerExit(exit);
     }
-    WatchPulse();
+    KillWhatHangs();
     if (!exit_code_ && wind_down_ && (coordinator_ == 0 || absl::Now() > wind_down_->first))
       exit_code_ = wind_down_->second;
     progress_.DrawLiveLine();
@@ -52,13 +52,16 @@ absl::Status Supervisor::StartWhatIsMissing() {
     std::vector<std::string> arguments = options_.coordinator_arguments;
     arguments.push_back("--listen=" + listen_);
     arguments.push_back("--metrics-listen=" + options_.metrics_listen);
-    if (!record_) arguments.emplace_back("--new-workers");
+    if (!record_ || (coordinator_killed_ && workers_ == 0)) arguments.emplace_back("--new-workers");
+    if (record_) arguments.emplace_back("--same-job");
     ASSIGN_OR_RETURN(coordinator_, children_.Start("lockstep-coordinator", std::move(arguments)));
   }
   if (!listening_) RETURN_IF_ERROR(NoticeListening());
-  for (; record_ && workers_ < WorldSize(spec_.parallel()) + options_.standbys; ++workers_)
-    RETURN_IF_ERROR(
-        children_.Start("lockstep-worker", {"--coordinator", listen_, "--quiet"}).status());
+  for (; record_ && workers_ < WorldSize(spec_.parallel()) + options_.standbys; ++workers_) {
+    ASSIGN_OR_RETURN(const pid_t pid,
+                     children_.Start("lockstep-worker", {"--coordinator", listen_, "--quiet"}));
+    unjoined_[pid] = absl::ZeroDuration();
+  }
   return absl::OkStatus();
 }
 
@@ -86,6 +89,8 @@ absl::Status Supervisor::FollowRecord() {
   if (!record_) return absl::OkStatus();
   RETURN_IF_ERROR(record_->ForEachEventAfter(last_event_, [&](int64_t id, const v1::Event& event) {
     last_event_ = id;
+    if (event.kind() == v1::Event::KIND_JOIN) unjoined_.erase(event.worker().pid());
+    if (event.kind() == v1::Event::KIND_CHECKPOINT) coordinator_restarts_ = worker_restarts_ = 0;
     if (event.kind() == v1::Event::KIND_MISMATCH)
       last_step_ = std::min(last_step_, event.step() - 1);
     // A worker that hangs cannot exit by itself, and holds the memory that its successor needs.
@@ -101,21 +106,29 @@ absl::Status Supervisor::FollowRecord() {
   });
 }
 
-// The coordinator touches its lock file while it works. One that hangs is replaced well before its
-// workers give up. Our own stalls, such as Ctrl-Z, do not count.
-void Supervisor::WatchPulse() {
+// The coordinator names the workers that hang once they have joined. It touches its lock file while
+// it works, and is replaced well before they give up on it. The first one may take any time to
+// start, since it reads all the data. Our own stalls, such as Ctrl-Z, do not count.
+void Supervisor::KillWhatHangs() {
+  const absl::Time now = absl::Now();
+  const absl::Duration elapsed = std::min(now - std::exchange(last_watch_, now), 2 * kRefresh);
+  const auto watch = [&](std::string_view program, pid_t pid, absl::Duration& silence,
+                         const google::protobuf::Duration& limit) {
+    const absl::Duration patience = std::max(ToDuration(limit) / 2, kLeastPatience);
+    if ((silence += elapsed) <= patience) return;
+    progress_.OnMessage(absl::StrCat("lockstep: killing ", program, " (pid ", pid,
+                                     "), which has hung for ", absl::FormatDuration(patience)));
+    children_.Signal(pid, SIGKILL);
+    silence = absl::ZeroDuration();
+  };
   std::error_code ignored;
   const auto pulse = std::filesystem::last_write_time(options_.folder.lock(), ignored);
-  const absl::Time now = absl::Now();
-  without_pulse_ += std::min(now - std::exchange(pulse_checked_, now), 2 * kRefresh);
-  if (std::exchange(pulse_, pulse) != pulse || !listening_) without_pulse_ = absl::ZeroDuration();
-  const absl::Duration patience =
-      std::max(ToDuration(spec_.faults().coordinator_outage()) / 2, kLeastPatience);
-  if (without_pulse_ <= patience) return;
-  progress_.OnMessage(absl::StrCat("lockstep: killing lockstep-coordinator (pid ", coordinator_,
-                                   "), which has hung for ", absl::FormatDuration(patience)));
-  children_.Signal(coordinator_, SIGKILL);
-  without_pulse_ = absl::ZeroDuration();
+  if (std::exchange(pulse_, pulse) != pulse || !record_ || coordinator_ == 0)
+    without_pulse_ = absl::ZeroDuration();
+  watch("lockstep-coordinator", coordinator_, without_pulse_, spec_.faults().coordinator_outage());
+  if (!listening_ || without_pulse_ > kLeastPatience) return;
+  for (auto& [pid, silence] : unjoined_)
+    watch("lockstep-worker", pid, silence, spec_.faults().step_timeout());
 }
 
 void Supervisor::OnSignal(int count) {
@@ -132,8 +145,9 @@ void Supervisor::OnSignal(int count) {
 // The coordinator's exit code is the run's, unless it was killed or drained.
 void Supervisor::OnCoordinatorExit(const Children::Exit& exit) {
   coordinator_ = 0;
-  listening_ = false;
   const bool by_itself = WIFEXITED(exit.status);
+  const bool drained = std::exchange(listening_, false) && by_itself;
+  coordinator_killed_ = !by_itself;
   if (by_itself && (exit.code() != kExitFailure || !record_ || RunHasEnded())) {
     exit_code_ = exit.code() > kExitDiverged ? kExitFailure : exit.code();
     return;
@@ -141,7 +155,7 @@ void Supervisor::OnCoordinatorExit(const Children::Exit& exit) {
   const int most = (record_ ? spec_ : DefaultJobSpec()).faults().max_restarts();
   if (signals_ > 0) return;
   wind_down_.reset();  // Its successor knows how the run ended, if it has.
-  if (++coordinator_restarts_ > most) GiveUp(exit.Describe());
+  if (!drained && ++coordinator_restarts_ > most) GiveUp(exit.Describe());
 }
 
 // The coordinator counts the failures of ranks. It cannot count a worker that never joins.
@@ -149,6 +163,7 @@ void Supervisor::OnWorkerExit(const Children::Exit& exit) {
   const int64_t most = (spec_.faults().max_restarts() + int64_t{1}) *
                        (WorldSize(spec_.parallel()) + options_.standbys);
   --workers_;
+  unjoined_.erase(exit.pid);
   if (exit.code() != kExitFailure || RunHasEnded()) {
     // While there is no coordinator, one is yet to be started that gives the exit code.
     if (coordinator_ != 0)

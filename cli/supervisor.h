@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,7 +33,7 @@ class Supervisor {
   absl::Status StartWhatIsMissing();
   absl::Status NoticeListening();
   absl::Status FollowRecord();
-  void WatchPulse();
+  void KillWhatHangs();
   void OnSignal(int count);
   void OnCoordinatorExit(const Children::Exit& exit);
   void OnWorkerExit(const Children::Exit& exit);
@@ -48,15 +49,17 @@ class Supervisor {
   bool listening_ = false;
   std::string listen_ = "127.0.0.1:0";  // Its successors take the same port.
   std::filesystem::file_time_type pulse_;
-  absl::Time pulse_checked_;
+  absl::Time last_watch_;
   absl::Duration without_pulse_;
+  bool coordinator_killed_ = false;  // The last one.
   int workers_ = 0;
+  std::map<pid_t, absl::Duration> unjoined_;
 
   std::optional<Record> record_;  // Once a coordinator has listened.
   v1::JobSpec spec_;
   int64_t last_step_ = 0;
   int64_t last_event_ = 0;
-  int64_t coordinator_restarts_ = 0;  // These two count from the last new step.
+  int64_t coordinator_restarts_ = 0;  // These two count from the last progress.
   int64_t worker_restarts_ = 0;
 
   int signals_ = 0;

@@ -14,5 +14,9 @@ struct Verb {
 Verb TrainVerb();
 Verb HistoryVerb();
 Verb ExportVerb();
+Verb StatusVerb();
+Verb ExplainVerb();
+Verb DoctorVerb();
+std::vector<Verb> ControlVerbs();
 
 }  // namespace lockstep

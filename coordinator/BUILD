@@ -15,6 +15,7 @@ cc_library(
         "roster.cc",
         "run.cc",
         "run_members.cc",
+        "run_operators.cc",
         "run_steps.cc",
         "scaler.cc",
     ],
@@ -34,7 +35,7 @@ cc_library(
         "//job:checkpoint_names",
         "//job:job_file",
         "//job:layout",
-        "//proto:record",
+        "//proto:operator",
     ],
 )
 
@@ -42,15 +43,18 @@ cc_library(
     name = "record",
     srcs = [
         "database.cc",
+        "explain.cc",
         "record.cc",
     ],
     hdrs = [
         "database.h",
+        "explain.h",
         "record.h",
         "run_folder.h",
     ],
     deps = [
         ":run",
+        "//job:sample_order",
         "@deps//:sqlite",
     ],
 )
@@ -68,12 +72,16 @@ cc_library(
 
 cc_library(
     name = "streams",
-    srcs = ["streams.cc"],
+    srcs = [
+        "operator_service.h",
+        "streams.cc",
+    ],
     hdrs = ["streams.h"],
     deps = [
         ":run",
         "//base:command_line",
         "//proto:coordinator",
+        "//rpc:credentials",
     ],
 )
 
@@ -99,6 +107,7 @@ cc_library(
         "//job:checkpoint",
         "//job:job_changes",
         "//job:resolve",
+        "//rpc:health",
         "@deps//:json",
     ],
 )

@@ -51,6 +51,7 @@ absl::Status Course::MoveTo(v1::StepRecord step) {
   }
   *cursor.mutable_at() = catching_up() ? step : state_.head();
   cursor.mutable_at()->clear_origins();
+  cursor.mutable_at()->clear_largest();
   return absl::OkStatus();
 }
 

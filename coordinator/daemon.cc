@@ -4,17 +4,19 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <future>
+#include <list>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "coordinator/checkpoint_store.h"
+#include "coordinator/explain.h"
 #include "coordinator/metrics.h"
 #include "coordinator/resume.h"
 #include "coordinator/streams.h"
 #include "job/checkpoint.h"
 #include "job/job_file.h"
-#include "job/layout.h"
 #include "nlohmann/json.hpp"
 
 namespace lockstep {
@@ -34,18 +36,19 @@ absl::Time Now() {
   return origin + steady();
 }
 
-class Daemon {
+class Daemon final : private Desk {
  public:
-  Daemon(OpenedRun& opened, const std::atomic<int>& signal)
+  Daemon(OpenedRun& opened, Health* health, const std::atomic<int>& signal)
       : opened_(opened),
+        health_(health),
         signal_(signal),
         run_(opened.setup, Now()),
-        metrics_(WorldSize(opened.setup.job.spec().parallel())),
+        metrics_(opened.setup.job.spec()),
         pruner_(opened.setup.checkpoint_root, opened.setup.run_id) {}
 
   // The run is in the record before anyone can find the coordinator.
   absl::Status Listen(const CoordinatorOptions& options) {
-    ASSIGN_OR_RETURN(streams_, Streams::Listen(options.listen));
+    ASSIGN_OR_RETURN(streams_, Streams::Listen(options.listen, options.credentials));
     RETURN_IF_ERROR(CarryOutEffects());
     ASSIGN_OR_RETURN(const HostPort metrics, metrics_.Serve(options.metrics_listen));
     const std::string workers = streams_->address().ToString();
@@ -68,41 +71,65 @@ class Daemon {
         message ? run_.OnMessage(stream, *message) : run_.OnStreamClosed(stream);
       }
       RETURN_IF_ERROR(CarryOutEffects());
+      streams_->Attend(*this);
+      RETURN_IF_ERROR(failure_);
     }
-    Say(run_.exit()->message());
+    if (!run_.state().has_finish() || !said_ending_) Say(run_.exit()->message());
     return run_.exit()->outcome();
   }
 
  private:
+  v1::RunStatus GetStatus() override {
+    v1::RunStatus status = run_.Status();
+    if (blocked_) status.set_state(v1::STATE_BLOCKED);
+    return status;
+  }
+
+  absl::StatusOr<v1::Explanation> Explain(int64_t step) override {
+    return lockstep::Explain(opened_.record, opened_.setup.job, step);
+  }
+
+  absl::StatusOr<v1::RunStatus> Command(v1::CommandRequest::Kind kind) override {
+    if (blocked_ || !failure_.ok()) return absl::UnavailableError("its record cannot be written");
+    RETURN_IF_ERROR(run_.OnCommand(kind));
+    RETURN_IF_ERROR(failure_ = CarryOutEffects());
+    return GetStatus();
+  }
+
   // Touching the lock file shows `lockstep train` that the coordinator has not hung.
   std::vector<Streams::Event> Take(absl::Duration timeout) {
     if (Now() - last_pulse_ >= kPulsePeriod) {
       futimens(opened_.lock.get(), nullptr);
       last_pulse_ = Now();
+      if (health_ != nullptr) health_->Pulse();
+      metrics_.Show(GetStatus());
     }
     return streams_->Take(timeout);
   }
 
   absl::Status CarryOutEffects() {
-    for (bool more = true; more;) {
-      Effects effects = run_.TakeEffects();
-      RETURN_IF_ERROR(WritePatiently(effects.writes));
-      for (Send& send : effects.sends) streams_->Deliver(std::move(send));
-      for (const StreamId stream : effects.hang_ups) streams_->HangUp(stream);
-      if (effects.writes.step) metrics_.OnDecisionSent(Now() - events_taken_);
-      if (effects.writes.state) metrics_.Show(*effects.writes.state);
-      metrics_.Show(run_.roster());
-      for (const v1::Event& event : effects.writes.events) {
-        if (event.kind() != v1::Event::KIND_JOIN && event.kind() != v1::Event::KIND_END)
-          Say(event.message());
-      }
-      for (const std::string& notice : effects.notices) Say(notice);
-      if (effects.prune) pruner_.Start(*effects.prune);
-      for (const auto& [name, manifest] : effects.manifests)
-        run_.OnManifestWritten(name,
-                               WriteManifest(opened_.setup.checkpoint_root + "/" + name, manifest));
-      more = !effects.manifests.empty();
+    std::erase_if(manifests_, [&](auto& entry) {
+      if (entry.second.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+      run_.OnManifestWritten(entry.first, entry.second.get());
+      return true;
+    });
+    Effects effects = run_.TakeEffects();
+    RETURN_IF_ERROR(WritePatiently(effects.writes));
+    for (Send& send : effects.sends) streams_->Deliver(std::move(send));
+    for (const StreamId stream : effects.hang_ups) streams_->HangUp(stream);
+    if (effects.writes.step) metrics_.OnDecisionSent(*effects.writes.step, Now() - events_taken_);
+    if (effects.writes.state) metrics_.Show(GetStatus());
+    for (const v1::Event& event : effects.writes.events) {
+      if (event.kind() != v1::Event::KIND_JOIN) Say(event.message());
+      said_ending_ |= event.kind() == v1::Event::KIND_END;
     }
+    for (const std::string& notice : effects.notices) Say(notice);
+    if (effects.prune) pruner_.Start(*effects.prune);
+    // On other threads, since shared storage may be slower than a step.
+    for (auto& [name, manifest] : effects.manifests)
+      manifests_.emplace_back(
+          name, std::async(std::launch::async, WriteManifest,
+                           opened_.setup.checkpoint_root + "/" + name, std::move(manifest)));
     return absl::OkStatus();
   }
 
@@ -114,7 +141,7 @@ class Daemon {
     if (!absl::IsUnavailable(status)) return status;
     Say(absl::StrCat("the run is paused, since the record cannot be written: ", status.message(),
                      ". Free some space there."));
-    metrics_.SetRecordBlocked(true);
+    blocked_ = true;
     const absl::Time deadline =
         Now() + ToDuration(opened_.setup.job.spec().faults().step_timeout());
     for (absl::Time retry = Now();
@@ -128,25 +155,31 @@ class Daemon {
         answer.message.mutable_heartbeat();
         streams_->Deliver(std::move(answer));
       }
+      streams_->Attend(*this);
       if (Now() - retry < kWriteRetryPause) continue;
       status = write();
       retry = Now();
     }
     RETURN_IF_ERROR(status);
-    metrics_.SetRecordBlocked(false);
+    blocked_ = false;
     Say("the record can be written again, and the run goes on");
     return absl::OkStatus();
   }
 
   OpenedRun& opened_;
+  Health* const health_;
   const std::atomic<int>& signal_;
   Run run_;
   Metrics metrics_;
   Pruner pruner_;
+  std::list<std::pair<std::string, std::future<absl::Status>>> manifests_;
   std::unique_ptr<Streams> streams_;
   std::vector<Streams::Event> backlog_;
   absl::Time events_taken_;
   absl::Time last_pulse_;
+  bool blocked_ = false;
+  bool said_ending_ = false;
+  absl::Status failure_;  // Met while carrying out a command.
 };
 
 }  // namespace
@@ -154,7 +187,9 @@ class Daemon {
 absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
                                    const std::atomic<int>& signal) {
   const v1::ResolvedJob& job = options.job;
-  ASSIGN_OR_RETURN(OpenedRun opened, OpenRun(options.folder, job, options.adopt_checkpoint));
+  ASSIGN_OR_RETURN(OpenedRun opened,
+                   OpenRun(options.folder, job, options.adopt_checkpoint, options.lock_timeout));
+  opened.setup.linger = options.linger;
   opened.setup.new_workers = options.new_workers;
   opened.setup.read_step = [&](int64_t step) { return opened.record.ReadStep(step); };
 
@@ -169,7 +204,7 @@ absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
     for (const std::string& notice : job.notices()) Say("notice: " + notice);
   }
 
-  Daemon daemon(opened, signal);
+  Daemon daemon(opened, options.health, signal);
   const absl::Cleanup remove_endpoints = [&] { unlink(options.folder.endpoints().c_str()); };
   RETURN_IF_ERROR(daemon.Listen(options));
   return daemon.Serve();

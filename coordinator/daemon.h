@@ -7,6 +7,8 @@
 #include "base/command_line.h"
 #include "coordinator/run_folder.h"
 #include "proto/job.pb.h"
+#include "rpc/credentials.h"
+#include "rpc/health.h"
 
 namespace lockstep {
 
@@ -15,6 +17,10 @@ struct CoordinatorOptions {
   RunFolder folder;
   HostPort listen;
   HostPort metrics_listen;
+  ServerCredentials credentials;
+  Health* health = nullptr;
+  absl::Duration linger;
+  absl::Duration lock_timeout;
   bool adopt_checkpoint = false;
   bool new_workers = false;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numbers>
 #include <set>
 
@@ -51,6 +52,7 @@ void AddOrigins(const Tally& tally, std::span<const v1::Vote> votes, v1::StepRec
       v1::Origin& origin = *step.add_origins();
       origin.set_rank(rank);
       origin.set_tensor(tensor);
+      origin.set_nan(std::ranges::count(vote.holding_nan(), tensor) > 0);
     };
     std::ranges::for_each(tally.bad_before_reduction ? vote.nonfinite_before_reduction()
                                                      : vote.nonfinite_after_reduction(),
@@ -59,7 +61,43 @@ void AddOrigins(const Tally& tally, std::span<const v1::Vote> votes, v1::StepRec
   }
 }
 
+void AddLargest(std::span<const v1::Vote> votes, v1::StepRecord& step) {
+  constexpr size_t kKept = 5;
+  std::map<std::string_view, double> sums;
+  for (const v1::Vote& vote : votes) {
+    for (const v1::TensorNorm& part : vote.largest()) sums[part.tensor()] += part.squared_norm();
+  }
+  std::vector<std::pair<std::string_view, double>> sorted(sums.begin(), sums.end());
+  std::ranges::stable_sort(sorted, std::greater(), [](const auto& entry) { return entry.second; });
+  for (const auto& [tensor, sum] : std::span(sorted).first(std::min(kKept, sorted.size()))) {
+    v1::TensorNorm& norm = *step.add_largest();
+    norm.set_tensor(tensor);
+    norm.set_squared_norm(sum);
+  }
+}
+
 }  // namespace
+
+std::string FaultIn(const v1::Vote& vote, const v1::StepOrder* open) {
+  constexpr int kMostNames = 9;
+  constexpr size_t kMostBytes = 16 << 10;
+  constexpr int64_t kMostTokens = int64_t{1} << 40;
+  const auto usable = [](double value) { return value >= 0 && std::isfinite(value); };
+  if (open == nullptr || vote.round() != open->round() || vote.step() != open->step())
+    return absl::StrCat("step ", vote.step(), " is not open");
+  if (vote.loss_scale() != open->loss_scale())
+    return absl::StrCat("its loss scale is ", vote.loss_scale(), ", not ", open->loss_scale());
+  if (vote.squared_norm() < 0 ||
+      !std::ranges::all_of(vote.largest(), usable, &v1::TensorNorm::squared_norm))
+    return "it has a negative norm";
+  if (vote.tokens() < 0 || vote.tokens() > kMostTokens || !usable(vote.compute_seconds()))
+    return "its tokens or its time are out of range";
+  if (vote.ByteSizeLong() > kMostBytes ||
+      std::max({vote.nonfinite_before_reduction_size(), vote.nonfinite_after_reduction_size(),
+                vote.largest_size()}) > kMostNames)
+    return "it is too large";
+  return "";
+}
 
 double LearningRate(const v1::OptimizerSpec& optimizer, int64_t update, int64_t steps) {
   const int64_t warmup = optimizer.warmup_steps();
@@ -98,6 +136,7 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
     decision.set_epsilon(spec.optimizer().eps());
     decision.set_weight_decay(spec.optimizer().weight_decay());
     const double limit = spec.optimizer().clip_norm();
+    AddLargest(votes, step);
     step.set_grad_norm(std::sqrt(tally.squared_norm));
     decision.set_clip_coefficient(limit > 0 ? std::min(1.0, limit / (step.grad_norm() + 1e-6)) : 1);
     *step.mutable_scaler() = scaler.AfterCleanStep(previous.scaler());

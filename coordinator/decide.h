@@ -10,6 +10,9 @@
 
 namespace lockstep {
 
+// Why a vote cannot count, or nothing. `open` may be null.
+std::string FaultIn(const v1::Vote& vote, const v1::StepOrder* open);
+
 // The rate of update number `update`, which counts from 1 and leaves out skipped steps.
 double LearningRate(const v1::OptimizerSpec& optimizer, int64_t update, int64_t steps);
 

@@ -1,6 +1,7 @@
 #include "coordinator/metrics.h"
 
 #include <cmath>
+#include <deque>
 #include <mutex>
 
 #include "absl/strings/str_cat.h"
@@ -14,6 +15,8 @@ namespace lockstep {
 namespace {
 
 using prometheus::MetricType;
+
+constexpr std::chrono::minutes kPeakWindow{1};
 
 // The families of one scrape. A name that ends in _total is a counter's.
 class Page {
@@ -55,12 +58,13 @@ std::string NameOfNumber(int number) {
 
 class Metrics::Collector final : public prometheus::Collectable {
  public:
-  explicit Collector(int world_size) : world_size(world_size) {}
+  explicit Collector(double clip_norm) : clip_norm(clip_norm) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     const std::scoped_lock lock(mutex);
     Page page;
     AddSteps(page);
+    AddRun(page);
     AddRecovery(page);
     page.families.push_back({"lockstep_decision_seconds",
                              "From a step's last vote to its decision being durable and sent.",
@@ -69,22 +73,21 @@ class Metrics::Collector final : public prometheus::Collectable {
     return std::move(page.families);
   }
 
-  const int world_size;
+  const double clip_norm;
   prometheus::Histogram decision_seconds{prometheus::Histogram::BucketBoundaries{
       1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5}};
 
   mutable std::mutex mutex;  // Guards all below.
-  v1::RunState state;
+  v1::RunStatus status;
   v1::StepRecord applied;  // The last that this coordinator saw.
   double finite_loss = 0;
-  int connected = 0;
-  uint64_t generation = 0;
-  bool record_blocked = false;
+  // The norms in the window that no later one exceeds, so the first is the largest.
+  std::deque<std::pair<std::chrono::steady_clock::time_point, double>> peaks;
 
  private:
   void AddSteps(Page& page) const {
-    const v1::StepRecord& head = state.head();
-    const v1::Totals& totals = state.totals();
+    const v1::StepRecord& head = status.head();
+    const v1::Totals& totals = status.totals();
     page.Add("step", "The last decided step.", head.decision().step());
     page.Add("loss_scale", "The loss scale for the next step.", head.scaler().scale());
     page.Add("growth_tracker", "Clean steps counted towards the scale's next growth.",
@@ -103,13 +106,33 @@ class Metrics::Collector final : public prometheus::Collectable {
                    totals.skipped(), NameOfNumber<v1::SkipReason>);
     page.AddCounts("nonfinite_origin_total",
                    "Skipped steps in which a bad value was first seen on this rank.", "rank", 0,
-                   world_size - 1, totals.origins(), [](int rank) { return absl::StrCat(rank); });
+                   status.workers_needed() - 1, totals.origins(),
+                   [](int rank) { return absl::StrCat(rank); });
+  }
+
+  void AddRun(Page& page) const {
+    page.Begin("state", "1 for the state that the run is in, and 0 for the others.");
+    for (int state = 0; state < v1::STATE_NOT_RUNNING; ++state)
+      page.Sample({{"state", NameOfNumber<v1::State>(state)}}, state == status.state() ? 1 : 0);
+    page.Add("final_step", "The job's steps.", status.steps());
+    page.Add("applied_timestamp_seconds", "When the last update was applied or redone, or 0.",
+             status.totals().applied_unix_micros() / 1e6);
+    page.Add("clip_norm", "The norm above which gradients are clipped, or 0.", clip_norm);
+    page.Add("grad_norm_max", "The largest gradient norm in the minute up to the last update.",
+             peaks.empty() ? applied.grad_norm() : peaks.front().second);
+    page.Begin("rank_compute_seconds",
+               "A rank's own time for its last forward and backward passes.");
+    for (int rank = 0; rank < status.workers_needed(); ++rank)
+      page.Sample({{"rank", absl::StrCat(rank)}},
+                  rank < status.ranks_size() ? status.ranks(rank).compute_seconds() : 0);
   }
 
   void AddRecovery(Page& page) const {
-    const v1::Totals& totals = state.totals();
-    page.Add("workers_connected", "Workers with an open stream, standbys included.", connected);
-    page.Add("generation", "Counts the changes of membership.", generation);
+    const v1::Totals& totals = status.totals();
+    page.Add("workers_needed", "The ranks of the layout.", status.workers_needed());
+    page.Add("workers_connected", "Workers with an open stream, standbys included.",
+             status.workers_connected());
+    page.Add("generation", "Counts the changes of membership.", status.generation());
     page.Add("steps_redone_total", "Recorded updates that were done again in catch-up.",
              totals.redone());
     page.Add("checkpoint_step", "The step of the last committed checkpoint.",
@@ -117,7 +140,7 @@ class Metrics::Collector final : public prometheus::Collectable {
     page.Add("checkpoint_timestamp_seconds", "When that was committed, or 0.",
              totals.checkpoint_unix_micros() / 1e6);
     page.Add("record_blocked", "1 while the run waits for a record that cannot be written.",
-             record_blocked ? 1 : 0);
+             status.state() == v1::STATE_BLOCKED ? 1 : 0);
     page.AddCounts("recoveries_total", "Times that the run went on after an interruption.", "cause",
                    1, v1::Cause_MAX, totals.recoveries(), NameOfNumber<v1::Cause>);
     page.AddCounts("events_total", "Events in the record.", "kind", 0, v1::Event::Kind_MAX,
@@ -129,7 +152,8 @@ struct Metrics::Server : prometheus::Exposer {
   using Exposer::Exposer;
 };
 
-Metrics::Metrics(int world_size) : collector_(std::make_shared<Collector>(world_size)) {}
+Metrics::Metrics(const v1::JobSpec& spec)
+    : collector_(std::make_shared<Collector>(spec.optimizer().clip_norm())) {}
 Metrics::~Metrics() = default;
 
 absl::StatusOr<HostPort> Metrics::Serve(HostPort address) {
@@ -145,26 +169,22 @@ absl::StatusOr<HostPort> Metrics::Serve(HostPort address) {
   return address;
 }
 
-void Metrics::Show(const v1::RunState& state) {
+void Metrics::Show(v1::RunStatus status) {
   const std::scoped_lock lock(collector_->mutex);
-  collector_->state = state;
-  if (state.head().decision().apply()) collector_->applied = state.head();
-  if (std::isfinite(state.head().loss())) collector_->finite_loss = state.head().loss();
+  if (status.head().decision().apply()) collector_->applied = status.head();
+  if (std::isfinite(status.head().loss())) collector_->finite_loss = status.head().loss();
+  collector_->status = std::move(status);
 }
 
-void Metrics::Show(const Roster& roster) {
-  const std::scoped_lock lock(collector_->mutex);
-  collector_->connected = roster.connected();
-  collector_->generation = roster.generation();
-}
-
-void Metrics::SetRecordBlocked(bool blocked) {
-  const std::scoped_lock lock(collector_->mutex);
-  collector_->record_blocked = blocked;
-}
-
-void Metrics::OnDecisionSent(absl::Duration since_last_vote) {
+void Metrics::OnDecisionSent(const v1::StepRecord& step, absl::Duration since_last_vote) {
   collector_->decision_seconds.Observe(absl::ToDoubleSeconds(since_last_vote));
+  if (!step.decision().apply()) return;
+  const auto now = std::chrono::steady_clock::now();
+  const std::scoped_lock lock(collector_->mutex);
+  auto& peaks = collector_->peaks;
+  while (!peaks.empty() && peaks.back().second <= step.grad_norm()) peaks.pop_back();
+  peaks.emplace_back(now, step.grad_norm());
+  while (now - peaks.front().first > kPeakWindow) peaks.pop_front();
 }
 
 }  // namespace lockstep

@@ -1,15 +1,12 @@
 // The coordinator's Prometheus metrics. docs/commands.md lists them.
 #pragma once
 
-#include <map>
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/command_line.h"
-#include "coordinator/roster.h"
-#include "proto/record.pb.h"
+#include "proto/operator.pb.h"
 
 namespace lockstep {
 
@@ -17,16 +14,14 @@ namespace lockstep {
 // show the record's totals, and so survive a restart. Scrapes come on other threads.
 class Metrics {
  public:
-  explicit Metrics(int world_size);
+  explicit Metrics(const v1::JobSpec& spec);
   ~Metrics();
 
   // Serves /metrics, and returns the address with the port that was taken.
   absl::StatusOr<HostPort> Serve(HostPort address);
 
-  void Show(const v1::RunState& state);
-  void Show(const Roster& roster);
-  void SetRecordBlocked(bool blocked);
-  void OnDecisionSent(absl::Duration since_last_vote);
+  void Show(v1::RunStatus status);
+  void OnDecisionSent(const v1::StepRecord& step, absl::Duration since_last_vote);
 
  private:
   class Collector;

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "absl/strings/ascii.h"
-#include "proto/record.pb.h"
+#include "proto/operator.pb.h"
 
 namespace lockstep {
 
@@ -19,6 +19,9 @@ inline std::string NameOf(v1::SkipReason reason) {
 }
 inline std::string NameOf(v1::Phase phase) {
   return WithoutPrefix(v1::Phase_Name(phase), "PHASE_");
+}
+inline std::string NameOf(v1::State state) {
+  return WithoutPrefix(v1::State_Name(state), "STATE_");
 }
 inline std::string NameOf(v1::Cause cause) {
   return WithoutPrefix(v1::Cause_Name(cause), "CAUSE_");

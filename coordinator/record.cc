@@ -99,7 +99,9 @@ absl::StatusOr<v1::StepRecord> Record::ReadStep(int64_t step) const {
   v1::StepRecord record;
   RETURN_IF_ERROR(database_.Query("SELECT record FROM steps WHERE step = ?", {step},
                                   [&](const Database::Row& row) { return row.Parse(0, record); }));
-  if (record.decision().step() != step) return BadInput("the record has no step ", step, ".");
+  if (!record.has_decision())
+    return BadInput("the record has no step ", step,
+                    ". `lockstep history` lists those that it has.");
   return record;
 }
 

@@ -4,9 +4,11 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <climits>
 #include <random>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "base/command_line.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
@@ -27,11 +29,15 @@ absl::Status CreateWritableFolder(const fs::path& folder, std::string_view setti
   return absl::OkStatus();
 }
 
-absl::StatusOr<Descriptor> Lock(const RunFolder& folder) {
+absl::StatusOr<Descriptor> Lock(const RunFolder& folder, absl::Duration timeout) {
   RETURN_IF_ERROR(CreateWritableFolder(folder.path, "--run-dir"));
   Descriptor lock(open(folder.lock().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (lock.get() >= 0 && flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
-  if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, folder.lock().string());
+  for (const absl::Time deadline = absl::Now() + timeout;;
+       absl::SleepFor(absl::Milliseconds(100))) {
+    if (lock.get() >= 0 && flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, folder.lock().string());
+    if (absl::Now() >= deadline) break;
+  }
   return BadInput(folder.path.string(),
                   ": another coordinator is using this run folder. Stop it, or change --run-dir.");
 }
@@ -66,6 +72,40 @@ absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup
   return BadInput(
       root.string(),
       ": has no whole checkpoint to adopt. Restore one from a copy, or use a new --run-dir.");
+}
+
+// A record that was put back from a copy would prune the checkpoints that it does not know.
+absl::Status RefuseStaleRecord(const RunFolder& folder, const Record::Header& stored,
+                               const fs::path& root) {
+  for (const std::string& name : ListCheckpoints(root)) {
+    const CheckpointLabel label = *ParseCheckpointFolderName(name);
+    if (label.run_id != stored.run_id || label.step <= stored.state.totals().steps()) continue;
+    return BadInput(
+        folder.record().string(), ": is older than the checkpoint ", (root / name).string(),
+        ". Restore the newer record, or move this one away and give --adopt-checkpoint.");
+  }
+  return absl::OkStatus();
+}
+
+// A copy of a run folder has the same id and its own lock, and would prune the original's
+// checkpoints.
+absl::Status ClaimSharedCheckpoints(const RunFolder& folder, const Run::Setup& setup) {
+  std::error_code ignored;
+  const fs::path claim = fs::path(setup.checkpoint_root) / (".owner-" + setup.run_id);
+  const RunFolder owner = {ReadFile(claim, PATH_MAX).value_or("")};
+  if (!owner.path.empty() && !fs::equivalent(owner.path, folder.path, ignored)) {
+    const absl::StatusOr<Record> record = Record::OpenToRead(owner);
+    const absl::StatusOr<Record::Header> header =
+        record.ok() ? record->ReadHeader() : record.status();
+    if (header.ok() && header->run_id == setup.run_id &&
+        fs::equivalent(owner.checkpoints(header->job.spec()), setup.checkpoint_root, ignored)) {
+      return BadInput(folder.path.string(), ": is a copy of ", owner.path.string(),
+                      ", whose checkpoints are in ", setup.checkpoint_root,
+                      ". Copy those too, and change checkpoint.dir.");
+    }
+  }
+  const fs::path ours = fs::canonical(folder.path, ignored);
+  return owner.path == ours ? absl::OkStatus() : WriteFileAtomically(claim, ours.native());
 }
 
 absl::Status Resume(Record::Header stored, Run::Setup& setup) {
@@ -106,14 +146,18 @@ absl::Status Resume(Record::Header stored, Run::Setup& setup) {
 
 }  // namespace
 
-absl::StatusOr<OpenedRun> OpenRun(const RunFolder& folder, const v1::ResolvedJob& job, bool adopt) {
+absl::StatusOr<OpenedRun> OpenRun(const RunFolder& folder, const v1::ResolvedJob& job, bool adopt,
+                                  absl::Duration lock_timeout) {
   Run::Setup setup = {.job = job, .checkpoint_root = fs::absolute(folder.checkpoints(job.spec()))};
-  ASSIGN_OR_RETURN(Descriptor lock, Lock(folder));
+  ASSIGN_OR_RETURN(Descriptor lock, Lock(folder, lock_timeout));
   ASSIGN_OR_RETURN(Record record, Record::OpenToWrite(folder));
   ASSIGN_OR_RETURN(Record::Header stored, record.ReadHeader());
+  RETURN_IF_ERROR(RefuseStaleRecord(folder, stored, setup.checkpoint_root));
   RETURN_IF_ERROR(stored.run_id.empty() ? BeginOrAdopt(folder, adopt, setup)
                                         : Resume(std::move(stored), setup));
   RETURN_IF_ERROR(CreateWritableFolder(setup.checkpoint_root, "checkpoint.dir"));
+  if (!job.spec().checkpoint().dir().empty())
+    RETURN_IF_ERROR(ClaimSharedCheckpoints(folder, setup));
   return OpenedRun{std::move(lock), std::move(record), std::move(setup)};
 }
 

@@ -16,6 +16,7 @@ struct OpenedRun {
 
 // Locks the folder, and begins a run in it or resumes the one that is there. With `adopt`, a run
 // that has checkpoints but no record goes on from the newest whole one. A refusal changes nothing.
-absl::StatusOr<OpenedRun> OpenRun(const RunFolder& folder, const v1::ResolvedJob& job, bool adopt);
+absl::StatusOr<OpenedRun> OpenRun(const RunFolder& folder, const v1::ResolvedJob& job, bool adopt,
+                                  absl::Duration lock_timeout);
 
 }  // namespace lockstep

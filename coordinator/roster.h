@@ -21,6 +21,7 @@ struct Member {
   bool leaving = false;
   absl::Time last_heard;
   v1::Heartbeat progress;  // In the current generation.
+  double compute_seconds = 0;
 
   // "worker rank 1 (pid 4242 on node-7)"
   std::string Name() const;

@@ -39,6 +39,8 @@ Run::Run(Setup setup, absl::Time now)
 
   const bool changed = !setup_.job_changes.empty();
   if (changed || setup_.new_workers) roster_.EndGeneration();
+  if (state_.paused() && !state_.has_finish())
+    effects_.notices.emplace_back("the run is paused, until `lockstep resume`");
   rejoining_ = roster_.active();
   if (!roster_.active() && roster_.generation() > 0 && !state_.has_finish() &&
       state_.recovering() == v1::CAUSE_NONE)
@@ -66,6 +68,9 @@ void Run::OnMessage(StreamId stream, const v1::WorkerMessage& message) {
   // A faulty process stays faulty, whichever generation showed it.
   if (message.has_failure() && (current || message.failure().kind() == v1::Failure::KIND_OWN))
     return OnFailure(*member, message.failure());
+  if (!current && message.has_vote())
+    return Refuse(stream, message.generation(), message.vote(),
+                  "this worker holds no rank in this generation");
   if (!current) return;
   if (message.has_publish()) return OnPublish(message.publish());
   if (message.has_lookup()) return OnLookup(stream, message.lookup().key());
@@ -93,6 +98,7 @@ void Run::Advance() {
   if (running()) WatchMembers();
   if (running()) SettleStep();
   if (running() && drain_deadline_ && CanEndDrain()) EndDrain();
+  if (running()) StopIfWanted();
   if (running()) StartGeneration();
   if (running()) OrderIdleRanks();
   if (running()) EnforceStepTimeout();
@@ -116,14 +122,15 @@ void Run::EndDrain() {
       saved ? absl::StrCat("stopped by a signal, with step ", course_.position(), " saved")
             : "stopped by a signal, with no new checkpoint";
   std::vector<const Member*> leavers;
-  for (const Member* holder : roster_.holders()) {
-    if (holder->leaving && holder->stream) leavers.push_back(holder);
+  for (const Member* member : roster_.Everyone()) {
+    if (member->leaving && member->stream) leavers.push_back(member);
   }
   for (const Member* leaver : leavers) {
     NoteLoss(*leaver, v1::CAUSE_DRAIN, how);
     SendFinish(*leaver->stream, how);
   }
-  if (!leavers.empty()) EndGeneration(v1::CAUSE_DRAIN);
+  if (std::ranges::any_of(leavers, [](const Member* one) { return one->rank.has_value(); }))
+    EndGeneration(v1::CAUSE_DRAIN);
   for (const Member* leaver : leavers) roster_.Remove(*leaver);
   if (!stopping_) return;
   exit_.emplace().set_outcome(v1::OUTCOME_FAILED);
@@ -132,6 +139,9 @@ void Run::EndDrain() {
 
 void Run::EnforceStepTimeout() {
   const absl::Duration timeout = ToDuration(spec().faults().step_timeout());
+  const bool idle = std::ssize(heard_.ready) == roster_.world_size() && course_.open() == nullptr;
+  if (state_.paused() && (!roster_.active() || (idle && !catalog_.RankStillWriting())))
+    last_progress_ = now_;
   if (now_ - last_progress_ <= timeout) return;
   const std::string limit = absl::StrCat(absl::FormatDuration(timeout), " (faults.step_timeout)");
   if (!roster_.active()) {
@@ -139,7 +149,6 @@ void Run::EnforceStepTimeout() {
                absl::StrCat("only ", roster_.available(), " of ", roster_.world_size(),
                             " workers joined in ", limit));
   }
-  const bool idle = std::ssize(heard_.ready) == roster_.world_size() && course_.open() == nullptr;
   if (idle && !heard_.checkpoint_failure.empty())
     return End(v1::OUTCOME_FAILED,
                absl::StrCat("gave up after ", limit, ": ", heard_.checkpoint_failure));
@@ -158,6 +167,10 @@ void Run::End(v1::Outcome outcome, const std::string& message) {
   state_.mutable_finish()->set_outcome(outcome);
   state_.mutable_finish()->set_message(message);
   state_.clear_failures();
+  if (outcome == v1::OUTCOME_DONE) {
+    state_.clear_paused();
+    state_.clear_stop_wanted();
+  }
   Note(v1::Event::KIND_END, message);
   last_progress_ = now_;
   std::vector<StreamId> streams;
@@ -179,6 +192,9 @@ void Run::Linger() {
       roster_.connected() == 0 && std::ranges::all_of(roster_.holders(), &Member::leaving);
   if (!all_told && now_ - last_progress_ < kLinger) return;
   roster_.EndGeneration();
+  if (!stopping_ && state_.finish().outcome() != v1::OUTCOME_FAILED &&
+      now_ - last_progress_ < setup_.linger)
+    return;
   exit_ = state_.finish();
 }
 

@@ -15,14 +15,15 @@
 #include "coordinator/course.h"
 #include "coordinator/effects.h"
 #include "coordinator/roster.h"
+#include "proto/operator.pb.h"
 
 namespace lockstep {
 
 // It has no I/O, clock, threads or randomness, so the same events always give the same effects.
 // After each batch of events, take the effects and carry them out.
 //
-// run.cc has its life from start to end, run_members.cc who comes and goes, and run_steps.cc the
-// orders, votes and checkpoints of a generation.
+// run.cc has its life from start to end, run_members.cc who comes and goes, run_steps.cc the
+// orders, votes and checkpoints of a generation, and run_operators.cc what people ask and are told.
 class Run {
  public:
   struct Setup {
@@ -39,6 +40,8 @@ class Run {
     std::vector<std::string> job_changes;   // Since the job was stored.
     std::optional<v1::Checkpoint> adopted;  // What a run that has lost its record goes on from.
     bool new_workers = false;               // None of the stored membership is alive.
+    absl::Duration
+        linger;  // How long to go on answering after an end that no restart would change.
   };
 
   // The longest that the caller may go without a Tick. A longer gap means that the coordinator
@@ -59,12 +62,15 @@ class Run {
   // The coordinator was told to stop. It drains first, and its workers then wait for a successor.
   void OnStopSignal();
 
+  absl::Status OnCommand(v1::CommandRequest::Kind kind);
+
   // Does all that the events and the time have made due.
   Effects TakeEffects();
 
   // Once set, carry out the last effects and exit with it.
   const std::optional<v1::Finish>& exit() const { return exit_; }
 
+  v1::RunStatus Status() const;
   const v1::RunState& state() const { return state_; }
   const Roster& roster() const { return roster_; }
   const Course& course() const { return course_; }
@@ -117,16 +123,24 @@ class Run {
   void OnPublish(const v1::RendezvousEntry& entry);
   void OnLookup(StreamId stream, const std::string& key);
   void OnReady(const Member& holder, const v1::Ready& ready);
-  void OnVote(const Member& holder, const v1::Vote& vote);
+  void OnVote(Member& holder, const v1::Vote& vote);
+  void Refuse(StreamId stream, uint64_t generation, const v1::Vote& vote, const std::string& why);
   void OnShard(const Member& holder, const v1::ShardReport& report);
   void SettleStep();
   void OrderIdleRanks();
   void NoteStart();
   void NoteRecovery(v1::Cause cause, int64_t steps_redone, const std::string& how);
+  v1::CheckpointOrder OrderCheckpoint();
   bool Saved() const { return cursor().saved_step() == course_.position(); }
   bool NeedsCheckpoint() const;
-  bool MayGoOn() const { return !course_.at_end() && !drain_deadline_; }
+  bool MayGoOn() const {
+    return !course_.at_end() && !drain_deadline_ && !state_.paused() && !state_.stop_wanted();
+  }
   std::string DescribeDivergence() const;
+
+  // In run_operators.cc.
+  void StopIfWanted();
+  v1::State CurrentState() const;
 
   Setup setup_;
   v1::RunState& state_ = setup_.state;
@@ -149,5 +163,9 @@ class Run {
   absl::Time last_progress_;
   absl::Time next_watch_;
 };
+
+// All of a status that the record holds. The state of a run that has not ended is NOT_RUNNING.
+v1::RunStatus StoredStatus(const std::string& run_id, const v1::JobSpec& spec,
+                           const v1::RunState& state);
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 namespace lockstep {
 namespace {
 
+constexpr size_t kMostJoinBytes = 512;
 constexpr absl::Duration kWatchPeriod = absl::Milliseconds(20);
 constexpr absl::Duration kWaitForCause = absl::Seconds(2);
 // A live worker whose stream broke is back within this. A standby waits that long for its rank,
@@ -21,6 +22,8 @@ void Run::OnJoin(StreamId stream, const v1::Join& join, uint64_t generation) {
                       absl::StrCat("the coordinator refused this worker: it belongs to run ",
                                    join.run_id(), ", and this is run ", setup_.run_id));
   }
+  if (join.ByteSizeLong() > kMostJoinBytes)
+    return SendFinish(stream, "the coordinator refused this worker: its name is too long");
   if (roster_.IsFenced(join.incarnation()))
     return SendFinish(
         stream, "the coordinator refused this worker: it was given up for lost, and is fenced");
@@ -133,7 +136,9 @@ void Run::NoteLoss(const Member& member, v1::Cause cause, const std::string& how
            absl::StrCat(member.Name(), " ", how, seen ? ", last seen " + member.Whereabouts() : ""),
            cause);
   *event.mutable_worker() = member.identity;
-  if (member.rank) event.set_rank(*member.rank);
+  if (!member.rank) return;
+  event.set_rank(*member.rank);
+  *state_.mutable_last_loss() = event;
 }
 
 void Run::Lose(const Member& member, v1::Cause cause, const std::string& how) {

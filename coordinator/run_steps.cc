@@ -36,19 +36,24 @@ void Run::OnReady(const Member& holder, const v1::Ready& ready) {
   if (cursor().has_order()) *SendTo({*holder.stream}).mutable_order() = cursor().order();
 }
 
-void Run::OnVote(const Member& holder, const v1::Vote& vote) {
+void Run::OnVote(Member& holder, const v1::Vote& vote) {
   const int64_t settled = cursor().decision().round();
   if (vote.round() > 0 && vote.round() <= settled) {  // A repeat gets the same answer.
     if (vote.round() == settled) *SendTo({*holder.stream}).mutable_decision() = cursor().decision();
     return;
   }
-  const v1::StepOrder* open = course_.open();
-  if (open == nullptr || vote.round() != open->round() || vote.step() != open->step() ||
-      vote.loss_scale() != open->loss_scale() || vote.squared_norm() < 0 || vote.tokens() < 0) {
-    return Lose(holder, v1::CAUSE_WORKER_FAILED,
-                absl::StrCat("sent a malformed vote on step ", vote.step()));
-  }
-  heard_.votes.emplace(*holder.rank, vote);
+  if (const std::string fault = FaultIn(vote, course_.open()); !fault.empty())
+    return Refuse(*holder.stream, roster_.generation(), vote, fault);
+  if (heard_.votes.emplace(*holder.rank, vote).second)
+    holder.compute_seconds = vote.compute_seconds();
+}
+
+void Run::Refuse(StreamId stream, uint64_t generation, const v1::Vote& vote,
+                 const std::string& why) {
+  v1::CoordinatorMessage& message = SendTo({stream});
+  message.set_generation(generation);
+  message.mutable_refusal()->set_round(vote.round());
+  message.mutable_refusal()->set_message("the coordinator refused a vote: " + why);
 }
 
 void Run::SettleStep() {
@@ -64,6 +69,10 @@ void Run::SettleStep() {
   last_progress_ = now_;
   heard_.ready.clear();
   heard_.checkpoint_failure.clear();
+  if (cursor().decision().apply()) {
+    state_.mutable_totals()->set_applied_step(cursor().decision().step());
+    state_.mutable_totals()->set_applied_unix_micros(absl::ToUnixMicros(wall_time_));
+  }
 
   if (*verdict == Course::Verdict::kMismatch) {
     catalog_.Supersede(before + 1, effects_);
@@ -83,7 +92,7 @@ void Run::SettleStep() {
   v1::Decision& decision = *state_.mutable_cursor()->mutable_decision();
   const int64_t period = spec().checkpoint().every_steps();
   if ((period > 0 && course_.position() / period > before / period) || NeedsCheckpoint())
-    *decision.mutable_checkpoint() = catalog_.Order(roster_.generation(), effects_);
+    *decision.mutable_checkpoint() = OrderCheckpoint();
   if (MayGoOn()) *decision.mutable_next() = course_.Next();
   *SendTo(roster_.StreamsOfHolders()).mutable_decision() = decision;
 
@@ -96,7 +105,13 @@ void Run::SettleStep() {
 }
 
 bool Run::NeedsCheckpoint() const {
-  return !MayGoOn() && !Saved() && !catalog_.IsWriting(course_.position());
+  return (!MayGoOn() || state_.checkpoint_wanted()) && !Saved() &&
+         !catalog_.IsWriting(course_.position());
+}
+
+v1::CheckpointOrder Run::OrderCheckpoint() {
+  state_.clear_checkpoint_wanted();
+  return catalog_.Order(roster_.generation(), effects_);
 }
 
 void Run::OrderIdleRanks() {
@@ -114,7 +129,7 @@ void Run::OrderIdleRanks() {
   v1::Order& order = *state_.mutable_cursor()->mutable_order();
   order.set_round(cursor().decision().round());
   if (checkpoint) {
-    *order.mutable_checkpoint() = catalog_.Order(roster_.generation(), effects_);
+    *order.mutable_checkpoint() = OrderCheckpoint();
   } else {
     *order.mutable_next() = course_.Next();
     last_progress_ = now_;
@@ -126,6 +141,7 @@ void Run::OrderIdleRanks() {
 
 void Run::NoteStart() {
   state_.mutable_cursor()->set_started(true);
+  state_.clear_last_loss();
   last_progress_ = now_;
   const int workers = roster_.world_size();
   const std::string ready =

@@ -27,6 +27,7 @@ std::string Describe(const v1::CoordinatorMessage& message) {
                         message.assignment().checkpoint_step());
   if (message.has_entry()) return "entry " + message.entry().value();
   if (message.has_order()) return "order" + Orders(message.order());
+  if (message.has_refusal()) return "refusal";
   if (message.has_dismissal()) return "dismissal";
   if (message.has_finish()) return absl::StrCat("exit ", message.finish().outcome());
   const v1::Decision& decision = message.decision();
@@ -184,15 +185,40 @@ TEST_F(RunTest, ADrainSavesTheNextStepAndLetsOnlyTheSignalledGo) {
   EXPECT_THAT(Join(3), HasSubstr("to 1: rank 0 from step 1; to 3: rank 1 from step 1"));
 }
 
-TEST_F(RunTest, AMalformedVoteIsNeverAVerdict) {
-  for (const char* vote : {"step: 2 loss_scale: 8", "step: 1 loss_scale: 4",
-                           "step: 1 loss_scale: 8 squared_norm: -1"}) {
-    Start();
-    Say(1, Vote());
-    EXPECT_THAT(Say(2, absl::StrCat("vote {round: 1 ", vote, "}")), HasSubstr("to 2: exit 1"));
-    EXPECT_TRUE(record_->steps().empty());
-    EXPECT_EQ(run_->state().head().scaler().scale(), 8);
+TEST_F(RunTest, ADeathDuringADrainLetsTheLeaverGoAtOnce) {
+  Start();
+  Say(1, "leaving {}");
+  run_->OnStreamClosed(2);
+  EXPECT_THAT(Say(1, "failure {kind: KIND_PEER_LOST}"), HasSubstr("to 1: exit 1"));
+}
+
+TEST_F(RunTest, AMalformedVoteIsRefusedAndChangesNothing) {
+  Start();
+  Say(1, Vote());
+  const std::string before = run_->state().DebugString();
+  for (const char* vote :
+       {"step: 2 loss_scale: 8", "step: 1 loss_scale: 4", "step: 1 loss_scale: 8 squared_norm: -1",
+        "step: 1 loss_scale: 8 tokens: -1", "step: 1 loss_scale: 8 largest {squared_norm: nan}"}) {
+    EXPECT_EQ(Say(2, absl::StrCat("vote {round: 1 ", vote, "}")), "to 2: refusal");
   }
+  EXPECT_EQ(run_->state().DebugString(), before);
+  EXPECT_THAT(Say(2, Vote()), HasSubstr("apply 1"));
+}
+
+TEST_F(RunTest, APauseSavesAndOutlastsRestartsAndDeadlines) {
+  Start("faults: {step_timeout: 2s}");
+  ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_PAUSE));
+  EXPECT_EQ(Both(Vote()), "store 1; to 1,2: apply 1, checkpoint");
+  EXPECT_EQ(run_->Status().state(), v1::STATE_SAVING);
+  Both("shard {number: 1 written {}}");
+  Restart();
+  Join(1);
+  Join(2);
+  EXPECT_EQ(Both("ready {round: 1}"), "");
+  Pass(absl::Seconds(5), {{1, "heartbeat {}"}, {2, "heartbeat {}"}});
+  EXPECT_EQ(run_->Status().state(), v1::STATE_PAUSED);
+  ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_RESUME));
+  EXPECT_EQ(Transcript(), "to 1,2: order, step 2 at scale 8");
 }
 
 TEST_F(RunTest, StrangersStandbysAndOldGenerationsChangeNothing) {
@@ -201,8 +227,8 @@ TEST_F(RunTest, StrangersStandbysAndOldGenerationsChangeNothing) {
   Say(3, Vote());
   EXPECT_EQ(Say(7, Vote()), "hang up on 7");
   Join(4);
-  EXPECT_EQ(Say(4, Vote()), "");
-  EXPECT_EQ(Say(1, "generation: 1 " + Vote()), "");
+  EXPECT_EQ(Say(4, Vote()), "to 4: refusal");
+  EXPECT_EQ(Say(1, "generation: 1 " + Vote()), "to 1: refusal");
   EXPECT_EQ(Say(5, "join {run_id: 'another'}"), "to 5: exit 1");
   EXPECT_THAT(Say(1, Vote()), HasSubstr("store 1"));
 }

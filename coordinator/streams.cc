@@ -7,8 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "grpcpp/grpcpp.h"
-#include "proto/coordinator.grpc.pb.h"
+#include "coordinator/operator_service.h"
 
 namespace lockstep {
 namespace {
@@ -18,20 +17,50 @@ constexpr std::chrono::milliseconds kLinger{200};
 
 using SharedMessage = std::shared_ptr<const v1::CoordinatorMessage>;
 
+std::shared_ptr<grpc::ServerCredentials> TransportOf(const TlsFiles& tls) {
+  if (tls.certificate.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      tls.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                            : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = tls.authority;
+  options.pem_key_cert_pairs = {{tls.key, tls.certificate}};
+  return grpc::SslServerCredentials(options);
+}
+
+class Refused final : public grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage> {
+ public:
+  explicit Refused(const grpc::Status& why) { Finish(why); }
+  void OnDone() override { delete this; }
+};
+
 class GrpcStreams final : public Streams, public v1::Coordinator::CallbackService {
  public:
+  explicit GrpcStreams(ServerCredentials credentials)
+      : credentials_(std::move(credentials)),
+        operators_(credentials_, [this](OperatorService::Call call) {
+          const std::scoped_lock lock(mutex_);
+          if (!closing_) calls_.push_back(std::move(call));
+          changed_.notify_one();
+        }) {}
+
   ~GrpcStreams() override {
     if (server_ == nullptr) return;
+    {
+      const std::scoped_lock lock(mutex_);
+      closing_ = true;
+      calls_.clear();
+    }
     server_->Shutdown(std::chrono::system_clock::now() + kLinger);
   }
 
   bool Start(const HostPort& address) {
     address_ = address;
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &address_.port);
+    builder.AddListeningPort(address.ToString(), TransportOf(credentials_.tls), &address_.port);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two runs could share a port.
     builder.SetMaxReceiveMessageSize(kMaxWorkerMessageBytes);
     builder.RegisterService(this);
+    builder.RegisterService(&operators_);
     server_ = builder.BuildAndStart();
     return server_ != nullptr;
   }
@@ -40,8 +69,16 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
 
   std::vector<Event> Take(absl::Duration timeout) override {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, absl::ToChronoNanoseconds(timeout), [&] { return !events_.empty(); });
+    changed_.wait_for(lock, absl::ToChronoNanoseconds(timeout),
+                      [&] { return !events_.empty() || !calls_.empty(); });
     return std::exchange(events_, {});
+  }
+
+  void Attend(Desk& desk) override {
+    std::unique_lock lock(mutex_);
+    const std::vector<OperatorService::Call> calls = std::exchange(calls_, {});
+    lock.unlock();
+    for (const OperatorService::Call& call : calls) call(desk);
   }
 
   void HangUp(StreamId id) override {
@@ -56,7 +93,11 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
   }
 
   grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage>* Work(
-      grpc::CallbackServerContext*) override {
+      grpc::CallbackServerContext* context) override {
+    if (const grpc::Status allowed =
+            Authorize(*context, credentials_.worker_token, credentials_.operator_token);
+        !allowed.ok())
+      return new Refused(allowed);
     const std::scoped_lock lock(mutex_);
     const StreamId id = ++last_id_;
     return (open_[id] = std::make_shared<Stream>(*this, id)).get();
@@ -123,23 +164,29 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
     changed_.notify_one();
   }
 
+  const ServerCredentials credentials_;
+  OperatorService operators_;
   HostPort address_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<StreamId, std::shared_ptr<Stream>> open_;
   std::vector<Event> events_;
+  std::vector<OperatorService::Call> calls_;
+  bool closing_ = false;
   StreamId last_id_ = 0;
   std::unique_ptr<grpc::Server> server_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Streams>> Streams::Listen(const HostPort& address) {
-  auto streams = std::make_unique<GrpcStreams>();
+absl::StatusOr<std::unique_ptr<Streams>> Streams::Listen(const HostPort& address,
+                                                         const ServerCredentials& credentials) {
+  auto streams = std::make_unique<GrpcStreams>(credentials);
   if (streams->Start(address)) return streams;
-  return absl::UnavailableError(
-      absl::StrCat("cannot listen on ", address.ToString(),
-                   ": the port is taken, or the address is not this machine's. Change --listen."));
+  return absl::UnavailableError(absl::StrCat(
+      "cannot listen on ", address.ToString(),
+      ": the port is taken, or the address is not this machine's. Change --listen.",
+      credentials.tls.key.empty() ? "" : " Or --tls-key is not the key of --tls-cert."));
 }
 
 }  // namespace lockstep

@@ -133,6 +133,13 @@ cc_library(
     ],
 )
 
+cc_library(
+    name = "sample_order",
+    srcs = ["sample_order.cc"],
+    hdrs = ["sample_order.h"],
+    deps = [":layout"],
+)
+
 cc_test(
     name = "job_test",
     size = "small",
@@ -141,6 +148,7 @@ cc_test(
         ":checkpoint",
         ":job_changes",
         ":resolve",
+        ":sample_order",
         "//base:testing",
     ],
 )

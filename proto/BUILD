@@ -23,5 +23,16 @@ proto_cc_library(
     imports = [
         "control",
         "job",
+        "operator",
+        "record",
+    ],
+)
+
+proto_cc_library(
+    name = "operator",
+    imports = [
+        "control",
+        "job",
+        "record",
     ],
 )

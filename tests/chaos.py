@@ -1,6 +1,7 @@
 """Strikes a live `lockstep train` with random signals, aimed at the moments that matter."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -12,7 +13,7 @@ from http.client import HTTPException
 from tests.harness import children_of
 
 SIGNALS = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
-VICTIMS = ["worker", "coordinator", "all"]
+PAIRS = list(itertools.product(SIGNALS, ["worker", "coordinator", "all"]))
 MOMENTS = ["at any time", "during a checkpoint", "during catch-up"]
 HEARTBEAT_TIMEOUT = 1.0
 SETTINGS = [
@@ -32,13 +33,15 @@ class Chaos:
         self.thaws = []
 
     def strike(self, faults):
-        """Deals from shuffled decks, so that even a short test has every signal for every victim."""
+        """Deals from a shuffled deck, so that 14 faults have every signal for every victim."""
         self.wait_for(lambda: self.metric("step") >= 2)
         self.send(signal.SIGKILL, "worker", "before the first checkpoint")
+        self.send(*self.random.choice(PAIRS), "before the first checkpoint")
         deck = []
-        while sum(self.struck.values()) < faults:
-            deck = deck or self.random.sample([(n, v) for n in SIGNALS for v in VICTIMS], k=9)
-            moment = MOMENTS[sum(self.struck.values()) % len(MOMENTS)]
+        for moment in itertools.cycle(MOMENTS):
+            if sum(self.struck.values()) >= faults:
+                break
+            deck = deck or self.random.sample(PAIRS, k=len(PAIRS))
             self.wait_until_it_is(moment)
             self.send(*deck.pop(), moment)
         for thaw in self.thaws:
@@ -54,18 +57,20 @@ class Chaos:
                 )
             )
         elif moment == "during catch-up":
-            # The fault before may have cost no steps, and then one that does comes first.
-            step = self.wait_for(lambda: self.metric("step"))
-            self.wait_for(lambda: (now := self.metric("step")) > step and 8 <= now % 20 <= 14)
-            redone = self.metric("steps_redone_total")
-            self.send(signal.SIGKILL, "worker", "at any time")
-            self.wait_for(
-                lambda: (
-                    self.metric("steps_redone_total") > redone or self.metric("step") > step + 60
-                )
-            )
+            self.start_a_catch_up()
         else:
             time.sleep(self.random.uniform(0, 0.5))
+
+    def start_a_catch_up(self):
+        step = self.wait_for(lambda: self.metric("step"))
+        self.wait_for(lambda: (now := self.metric("step")) > step and 8 <= now % 20 <= 14)
+        redone = self.metric("steps_redone_total")
+        self.send(signal.SIGKILL, "worker", "to start a catch-up")
+        self.wait_for(
+            lambda: self.metric("steps_redone_total") > redone or self.metric("step") > step + 60
+        )
+        if self.metric("steps_redone_total") <= redone:  # That worker held no rank.
+            self.start_a_catch_up()
 
     def send(self, number, victim, moment):
         def candidates():

@@ -23,7 +23,10 @@ def case(tmp_path):
 
 @pytest.fixture
 def spawn():
-    """Starts one of our programs in a process group of its own. None outlives the test."""
+    """Starts a program in a process group of its own. None outlives the test.
+
+    A bare name is one of ours.
+    """
     started = []
 
     def start(program, *arguments, **options):

@@ -38,7 +38,7 @@ create_conda_environment() {
 # Downloads with private apt state and unpacks, so nothing is installed on the system.
 unpack_debian_packages() {
   command -v apt-get >/dev/null ||
-    die "needs apt-get to fetch Gloo. Elsewhere, set LOCKSTEP_GLOO to a prefix that holds it"
+    die "needs apt-get to fetch $2. Elsewhere, set LOCKSTEP_GLOO to a prefix that holds Gloo"
   local packages package
   local apt=(apt-get -qq -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt/cache"
     -o "APT::Sandbox::User=$(id -un)" -o Debug::NoLocking=1)
@@ -46,7 +46,7 @@ unpack_debian_packages() {
   mkdir -p "$1/apt/lists/partial" "$1/apt/cache/archives/partial" "$1/lib"
   "${apt[@]}" update && (cd "$1/apt" && "${apt[@]}" download "${packages[@]}") || return
   for package in "$1"/apt/*.deb; do dpkg -x "$package" "$1/apt/root" || return; done
-  mv "$1/apt/root/usr/include" "$1/include"
+  find "$1/apt/root/usr" -maxdepth 1 \( -name include -o -name bin \) -exec mv {} "$1" \;
   find "$1/apt/root" -name 'lib*.so*' -exec cp -P {} "$1/lib" \;
   rm -r "$1/apt"
 }
@@ -87,6 +87,15 @@ torch_python() {
   local folder
   folder=$(ensure torch tools/requirements-torch.txt create_python_environment) || exit 1
   echo "$folder/bin/python"
+}
+
+# Puts Kubernetes, Helm and Prometheus on PATH, with a Python that can talk to them.
+set_up_deploy_tools() {
+  local programs prometheus python
+  programs=$(ensure deploy tools/environment-deploy.yml create_conda_environment)
+  prometheus=$(ensure prometheus tools/debian-prometheus.txt unpack_debian_packages)
+  python=$(ensure deploy-python tools/requirements-deploy.txt create_python_environment)
+  PATH=$python/bin:$prometheus/bin:$programs/bin:$PATH
 }
 
 # conda's `bazel` wrapper splits arguments, and only an install base inside the environment

@@ -46,8 +46,8 @@ cc_library(
     srcs = ["channel.cc"],
     hdrs = ["channel.h"],
     deps = [
-        "//base:command_line",
         "//proto:coordinator",
+        "//rpc:dial",
     ],
 )
 
@@ -84,6 +84,7 @@ cc_library(
         ":coordinator_link",
         ":trainer",
         "//base:signals",
+        "//rpc:health",
     ],
 )
 

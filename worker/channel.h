@@ -2,28 +2,30 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
 #include "base/command_line.h"
 #include "proto/control.pb.h"
+#include "rpc/credentials.h"
 
 namespace lockstep {
 
 // One thread may read while any others write or cancel.
 class Channel {
  public:
-  // Null if `keep_trying` says no first. Each call looks the name up anew and makes a connection of
-  // its own, so a coordinator that has moved is found.
-  static std::unique_ptr<Channel> Open(const HostPort& coordinator,
-                                       absl::FunctionRef<bool()> keep_trying);
+  // Waits a few seconds at most, and less if `keep_trying` says no. Bad input means that trying
+  // again cannot help.
+  static absl::StatusOr<std::unique_ptr<Channel>> Open(const HostPort& coordinator,
+                                                       const ClientCredentials& credentials,
+                                                       absl::FunctionRef<bool()> keep_trying);
   virtual ~Channel() = default;
 
   // A failure shows in Read().
   virtual void Write(const v1::WorkerMessage& message) = 0;
 
-  // Nothing, once the stream has ended.
-  virtual std::optional<v1::CoordinatorMessage> Read() = 0;
+  // Fails, as Open does, once the stream has ended. It must not be called again then.
+  virtual absl::StatusOr<v1::CoordinatorMessage> Read() = 0;
 
   // Ends the stream, and any call that is waiting on it.
   virtual void Cancel() = 0;

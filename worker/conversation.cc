@@ -50,7 +50,8 @@ void Conversation::HearAnswer(v1::CoordinatorMessage message) {
   if (question.has_lookup()) {
     if (!message.has_entry() || message.entry().key() != question.lookup().key()) return;
   } else if (question.has_vote()) {
-    if (!message.has_decision() || message.decision().round() != question.vote().round()) return;
+    if (std::max(message.decision().round(), message.refusal().round()) != question.vote().round())
+      return;
     standing_.checkpoints =
         std::max(standing_.checkpoints, message.decision().checkpoint().number());
   } else {

@@ -28,7 +28,7 @@ class Conversation {
   // Begins work in the newest generation, if there is a new one.
   std::optional<v1::Assignment> TakeAssignment();
 
-  // An entry, an order or a decision. Each comes once.
+  // An entry, an order, a decision or a refusal. Each comes once.
   std::optional<v1::CoordinatorMessage> TakeAnswer();
 
   uint64_t generation() const { return working_; }

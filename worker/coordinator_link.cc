@@ -16,6 +16,7 @@ namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(25);
 constexpr absl::Duration kLongestHeartbeatPeriod = absl::Seconds(1);
+constexpr absl::Duration kLongestRetryPause = absl::Milliseconds(300);
 constexpr absl::Duration kWaitForWelcome = absl::Seconds(10);
 constexpr std::chrono::seconds kExitDeadline{3};
 
@@ -32,9 +33,10 @@ v1::Join NewIdentity() {
 
 }  // namespace
 
-CoordinatorLink::CoordinatorLink(HostPort coordinator, absl::Duration outage,
-                                 const std::atomic<int>& signals)
+CoordinatorLink::CoordinatorLink(HostPort coordinator, ClientCredentials credentials,
+                                 absl::Duration outage, const std::atomic<int>& signals)
     : coordinator_(std::move(coordinator)),
+      credentials_(std::move(credentials)),
       signals_(signals),
       conversation_(NewIdentity()),
       outage_(outage),
@@ -92,6 +94,7 @@ absl::StatusOr<v1::Decision> CoordinatorLink::Submit(const v1::Vote& vote) {
   *message.mutable_vote() = vote;
   Send(std::move(message));
   ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, AwaitAnswer());
+  if (answer.has_refusal()) return absl::InternalError(answer.refusal().message());
   SetProgress(vote.step(), v1::PHASE_UPDATING);
   return answer.decision();
 }
@@ -167,30 +170,43 @@ void CoordinatorLink::AbortGroupsIfOver() {
   for (const auto& group : groups_) group->Abort();
 }
 
+bool CoordinatorLink::Running() {
+  const std::scoped_lock lock(mutex_);
+  return !finish_;
+}
+
 void CoordinatorLink::ReadStreams() {
-  const auto running = [&] {
-    const std::scoped_lock lock(mutex_);
-    return !finish_;
-  };
-  while (const std::shared_ptr<Channel> channel = Channel::Open(coordinator_, running)) {
-    {
-      const std::scoped_lock sending(send_mutex_);
-      std::unique_lock lock(mutex_);
-      if (finish_) break;
-      channel_ = channel;
-      stream_silence_ = absl::ZeroDuration();
-      const std::vector<v1::WorkerMessage> opening = conversation_.Open();
-      lock.unlock();
-      for (const v1::WorkerMessage& message : opening) channel->Write(message);
-    }
-    while (const std::optional<v1::CoordinatorMessage> message = channel->Read()) Hear(*message);
+  while (Running()) {
+    const absl::Status ending = ReadOneStream();
     std::unique_lock lock(mutex_);
     channel_ = nullptr;
-    // Whatever listens there may close every stream at once.
-    ended_.wait_for(lock, absl::ToChronoNanoseconds(kTick), [&] { return finish_.has_value(); });
+    last_error_ = ending.message();
+    if (absl::IsInvalidArgument(ending)) GiveUpLocked(last_error_, v1::OUTCOME_BAD_INPUT);
+    ended_.wait_for(lock,
+                    absl::ToChronoNanoseconds(std::clamp(silence_ / 8, kTick, kLongestRetryPause)),
+                    [&] { return finish_.has_value(); });
   }
   const std::scoped_lock lock(groups_mutex_);
   AbortGroupsIfOver();
+}
+
+absl::Status CoordinatorLink::ReadOneStream() {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel,
+                   Channel::Open(coordinator_, credentials_, [&] { return Running(); }));
+  {
+    const std::scoped_lock sending(send_mutex_);
+    std::unique_lock lock(mutex_);
+    if (finish_) return absl::CancelledError();
+    channel_ = channel;
+    stream_silence_ = absl::ZeroDuration();
+    const std::vector<v1::WorkerMessage> opening = conversation_.Open();
+    lock.unlock();
+    for (const v1::WorkerMessage& message : opening) channel->Write(message);
+  }
+  while (true) {
+    ASSIGN_OR_RETURN(const v1::CoordinatorMessage message, channel->Read());
+    Hear(message);
+  }
 }
 
 // The training thread cannot go on to the next generation's groups before these are aborted.
@@ -236,11 +252,11 @@ void CoordinatorLink::KeepTime() {
 void CoordinatorLink::EnforceDeadlinesLocked(absl::Duration tick) {
   if ((silence_ += tick) > outage_) {
     const std::string how_long = absl::FormatDuration(outage_);
-    GiveUpLocked(faults_
-                     ? absl::StrCat("the coordinator has been silent for ", how_long,
-                                    " (faults.coordinator_outage)")
-                     : absl::StrCat("no coordinator answered at ", coordinator_.ToString(), " in ",
-                                    how_long, ". Check --coordinator, and that it is running."));
+    GiveUpLocked(faults_ ? absl::StrCat("the coordinator has been silent for ", how_long,
+                                        " (faults.coordinator_outage)")
+                         : absl::StrCat("no coordinator answered at ", coordinator_.ToString(),
+                                        " in ", how_long, " (", last_error_,
+                                        "). Check --coordinator, and that it is running."));
   }
   // A connection can die with no sign. A new one is made before the coordinator gives us up.
   const absl::Duration patience =
@@ -274,10 +290,10 @@ void CoordinatorLink::SendHeartbeat() {
   UnlockAndWrite(std::move(lock), std::move(message));
 }
 
-void CoordinatorLink::GiveUpLocked(std::string why) {
+void CoordinatorLink::GiveUpLocked(std::string why, v1::Outcome outcome) {
   if (channel_ != nullptr) channel_->Cancel();
   if (finish_) return;
-  finish_.emplace().set_outcome(v1::OUTCOME_FAILED);
+  finish_.emplace().set_outcome(outcome);
   finish_->set_message(std::move(why));
   changed_.notify_all();
 }

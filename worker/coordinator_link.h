@@ -26,7 +26,8 @@ class CoordinatorLink final : public Rendezvous {
  public:
   // `outage` is how long the coordinator may be silent until the job says otherwise. Once `signals`
   // is not 0, the worker asks to leave.
-  CoordinatorLink(HostPort coordinator, absl::Duration outage, const std::atomic<int>& signals);
+  CoordinatorLink(HostPort coordinator, ClientCredentials credentials, absl::Duration outage,
+                  const std::atomic<int>& signals);
   ~CoordinatorLink() override;
 
   // Begins a generation. Nothing, once the worker's part in the run is over.
@@ -58,14 +59,17 @@ class CoordinatorLink final : public Rendezvous {
   void AbortGroupsIfOver();  // Requires `groups_mutex_`.
 
   void ReadStreams();
+  absl::Status ReadOneStream();  // Returns why it ended.
+  bool Running();
   void Hear(const v1::CoordinatorMessage& message);
 
   void KeepTime();
   void EnforceDeadlinesLocked(absl::Duration tick);
   void SendHeartbeat();
-  void GiveUpLocked(std::string why);
+  void GiveUpLocked(std::string why, v1::Outcome outcome = v1::OUTCOME_FAILED);
 
   const HostPort coordinator_;
+  const ClientCredentials credentials_;
   const std::atomic<int>& signals_;
 
   // Sends and aborts may block, so each has a lock of its own, which comes before `mutex_`.
@@ -80,6 +84,7 @@ class CoordinatorLink final : public Rendezvous {
   std::shared_ptr<Channel> channel_;  // Null between streams.
   std::optional<v1::FaultSpec> faults_;
   std::optional<v1::Finish> finish_;
+  std::string last_error_;
   bool finish_taken_ = false;
   bool said_leaving_ = false;
   v1::Heartbeat progress_;

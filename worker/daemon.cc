@@ -128,7 +128,7 @@ class Generation {
 }  // namespace
 
 v1::Finish RunWorker(const WorkerOptions& options, const std::atomic<int>& signals) {
-  CoordinatorLink link(options.coordinator, options.connect_timeout, signals);
+  CoordinatorLink link(options.coordinator, options.credentials, options.connect_timeout, signals);
   while (const std::optional<v1::Assignment> assignment = link.AwaitAssignment())
     Generation(options, *assignment, link).Work();
   return link.AwaitFinish();

@@ -7,11 +7,13 @@
 #include "absl/time/time.h"
 #include "base/command_line.h"
 #include "proto/control.pb.h"
+#include "rpc/credentials.h"
 
 namespace lockstep {
 
 struct WorkerOptions {
   HostPort coordinator;
+  ClientCredentials credentials;
   absl::Duration connect_timeout;
   std::string address;  // For peers. Empty: that of the interface that leads to the coordinator.
 };

@@ -57,20 +57,31 @@ absl::Status Trainer::LoadCheckpoint(const std::string& folder, int64_t step) {
 
 absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const Groups& groups) {
   Stream& stream = *lanes_.compute;
+  const auto own_clock = [&] {
+    return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()) -
+           groups.tensor->blocked() - groups.data->blocked();
+  };
+  const absl::Duration begun = own_clock();
   RETURN_IF_ERROR(batches_.Load(order.step(), order.loss_scale(), stream));
   executor_.QueueStep(batches_, groups, lanes_, [&](int unit) {
     QueueDrills(order.step(), unit);
     local_scan_.QueueUnit(unit, stream);
   });
   local_scan_.QueueDownload(stream);
+  batches_.QueueLossDownload(stream);
+  // The last reduction goes on meanwhile, so this wait leaves the device no less busy.
+  stream.Fail(lanes_.reduce->status());
+  RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
+  const absl::Duration computing = own_clock() - begun;
+
   // With no replicas nothing is reduced, and the one scan serves for both.
   const bool reduced = position_.data.size > 1;
   if (reduced) {
+    Executor::JoinReductions(lanes_);
     for (int unit = 0; unit < state_.units(); ++unit) reduced_scan_.QueueUnit(unit, stream);
     reduced_scan_.QueueDownload(stream);
+    RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
   }
-  batches_.QueueLossDownload(stream);
-  RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
 
   v1::Vote vote;
   vote.set_step(order.step());
@@ -83,9 +94,13 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const 
     vote.set_tokens(batches_.tokens());
   }
   const GradientScan& applied = reduced ? reduced_scan_ : local_scan_;
-  vote.set_squared_norm(applied.OwnedSumOfSquares() / (order.loss_scale() * order.loss_scale()));
+  applied.AddNorms(order.loss_scale(), vote);
   local_scan_.NameNonfinite(*vote.mutable_nonfinite_before_reduction());
   applied.NameNonfinite(*vote.mutable_nonfinite_after_reduction());
+  (vote.nonfinite_before_reduction().empty() ? applied : local_scan_)
+      .NameNans(*vote.mutable_holding_nan());
+  if (std::isnan(loss_sum)) vote.add_holding_nan("loss");
+  vote.set_compute_seconds(absl::ToDoubleSeconds(computing));
   return vote;
 }
 

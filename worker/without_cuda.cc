@@ -9,6 +9,7 @@ absl::StatusOr<std::unique_ptr<cuda::Gpu>> cuda::OpenGpu(int, DType) {
 }
 
 void SetNcclDefaults() {}
+int NcclVersion() { return 0; }
 
 std::shared_ptr<Nccl> Nccl::Start(cuda::Gpu&, absl::Duration) {
   LOG(FATAL) << "there can be no Gpu";

@@ -226,6 +226,11 @@ struct ncclComm {
   std::shared_ptr<Communicator> state;  // Queued operations outlive an abort.
 };
 
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   *id = {};
   (std::filesystem::temp_directory_path() / "nccl-double-XXXXXX")

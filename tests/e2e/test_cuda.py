@@ -55,7 +55,7 @@ def test_ranks_that_share_a_gpu_stage_through_the_host_and_say_so(train):
 
 
 @needs_toolkit
-def test_a_steady_step_allocates_nothing_waits_once_and_reduces_during_backward(train, tmp_path):
+def test_a_steady_step_allocates_nothing_waits_twice_and_reduces_during_backward(train, tmp_path):
     train(BOTH, "steps=4", "precision=bf16", "batch.micro=2", trace=tmp_path)
     for gpu in range(4):
         # Each step begins with the upload of its tokens. Streams are 1 to compute and 2 to reduce.
@@ -63,7 +63,7 @@ def test_a_steady_step_allocates_nothing_waits_once_and_reduces_during_backward(
         assert second == third
         calls = third.splitlines()
         assert not {"allocate 0", "plan 0"} & set(calls)
-        assert [call for call in calls if call.startswith("wait")] == ["wait 1"]
+        assert [call for call in calls if call.startswith("wait")] == ["wait 1"] * 2
         reductions = [index for index, call in enumerate(calls) if call == "all-reduce 2"]
         assert len(reductions) == 6  # The head, four blocks and the embedding.
         for earlier, later in zip(reductions[:4], reductions[1:5], strict=True):

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from tests.chaos import SETTINGS, Chaos
+from tests.chaos import MOMENTS, PAIRS, SETTINGS, Chaos
 from tests.harness import Run
 
-FAULTS = int(os.environ.get("LOCKSTEP_FAULTS", "13"))
+FAULTS = int(os.environ.get("LOCKSTEP_FAULTS", "14"))
 
 
 @pytest.mark.parametrize("layout", ["{tensor: 2, data: 2}"])
@@ -20,6 +20,8 @@ def test_a_run_that_is_struck_at_random_ends_as_if_it_never_was(tmp_path, spawn,
         train = spawn("lockstep", *struck.arguments(*settings, "steps=1000000"), stderr=log)
     chaos = Chaos(struck, train, seed=FAULTS)
     chaos.strike(FAULTS)
+    assert {key[:2] for key in chaos.struck} == {(number.name, victim) for number, victim in PAIRS}
+    assert {key[2] for key in chaos.struck} >= set(MOMENTS)
     steps = len(struck.history()) + 30
     struck.wait_for_step(steps - 25)
     train.terminate()

@@ -50,6 +50,15 @@ def test_a_killed_coordinator_and_any_sigterm_redo_no_step(run, spawn, victims, 
     assert metrics["steps_applied_total"] + skipped == metrics["step"]
 
 
+def test_a_restart_under_train_keeps_the_job_whatever_its_file_says_now(tmp_path, case, spawn):
+    run = Run(tmp_path / "run", case / "job.json")
+    train = spawn("lockstep", *run.arguments(*JOB))
+    run.wait_for_step(5)
+    run.job.write_text("the next experiment")
+    os.kill(next(iter(children_of(train))), signal.SIGKILL)
+    assert wait_until(run.recoveries) == [("coordinator_restart", 0)]
+
+
 def test_a_standby_takes_a_killed_workers_rank_and_the_survivor_stays(run, spawn, tmp_path):
     train = spawn("lockstep", *run.arguments(*JOB), "--standbys", "1")
     run.wait_for_step(10)

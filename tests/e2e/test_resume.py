@@ -66,6 +66,14 @@ def test_without_its_record_a_run_goes_on_only_when_told_to_adopt(run, tmp_path)
     assert run.bits() == (rows[10:], weights)
 
 
+def test_a_copy_or_an_old_record_never_prunes_checkpoints_that_are_not_its_own(run, tmp_path):
+    shared = f"checkpoint.dir={tmp_path}/shared"
+    copy = Run(shutil.copytree(run.train(shared).folder, tmp_path / "copy"))
+    assert "is a copy of" in copy.train(shared, "steps=16", expect=2).result.stderr
+    shutil.rmtree(run.train(shared, "steps=16").folder)
+    assert "is older than the checkpoint" in copy.train(shared, "steps=18", expect=2).result.stderr
+
+
 def test_a_changed_corpus_is_refused_by_name(tmp_path, case):
     run = Run(tmp_path / "run", case / "job.json")
     rows = run.train().history()

@@ -99,6 +99,7 @@ class GlooGroup final : public Group {
                    std::span<const Transfer> receives) override {
     if (!stream.Wait(absl::Now() + absl::FromChrono(timeout_)).ok()) return;
     CountExchange();
+    const auto begun = std::chrono::steady_clock::now();
     try {
       const size_t receiving = Post(sends, receives);
       for (size_t i = 0; i < live_.size(); ++i) {
@@ -112,9 +113,12 @@ class GlooGroup final : public Group {
       stream.Fail(
           absl::AbortedError(absl::StrCat("lost a peer in group ", name_, ": ", error.what())));
     }
+    blocked_ += absl::FromChrono(std::chrono::steady_clock::now() - begun);
     const std::scoped_lock lock(mutex_);
     live_.clear();
   }
+
+  absl::Duration blocked() const override { return blocked_; }
 
   void Abort() override {
     const std::scoped_lock lock(mutex_);
@@ -203,6 +207,7 @@ class GlooGroup final : public Group {
   std::vector<Tensor> terms_;
   std::vector<Transfer> sends_;
   std::vector<Transfer> receives_;
+  absl::Duration blocked_;
 
   std::mutex mutex_;  // Held to change the next two, and by other threads to read them.
   bool aborted_ = false;

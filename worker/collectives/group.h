@@ -46,6 +46,9 @@ class Group {
   // From any thread: how many exchanges this rank has begun.
   int64_t progress() const { return progress_; }
 
+  // How long this rank's thread has been blocked in exchanges. Waits on a device do not count.
+  virtual absl::Duration blocked() const { return absl::ZeroDuration(); }
+
  protected:
   Tensor PartOf(const Tensor& tensor, int index) const {
     CHECK_EQ(tensor.size() % axis_.size, 0);

@@ -194,6 +194,12 @@ absl::StatusOr<std::unique_ptr<Group>> Communicators::Connect(const std::string&
 
 }  // namespace
 
+int NcclVersion() {
+  int version = 0;
+  ncclGetVersion(&version);
+  return version;
+}
+
 void SetNcclDefaults() {
   setenv("NCCL_ALGO", "Ring", /*replace=*/0);
   setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);

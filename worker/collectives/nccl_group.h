@@ -15,6 +15,9 @@ namespace lockstep {
 // otherwise. Call it before the process has a second thread.
 void SetNcclDefaults();
 
+// As 22903 for 2.29.3, and 0 in a build without CUDA.
+int NcclVersion();
+
 // One rank's communicators. They fail together: NCCL can hang if only some are aborted.
 class Nccl {
  public:

@@ -73,6 +73,7 @@ class StagedGroup final : public Group {
   }
 
   void Abort() override { host_->Abort(); }
+  absl::Duration blocked() const override { return host_->blocked(); }
 
  private:
   Tensor Staging(DType dtype) const {

@@ -6,30 +6,13 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "sample_order",
-    srcs = ["sample_order.cc"],
-    hdrs = ["sample_order.h"],
-    deps = ["//job:layout"],
-)
-
-cc_library(
     name = "batches",
     srcs = ["batches.cc"],
     hdrs = ["batches.h"],
     deps = [
-        ":sample_order",
         "//job:corpus",
+        "//job:sample_order",
         "//worker:memory_plan",
         "//worker/model:unit",
-    ],
-)
-
-cc_test(
-    name = "sample_order_test",
-    size = "small",
-    srcs = ["sample_order_test.cc"],
-    deps = [
-        ":sample_order",
-        "//base:testing",
     ],
 )

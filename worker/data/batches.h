@@ -6,7 +6,7 @@
 
 #include "job/corpus.h"
 #include "job/layout.h"
-#include "worker/data/sample_order.h"
+#include "job/sample_order.h"
 #include "worker/memory_plan.h"
 #include "worker/model/unit.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "google/protobuf/repeated_ptr_field.h"
+#include "proto/control.pb.h"
 #include "worker/memory_plan.h"
 #include "worker/model_state.h"
 
@@ -21,13 +21,17 @@ class GradientScan {
   // After every unit. The results can be read once the stream has finished this.
   void QueueDownload(Stream& stream) const { stream.Run(op::Copy{sums_, host_sums_}); }
 
-  // Over the elements that this rank owns, with the loss scale still in them.
-  double OwnedSumOfSquares() const;
+  // Sets the squared norm of the elements that this rank owns, and the tensors that add most to it.
+  void AddNorms(double loss_scale, v1::Vote& vote) const;
 
   // Adds the first tensors that are not finite, owned or not, in the order of the backward pass.
   void NameNonfinite(google::protobuf::RepeatedPtrField<std::string>& names) const;
+  // Those of them that hold a NaN.
+  void NameNans(google::protobuf::RepeatedPtrField<std::string>& names) const;
 
  private:
+  std::vector<size_t> FirstNonfinite() const;
+
   const ModelState& state_;
   std::vector<const Parameter*> parameters_;
   std::vector<int64_t> first_of_unit_;

@@ -53,7 +53,10 @@ void Executor::QueueStep(const Batches& batches, const Groups& groups, const Lan
       groups.data->AllReduce(*lanes.reduce, state_.Flat(Role::kGradients, unit));
     }
   }
-  HandOver(*lanes.reduce, compute, *lanes.handover);
+}
+
+void Executor::JoinReductions(const Lanes& lanes) {
+  HandOver(*lanes.reduce, *lanes.compute, *lanes.handover);
 }
 
 }  // namespace lockstep

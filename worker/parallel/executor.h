@@ -25,9 +25,12 @@ class Executor {
   const Workload& workload() const { return model_.workload; }
 
   // Queues all of it, starting from zero gradients. `before_reduction` is called as each unit's own
-  // gradients are complete. Whatever is queued on the compute stream afterwards sees the sums.
+  // gradients are complete.
   void QueueStep(const Batches& batches, const Groups& groups, const Lanes& lanes,
                  absl::FunctionRef<void(int unit)> before_reduction) const;
+
+  // Whatever is queued on the compute stream afterwards sees the sums.
+  static void JoinReductions(const Lanes& lanes);
 
  private:
   const Model model_;

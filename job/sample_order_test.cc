@@ -1,4 +1,4 @@
-#include "worker/data/sample_order.h"
+#include "job/sample_order.h"
 
 #include <algorithm>
 #include <vector>

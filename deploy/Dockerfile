@@ -1,0 +1,46 @@
+# From the top of the checkout:
+#   docker build -f deploy/Dockerfile --target coordinator -t lockstep-coordinator .
+#   docker build -f deploy/Dockerfile --target worker -t lockstep-worker .
+#   docker build -f deploy/Dockerfile --target worker-cpu -t lockstep-worker-cpu .
+
+FROM debian:12-slim AS build-cpu
+COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/micromamba
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates
+WORKDIR /src
+COPY . .
+RUN LOCKSTEP_CUDA=off ./dev install /out/cpu && ./dev bazel shutdown
+RUN mkdir -p /out/example && cp -r docs examples/demo/model /out/example
+# The coordinator's image gets only the libraries that it and the CLI load.
+RUN cp -r /out/cpu /out/coordinator && cd /out/coordinator && rm bin/lockstep-worker \
+    && ldd bin/* > /tmp/loaded \
+    && for library in lib/lockstep/*; do grep -qF "/$library " /tmp/loaded || rm "$library"; done
+
+FROM build-cpu AS build-cuda
+RUN LOCKSTEP_CUDA=fetch ./dev install /out/cuda && ./dev bazel shutdown
+RUN ldd /out/cuda/bin/lockstep-worker | awk '/libcublasLt|libnccl/ {print $3}' \
+    | xargs cp --dereference --target-directory /out/cuda/lib/lockstep
+
+FROM debian:12-slim AS base
+RUN useradd --uid 10001 --no-create-home lockstep \
+    && install -d -o lockstep -g lockstep /record /shared
+COPY --from=build-cpu /out/example /opt/lockstep/example
+ENV PATH=/opt/lockstep/bin:/usr/bin:/bin
+
+FROM base AS coordinator
+COPY --from=build-cpu /out/coordinator /opt/lockstep
+USER 10001
+ENTRYPOINT ["lockstep-coordinator"]
+
+FROM base AS worker-cpu
+COPY --from=build-cpu /out/cpu /opt/lockstep
+USER 10001
+ENTRYPOINT ["lockstep-worker"]
+
+# NVIDIA's container runtime brings the driver. NCCL finds InfiniBand through these providers.
+FROM base AS worker
+RUN apt-get update && apt-get install --yes --no-install-recommends ibverbs-providers \
+    && rm -r /var/lib/apt/lists/*
+COPY --from=build-cuda /out/cuda /opt/lockstep
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+USER 10001
+ENTRYPOINT ["lockstep-worker"]

@@ -1,0 +1,33 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $own := include "lockstep.labels" . | fromYaml }}
+{{- $workers := dict "matchLabels" (merge (dict "app.kubernetes.io/component" "worker") $own) }}
+{{- $coordinator := dict "matchLabels" (merge (dict "app.kubernetes.io/component" "coordinator") $own) }}
+{{- $fromWorkers := list (dict "podSelector" $workers) -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "lockstep.name" . }}-coordinator
+  labels: {{- include "lockstep.labels" . | nindent 4 }}
+spec:
+  podSelector: {{ toJson $coordinator }}
+  policyTypes: [Ingress]
+  ingress:
+    - from: {{ concat $fromWorkers .Values.networkPolicy.operatorsFrom | toJson }}
+      ports: [{port: {{ .Values.coordinator.ports.grpc }}}]
+    {{- with .Values.networkPolicy.metricsFrom }}
+    - from: {{ toJson . }}
+      ports: [{port: {{ $.Values.coordinator.ports.metrics }}}]
+    {{- end }}
+---
+# Tensors travel unencrypted, on any port, so only the run's own workers may reach a worker.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "lockstep.name" . }}-workers
+  labels: {{- include "lockstep.labels" . | nindent 4 }}
+spec:
+  podSelector: {{ toJson $workers }}
+  policyTypes: [Ingress]
+  ingress:
+    - from: {{ toJson $fromWorkers }}
+{{- end }}

@@ -1,0 +1,205 @@
+"""Prints the Grafana dashboard. `./dev dashboard` writes it to chart/files/dashboard.json."""
+
+import re
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as kinds
+from grafana_foundation_sdk.models import dashboard as models
+
+SOURCE = models.DataSourceRef(type_val="prometheus", uid="${source}")
+WINDOW = "[$__rate_interval]"
+
+
+def of_the_run(expression: str) -> str:
+    """Limits each metric to the chosen run."""
+    return re.sub(r"\blockstep_\w+", r'\g<0>{job="$run"}', expression)
+
+
+def query(expression: str, legend: str, index: int = 0) -> prometheus.Dataquery:
+    return (
+        prometheus.Dataquery()
+        .datasource(SOURCE)
+        .expr(of_the_run(expression))
+        .legend_format(legend)
+        .ref_id(chr(ord("A") + index))
+    )
+
+
+def tile(title: str, expression: str, unit: str = "none", legend: str = "") -> stat.Panel:
+    return (
+        stat.Panel()
+        .title(title)
+        .datasource(SOURCE)
+        .span(4)
+        .height(4)
+        .unit(unit)
+        .no_value("none")
+        .graph_mode(kinds.BigValueGraphMode.NONE)
+        .color_mode(kinds.BigValueColorMode.NONE)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .with_target(query(expression, legend).instant())
+    )
+
+
+def graph(
+    title: str, description: str, series: dict[str, str], unit: str = "short"
+) -> timeseries.Panel:
+    panel = timeseries.Panel().title(title).description(description).datasource(SOURCE)
+    for index, (legend, expression) in enumerate(series.items()):
+        panel.with_target(query(expression, legend, index))
+    return (
+        panel.span(8)
+        .height(8)
+        .unit(unit)
+        .legend(
+            common.VizLegendOptions().show_legend(True).display_mode(kinds.LegendDisplayMode.LIST)
+        )
+        .tooltip(common.VizTooltipOptions().mode(kinds.TooltipDisplayMode.MULTI))
+    )
+
+
+def style(color: str, **custom: object) -> list[models.DynamicConfigValue]:
+    settings = {"color": {"mode": "fixed", "fixedColor": color}} | {
+        f"custom.{key}": value for key, value in custom.items()
+    }
+    return [models.DynamicConfigValue(key, value) for key, value in settings.items()]
+
+
+def log_axis(base: int) -> common.ScaleDistributionConfig:
+    return common.ScaleDistributionConfig().type(kinds.ScaleDistribution.LOG).log(base)
+
+
+def tiles() -> list[stat.Panel]:
+    return [
+        tile(
+            "State", "last_over_time(lockstep_state[$__range]) == 1", legend="{{state}}"
+        ).text_mode(kinds.BigValueTextMode.NAME),
+        tile(
+            "Since the last applied step",
+            "time() - (last_over_time(lockstep_applied_timestamp_seconds[$__range]) > 0)",
+            "s",
+        ),
+        tile("Step", "last_over_time(lockstep_step[$__range])"),
+        tile(
+            "Progress",
+            "last_over_time(lockstep_step[$__range]) / last_over_time(lockstep_final_step[$__range])",
+            "percentunit",
+        ),
+        tile(
+            "Workers missing", "clamp_min(lockstep_workers_needed - lockstep_workers_connected, 0)"
+        ),
+        tile(
+            "Since the last checkpoint",
+            "time() - (last_over_time(lockstep_checkpoint_timestamp_seconds[$__range]) > 0)",
+            "s",
+        ),
+    ]
+
+
+def scaler_graphs() -> list[timeseries.Panel]:
+    skips = f"increase(lockstep_steps_skipped_total{WINDOW})"
+    return [
+        graph(
+            "Loss scale",
+            "A healthy fp16 scale is a saw: it doubles, overflows once, and halves.",
+            {
+                "scale": "lockstep_loss_scale",
+                "skip": f"lockstep_loss_scale and on (job) sum by (job) ({skips}) > 0",
+            },
+            "none",
+        )
+        .scale_distribution(log_axis(2))
+        .line_interpolation(kinds.LineInterpolation.STEP_AFTER)
+        .override_by_name("skip", style("red", drawStyle="points", pointSize=7)),
+        graph("Skips by reason", "In the window before each point.", {"{{reason}}": skips}),
+        graph(
+            "Overflow origin by rank",
+            "The ten ranks that first saw a bad value most often. One alone suggests its device.",
+            {"rank {{rank}}": f"topk(10, increase(lockstep_nonfinite_origin_total{WINDOW}))"},
+        ),
+    ]
+
+
+def training_graphs() -> list[timeseries.Panel]:
+    return [
+        graph(
+            "Gradient norm",
+            "The coordinator keeps the maximum, since scrapes miss most steps.",
+            {
+                "norm": "lockstep_grad_norm",
+                "maximum": f"max_over_time(lockstep_grad_norm_max{WINDOW})",
+                "clipped above": "lockstep_clip_norm > 0",
+            },
+        )
+        .scale_distribution(log_axis(10))
+        .override_by_name(
+            "clipped above", style("red", lineStyle={"fill": "dash", "dash": [8, 8]})
+        ),
+        graph("Loss", "The last finite one.", {"training": "lockstep_loss"}),
+        graph(
+            "Learning rate", "Of the last applied step.", {"rate": "lockstep_learning_rate"}, "sci"
+        ),
+    ]
+
+
+def speed_graphs() -> list[timeseries.Panel]:
+    decisions = f"sum by (le) (rate(lockstep_decision_seconds_bucket{WINDOW}))"
+    return [
+        graph(
+            "Tokens a second",
+            "Steps that are redone in catch-up do not count.",
+            {"tokens/s": f"rate(lockstep_tokens_total{WINDOW})"},
+        ),
+        graph(
+            "Each rank's own compute time",
+            "Forward and backward, for the 16 slowest ranks.",
+            {
+                "rank {{rank}}": "topk(16, lockstep_rank_compute_seconds)",
+                "median": "quantile(0.5, lockstep_rank_compute_seconds)",
+            },
+            "s",
+        ),
+        graph(
+            "Decision latency",
+            "From a step's last vote to its decision being durable and sent.",
+            {f"p{p}": f"histogram_quantile({p / 100}, {decisions})" for p in (50, 99)},
+            "s",
+        ),
+    ]
+
+
+def build() -> dashboard.Dashboard:
+    recoveries = "increase(lockstep_recoveries_total[2m]) > 0"
+    board = (
+        dashboard.Dashboard("Lockstep")
+        .uid("lockstep")
+        .tags(["lockstep"])
+        .refresh("10s")
+        .time("now-1h", "now")
+        .tooltip(models.DashboardCursorSync.CROSSHAIR)
+        .with_variable(dashboard.DatasourceVariable("source").label("Source").type("prometheus"))
+        .with_variable(
+            dashboard.QueryVariable("run")
+            .label("Run")
+            .datasource(SOURCE)
+            .query("label_values(lockstep_step, job)")
+            .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        )
+        .annotation(
+            dashboard.AnnotationQuery()
+            .name("Recoveries")
+            .datasource(SOURCE)
+            .icon_color("orange")
+            .expr(of_the_run(recoveries))
+        )
+    )
+    for number, panel in enumerate(
+        [*tiles(), *scaler_graphs(), *training_graphs(), *speed_graphs()], 1
+    ):
+        board.with_panel(panel.id(number))
+    return board
+
+
+if __name__ == "__main__":
+    print(JSONEncoder(sort_keys=True, indent=1).encode(build().build()))

@@ -1,0 +1,60 @@
+// How workers and operators connect to a coordinator. It includes gRPC, so few files should use it.
+#pragma once
+
+#include <memory>
+
+#include "absl/log/globals.h"
+#include "absl/strings/match.h"
+#include "base/exit_code.h"
+#include "grpcpp/grpcpp.h"
+#include "rpc/credentials.h"
+
+namespace lockstep {
+
+// Each channel looks the name up anew and has a connection of its own, so a coordinator that has
+// moved is found.
+inline std::shared_ptr<grpc::Channel> Dial(const HostPort& coordinator, const TlsFiles& tls) {
+  constexpr int kMaxMessageBytes = 64 << 20;                 // An assignment lists every data file.
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kWarning);  // Or gRPC logs each failed handshake.
+  grpc::ChannelArguments arguments;
+  // A proxy for the internet is no way into the cluster.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  return grpc::CreateCustomChannel(
+      "dns:///" + coordinator.ToString(),
+      tls.authority.empty() ? grpc::InsecureChannelCredentials()
+                            : grpc::SslCredentials({tls.authority, tls.key, tls.certificate}),
+      arguments);
+}
+
+inline void AddToken(const std::string& token, grpc::ClientContext& context) {
+  if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
+}
+
+// Bad input if trying again cannot help, and otherwise UNAVAILABLE.
+inline absl::Status WhyCallFailed(const grpc::Status& status, const HostPort& coordinator) {
+  const std::string& text = status.error_message();
+  const std::string who = "the coordinator at " + coordinator.ToString();
+  if (status.error_code() == grpc::INVALID_ARGUMENT) return BadInput(text);
+  if (status.error_code() == grpc::UNAUTHENTICATED ||
+      status.error_code() == grpc::PERMISSION_DENIED)
+    return BadInput(who, " refused the call: ", text, ". Check --token-file.");
+  if (absl::StrContains(text, "certificate verify failed") ||
+      absl::StrContains(text, "Hostname Verification"))
+    return BadInput(who,
+                    " has a certificate that --tls-ca does not vouch for under that name: ", text);
+  if (absl::StrContains(text, "Connection refused"))
+    return absl::UnavailableError("nothing listens there");
+  // A server that dislikes a client's certificate, or its lack of TLS, only closes the connection.
+  const bool closed = absl::StrContainsIgnoreCase(text, "closed") ||
+                      absl::StrContains(text, "reset") || absl::StrContains(text, "SSL") ||
+                      absl::StrContains(text, "Broken pipe");
+  return absl::UnavailableError(closed ? text + ". Check --tls-ca, --tls-cert and --tls-key"
+                                       : text);
+}
+
+}  // namespace lockstep

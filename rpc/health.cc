@@ -1,0 +1,68 @@
+#include "rpc/health.h"
+
+#include <atomic>
+#include <semaphore>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "grpcpp/generic/callback_generic_service.h"
+#include "grpcpp/grpcpp.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kLongestStallSeconds = 60;
+constexpr int kMaxRequestBytes = 1024;
+
+class GrpcHealth final : public Health {
+ public:
+  ~GrpcHealth() override {
+    done_.release();
+    if (server_ == nullptr) return;
+    watcher_.join();
+    server_->Shutdown(std::chrono::system_clock::now());
+  }
+
+  bool Start(const HostPort& address) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::ServerBuilder builder;
+    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    builder.RegisterCallbackGenericService(&unimplemented_);
+    server_ = builder.BuildAndStart();
+    grpc::EnableDefaultHealthCheckService(false);
+    if (server_ == nullptr) return false;
+    watcher_ = std::thread([this] {
+      while (!done_.try_acquire_for(std::chrono::seconds(1)))
+        server_->GetHealthCheckService()->SetServingStatus(stalled_ < 0 ||
+                                                           ++stalled_ < kLongestStallSeconds);
+    });
+    return true;
+  }
+
+  void Pulse() override { stalled_ = 0; }
+
+ private:
+  grpc::CallbackGenericService unimplemented_;  // A server with no service does not start.
+  std::unique_ptr<grpc::Server> server_;
+  std::atomic<int64_t> stalled_ = -1;
+  std::binary_semaphore done_{0};
+  std::thread watcher_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Health>> Health::Serve(const CommandLine& line) {
+  if (!line.Has(kFlag.name)) return nullptr;
+  ASSIGN_OR_RETURN(const HostPort address,
+                   HostPort::Parse("--health-listen", line.Get(kFlag.name)));
+  auto health = std::make_unique<GrpcHealth>();
+  if (health->Start(address)) return health;
+  return absl::UnavailableError(absl::StrCat(
+      "cannot listen on ", address.ToString(),
+      ": the port is taken, or the address is not this machine's. Change --health-listen."));
+}
+
+}  // namespace lockstep

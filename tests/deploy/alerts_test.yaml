@@ -1,0 +1,267 @@
+# Each case lists every alert that fires.
+rule_files: [../../deploy/chart/files/alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: A healthy fp16 run, whose scale starts too high and overflows once more, never alerts
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_state{job="lockstep", state="training"}
+        values: 1x200
+      - series: lockstep_applied_timestamp_seconds{job="lockstep"}
+        values: 0+60x200
+      - series: lockstep_steps_applied_total{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_steps_skipped_total{job="lockstep", reason="gradient_overflow"}
+        values: 0 12x40 13x160
+      - series: lockstep_loss_scale{job="lockstep"}
+        values: 268435456 65536x40 32768x160
+      - series: lockstep_checkpoint_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_checkpoint_timestamp_seconds{job="lockstep"}
+        values: 0+60x200
+      - series: lockstep_recoveries_total{job="lockstep", cause="worker_lost"}
+        values: 0x40 1x160
+      - series: lockstep_rank_compute_seconds{job="lockstep", rank="0"}
+        values: 1x200
+      - series: lockstep_rank_compute_seconds{job="lockstep", rank="1"}
+        values: 1.1x200
+    promql_expr_test:
+      - expr: &firing count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 7m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 16m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 43m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 48m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 58m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 180m
+        exp_samples: []
+
+  - name: A run that only skips
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_state{job="lockstep", state="training"}
+        values: 1x200
+      - series: lockstep_applied_timestamp_seconds{job="lockstep"}
+        values: 0+60x10 600x100
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 27m
+        exp_samples:
+          - {labels: '{alertname="LockstepNoAppliedStep"}', value: 1}
+
+  - name: A paused run
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 5x200
+      - series: lockstep_state{job="lockstep", state="paused"}
+        values: 1x200
+      - series: lockstep_applied_timestamp_seconds{job="lockstep"}
+        values: 1x200
+      - series: lockstep_checkpoint_step{job="lockstep"}
+        values: 5x200
+      - series: lockstep_checkpoint_timestamp_seconds{job="lockstep"}
+        values: 1x200
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 180m
+        exp_samples: []
+
+  - name: A run that diverges, and whose coordinator then exits
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x10 stale
+      - series: lockstep_state{job="lockstep", state="diverged"}
+        values: 0x8 1 1 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="LockstepDiverged"}', value: 1}
+
+  - name: A run that is done
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x10 stale
+      - series: lockstep_state{job="lockstep", state="done"}
+        values: 0x8 1 1 stale
+      - series: lockstep_applied_timestamp_seconds{job="lockstep"}
+        values: 0+60x10 stale
+      - series: up{job="lockstep"}
+        values: 1x10 0x100
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1h
+        exp_samples: []
+
+  - name: A coordinator that restarts, and later vanishes
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x10 stale _ 1000+100x10 stale
+      - series: lockstep_state{job="lockstep", state="done"}
+        values: 0x10 stale _ 0x10 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 17m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 31m
+        exp_samples:
+          - {labels: '{alertname="LockstepCoordinatorDown"}', value: 1}
+
+  - name: A coordinator that never reports
+    interval: 1m
+    input_series:
+      - series: up{job="lockstep"}
+        values: 0x100
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="LockstepCoordinatorDown"}', value: 1}
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="LockstepCoordinatorDown"}', value: 1}
+          - {labels: '{alertname="LockstepCoordinatorAbsent"}', value: 1}
+
+  - name: Recoveries every few minutes
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_recoveries_total{job="lockstep", cause="worker_lost"}
+        values: 0+0.25x200
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="LockstepRestartLoop"}', value: 1}
+
+  - name: Workers that die before any recovery
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_workers_needed{job="lockstep"}
+        values: 2x200
+      - series: lockstep_events_total{job="lockstep", kind="loss"}
+        values: 0+1x200
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="LockstepRestartLoop"}', value: 1}
+
+  - name: No checkpoint
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_checkpoint_step{job="lockstep"}
+        values: 0x200
+      - series: lockstep_checkpoint_timestamp_seconds{job="lockstep"}
+        values: 0x200
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1h
+        exp_samples: []
+      - expr: *firing
+        eval_time: 140m
+        exp_samples:
+          - {labels: '{alertname="LockstepStaleCheckpoint"}', value: 1}
+
+  - name: One skip in ten
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_steps_applied_total{job="lockstep"}
+        values: 0+90x200
+      - series: lockstep_steps_skipped_total{job="lockstep", reason="gradient_overflow"}
+        values: 0+10x200
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="LockstepHighSkipRate"}', value: 1}
+
+  - name: A scale that keeps halving
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_loss_scale{job="lockstep"}
+        values: 65536x10 8192 1024 256 64 16x100
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 13m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="LockstepCollapsingScale"}', value: 1}
+
+  - name: A scale of 1, as in bf16
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_loss_scale{job="lockstep"}
+        values: 1x200
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: []
+
+  - name: One slow rank of two
+    interval: 1m
+    input_series:
+      - series: lockstep_step{job="lockstep"}
+        values: 0+100x200
+      - series: lockstep_state{job="lockstep", state="training"}
+        values: 1x200
+      - series: lockstep_rank_compute_seconds{job="lockstep", rank="0"}
+        values: 1x200
+      - series: lockstep_rank_compute_seconds{job="lockstep", rank="1"}
+        values: 2x200
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="LockstepStraggler"}', value: 1}
