@@ -12,7 +12,9 @@ cc_library(
         "//coordinator:run",
         "//job:checkpoint",
         "//job:json",
+        "//job:resolve",
         "//proto:coordinator",
         "//rpc:dial",
+        "//worker:inventory",
     ],
 )

@@ -59,9 +59,15 @@ absl::StatusOr<int> Control(const CommandLine& line) {
     if (newer.ok()) status = *std::move(newer);
     if (!newer.ok() && kKind == v1::CommandRequest::KIND_STOP) {
       Say("the coordinator took the command, and has gone. Its log says how the run ended.");
-      break;
+      std::cout << (line.Has("json") ? ToJson(status).dump() + "\n" : "");
+      return kExitDone;
     }
   }
+  const int64_t saved = status.totals().checkpoint_step(),
+                recorded = accepted.head().decision().step();
+  if (kKind != v1::CommandRequest::KIND_RESUME && wait > absl::ZeroDuration() && saved < recorded)
+    Say(absl::StrCat("the run is recovering, so steps ", saved + 1, " to ", recorded,
+                     " are in no checkpoint, and will be redone"));
   std::cout << (line.Has("json") ? ToJson(status).dump() + "\n" : ToText(status));
   return kExitDone;
 }

@@ -52,8 +52,9 @@ absl::StatusOr<std::vector<std::string>> ProbeWorker() {
 std::vector<Finding> CheckGpu(const char* lacking) {
   const absl::StatusOr<std::vector<std::string>> lines = ProbeWorker();
   if (!lines.ok())
-    return {{"driver", absl::IsInvalidArgument(lines.status()) ? lacking : kFailed,
-             std::string(lines.status().message())}};
+    return {absl::IsInvalidArgument(lines.status())
+                ? Finding{"driver", lacking, "not checked, since no worker is installed here"}
+                : Finding{"driver", kFailed, std::string(lines.status().message())}};
   std::vector<Finding> findings;
   for (std::string_view line : *lines) {
     if (absl::ConsumePrefix(&line, "gpu: ")) findings.push_back({"driver", kOk, std::string(line)});
@@ -89,6 +90,7 @@ Finding CheckSharedMemory(const char* lacking) {
 Finding CheckStorage(const std::string& check, fs::path folder, bool holds_record) {
   std::error_code error;
   folder = fs::absolute(folder, error);
+  const fs::path wanted = folder;
   while (!fs::exists(folder, error) && folder.has_relative_path()) folder = folder.parent_path();
   const fs::path probe = folder / absl::StrCat(".lockstep-doctor-", getpid());
   const absl::Time begun = absl::Now();
@@ -101,9 +103,10 @@ Finding CheckStorage(const std::string& check, fs::path folder, bool holds_recor
     return {check, kFailed,
             folder.string() + " is on NFS, where the record is not safe. Use a local disk."};
   const double free = fs::space(folder, error).available / kGiB;
-  return {check, free >= 1 ? kOk : kWarning,
-          absl::StrFormat("%s has %.1f GiB free, and a synced write took %.1f ms", folder.string(),
-                          free, milliseconds)};
+  const std::string absent = folder == wanted ? "" : wanted.string() + " does not exist yet. ";
+  return {check, free >= 1 && (folder == wanted || folder == wanted.parent_path()) ? kOk : kWarning,
+          absent + absl::StrFormat("%s has %.1f GiB free, and a synced write took %.1f ms",
+                                   folder.string(), free, milliseconds)};
 }
 
 Finding CheckCoordinator(const CommandLine& line) {

@@ -12,11 +12,12 @@
 namespace lockstep {
 
 std::vector<Flag> OperatorClient::With(std::vector<Flag> flags) {
-  flags.insert(flags.end(),
-               {{"json", "", "print JSON"},
-                {"run-dir", "DIR", "the run folder, if it is on this machine"},
-                {"coordinator", "HOST:PORT", "or where its coordinator listens (127.0.0.1:7070)",
-                 false, "LOCKSTEP_COORDINATOR"}});
+  flags.insert(
+      flags.end(),
+      {{"json", "", "print JSON"},
+       {"run-dir", "DIR", "the run folder, if it is on this machine", false, "LOCKSTEP_RUN_DIR"},
+       {"coordinator", "HOST:PORT", "or where its coordinator listens (127.0.0.1:7070)", false,
+        "LOCKSTEP_COORDINATOR"}});
   return ClientCredentials::With(std::move(flags));
 }
 
@@ -52,6 +53,8 @@ absl::StatusOr<Reply> OperatorClient::Call(Method method, const Request& request
   Reply reply;
   const grpc::Status status = (stub.*method)(&context, request, &reply);
   if (status.ok()) return reply;
+  if (status.error_code() == grpc::FAILED_PRECONDITION)
+    return absl::FailedPreconditionError(status.error_message());
   absl::Status why = WhyCallFailed(status, address);
   if (!absl::IsUnavailable(why)) return why;
   return absl::UnavailableError(

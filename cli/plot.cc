@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int kLeft = 64, kWidth = 720, kRight = 24;
+constexpr int kLeft = 88, kWidth = 720, kRight = 24;
 constexpr int kTitle = 30, kHeight = 130, kBottom = 44;
 constexpr char kInk[] = "#1f6feb", kAlarm[] = "#d1242f", kGrid[] = "#e4e7eb";
 
@@ -109,7 +109,7 @@ class Plot::Panel {
     return top_ + kHeight * (range_.high - value) / (range_.high - range_.low);
   }
   std::string Label(double value) const {
-    if (base_ == 2) return absl::StrFormat(R"(2<tspan dy="-5" font-size="9">%.0f</tspan>)", value);
+    if (base_ == 2) return absl::StrFormat("%.10g", std::exp2(value));
     return absl::StrFormat("%.5g", base_ > 0 ? std::pow(base_, value) : value);
   }
 

@@ -14,6 +14,7 @@ struct Verb {
 Verb TrainVerb();
 Verb HistoryVerb();
 Verb ExportVerb();
+Verb PlanVerb();
 Verb StatusVerb();
 Verb ExplainVerb();
 Verb DoctorVerb();

@@ -25,7 +25,8 @@ int WorkersMissing(const v1::RunStatus& status) {
 }
 
 std::string Advice(const v1::RunStatus& status) {
-  if (status.state() != v1::STATE_BLOCKED && WorkersMissing(status) > 0) {
+  if (status.state() != v1::STATE_BLOCKED && status.state() != v1::STATE_PAUSED &&
+      WorkersMissing(status) > 0) {
     return status.ranks().empty()
                ? absl::StrCat("Start ", WorkersMissing(status),
                               " more of lockstep-worker, or see why their pods are not running.")
@@ -165,7 +166,7 @@ std::string ToText(const v1::RunStatus& status) {
   };
   line("run " + status.run_id(),
        NameOf(status.state()) + (status.state() == v1::STATE_CATCHING_UP
-                                     ? absl::StrCat(", at step ", status.position())
+                                     ? absl::StrCat(": redoing step ", status.position() + 1)
                                      : ""));
   if (!status.detail().empty()) line("", status.detail());
   line("step", absl::StrFormat("%d of %d, %d skipped", head.decision().step(), status.steps(),

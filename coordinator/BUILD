@@ -35,6 +35,7 @@ cc_library(
         "//job:checkpoint_names",
         "//job:job_file",
         "//job:layout",
+        "//job:parameters",
         "//proto:operator",
     ],
 )

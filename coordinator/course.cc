@@ -5,6 +5,7 @@
 
 #include "base/status_macros.h"
 #include "coordinator/decide.h"
+#include "job/parameters.h"
 
 namespace lockstep {
 namespace {
@@ -24,11 +25,13 @@ v1::StepRecord StandingAt(const v1::Checkpoint& checkpoint) {
   return step;
 }
 
-Course::Course(const v1::JobSpec& spec, v1::RunState& state, StepReader read)
-    : spec_(spec),
-      scaler_(spec.loss_scale(), spec.precision()),
+Course::Course(const v1::ResolvedJob& job, v1::RunState& state, StepReader read)
+    : spec_(job.spec()),
+      scaler_(spec_.loss_scale(), spec_.precision()),
       state_(state),
       read_(std::move(read)) {
+  for (const Parameter& parameter : LogicalParameters(job.model()))
+    tensors_.push_back(parameter.name);
   if (!state_.has_head()) *state_.mutable_head() = BeforeFirstStep(scaler_);
 }
 
@@ -72,6 +75,11 @@ v1::StepOrder Course::Next() const {
   order.set_loss_scale(catching_up() ? cursor.expected().decision().loss_scale()
                                      : state_.head().scaler().scale());
   order.set_round(cursor.decision().round() + 1);
+  // Also just before a planned checkpoint, which would otherwise keep a corruption for good.
+  const auto due = [&](int64_t period) { return period > 0 && order.step() % period == 0; };
+  const int64_t period = spec_.audit().every_steps();
+  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) ||
+                                 order.step() == spec_.steps()));
   return order;
 }
 
@@ -83,6 +91,7 @@ absl::StatusOr<Course::Verdict> Course::Settle(std::span<const v1::Vote> votes, 
   Verdict verdict = Verdict::kNew;
   if (!catching_up()) {
     step.set_seconds(seconds);
+    if (step.decision().apply()) AddLargest(votes, tensors_, step);
     Count(step);
     writes.step = *state_.mutable_head() = step;
     *cursor.mutable_decision() = step.decision();

@@ -26,7 +26,7 @@ class Course {
     kMismatch,  // They do not. The rows from that step on are superseded, and it is open again.
   };
 
-  Course(const v1::JobSpec& spec, v1::RunState& state, StepReader read);
+  Course(const v1::ResolvedJob& job, v1::RunState& state, StepReader read);
 
   // A new generation begins from a checkpoint, or with none from the initial weights.
   absl::Status BeginAt(const std::optional<v1::Checkpoint>& checkpoint);
@@ -37,6 +37,8 @@ class Course {
   bool catching_up() const { return state_.cursor().has_expected(); }
   int64_t updates_behind() const;
   bool diverged() const { return !catching_up() && scaler_.Diverged(state_.head().scaler()); }
+
+  const std::vector<std::string>& tensors() const { return tensors_; }  // By id.
 
   // The step that the ranks have been told to compute, or null.
   const v1::StepOrder* open() const;
@@ -54,6 +56,7 @@ class Course {
   const Scaler scaler_;
   v1::RunState& state_;
   const StepReader read_;
+  std::vector<std::string> tensors_;
 };
 
 }  // namespace lockstep

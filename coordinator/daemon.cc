@@ -90,7 +90,8 @@ class Daemon final : private Desk {
   }
 
   absl::StatusOr<v1::RunStatus> Command(v1::CommandRequest::Kind kind) override {
-    if (blocked_ || !failure_.ok()) return absl::UnavailableError("its record cannot be written");
+    if (blocked_ || !failure_.ok())
+      return absl::UnavailableError("the record cannot be written, so no command can be taken");
     RETURN_IF_ERROR(run_.OnCommand(kind));
     RETURN_IF_ERROR(failure_ = CarryOutEffects());
     return GetStatus();

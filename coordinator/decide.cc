@@ -8,6 +8,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "coordinator/names.h"
 
 namespace lockstep {
@@ -61,40 +62,24 @@ void AddOrigins(const Tally& tally, std::span<const v1::Vote> votes, v1::StepRec
   }
 }
 
-void AddLargest(std::span<const v1::Vote> votes, v1::StepRecord& step) {
-  constexpr size_t kKept = 5;
-  std::map<std::string_view, double> sums;
-  for (const v1::Vote& vote : votes) {
-    for (const v1::TensorNorm& part : vote.largest()) sums[part.tensor()] += part.squared_norm();
-  }
-  std::vector<std::pair<std::string_view, double>> sorted(sums.begin(), sums.end());
-  std::ranges::stable_sort(sorted, std::greater(), [](const auto& entry) { return entry.second; });
-  for (const auto& [tensor, sum] : std::span(sorted).first(std::min(kKept, sorted.size()))) {
-    v1::TensorNorm& norm = *step.add_largest();
-    norm.set_tensor(tensor);
-    norm.set_squared_norm(sum);
-  }
-}
-
 }  // namespace
 
 std::string FaultIn(const v1::Vote& vote, const v1::StepOrder* open) {
-  constexpr int kMostNames = 9;
-  constexpr size_t kMostBytes = 16 << 10;
+  constexpr int kMostNames = 8;
+  constexpr size_t kMostBytes = 1 << 20;
   constexpr int64_t kMostTokens = int64_t{1} << 40;
   const auto usable = [](double value) { return value >= 0 && std::isfinite(value); };
   if (open == nullptr || vote.round() != open->round() || vote.step() != open->step())
     return absl::StrCat("step ", vote.step(), " is not open");
   if (vote.loss_scale() != open->loss_scale())
     return absl::StrCat("its loss scale is ", vote.loss_scale(), ", not ", open->loss_scale());
-  if (vote.squared_norm() < 0 ||
-      !std::ranges::all_of(vote.largest(), usable, &v1::TensorNorm::squared_norm))
+  if (vote.squared_norm() < 0 || !std::ranges::all_of(vote.norm_shares(), usable))
     return "it has a negative norm";
   if (vote.tokens() < 0 || vote.tokens() > kMostTokens || !usable(vote.compute_seconds()))
     return "its tokens or its time are out of range";
   if (vote.ByteSizeLong() > kMostBytes ||
-      std::max({vote.nonfinite_before_reduction_size(), vote.nonfinite_after_reduction_size(),
-                vote.largest_size()}) > kMostNames)
+      std::max({vote.nonfinite_before_reduction_size(), vote.nonfinite_after_reduction_size()}) >
+          kMostNames)
     return "it is too large";
   return "";
 }
@@ -136,7 +121,6 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
     decision.set_epsilon(spec.optimizer().eps());
     decision.set_weight_decay(spec.optimizer().weight_decay());
     const double limit = spec.optimizer().clip_norm();
-    AddLargest(votes, step);
     step.set_grad_norm(std::sqrt(tally.squared_norm));
     decision.set_clip_coefficient(limit > 0 ? std::min(1.0, limit / (step.grad_norm() + 1e-6)) : 1);
     *step.mutable_scaler() = scaler.AfterCleanStep(previous.scaler());
@@ -147,6 +131,51 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
     *step.mutable_scaler() = scaler.AfterOverflow(previous.scaler());
   }
   return step;
+}
+
+void AddLargest(std::span<const v1::Vote> votes, std::span<const std::string> tensors,
+                v1::StepRecord& step) {
+  constexpr size_t kKept = 5;
+  std::vector<std::pair<double, size_t>> sums(tensors.size());
+  for (size_t id = 0; id < sums.size(); ++id) sums[id].second = id;
+  for (const v1::Vote& vote : votes) {
+    for (int id = 0; id < std::min<int64_t>(vote.norm_shares_size(), std::ssize(sums)); ++id)
+      sums[id].first += vote.norm_shares(id) * vote.squared_norm();
+  }
+  const std::span kept = std::span(sums).first(std::min(kKept, sums.size()));
+  std::ranges::partial_sort(sums, sums.begin() + std::ssize(kept), std::greater());
+  for (const auto& [sum, id] : kept) {
+    v1::TensorNorm& norm = *step.add_largest();
+    norm.set_tensor(tensors[id]);
+    norm.set_squared_norm(sum);
+  }
+}
+
+std::string DescribeDifferingCopies(std::span<const v1::Vote> votes,
+                                    std::span<const std::string> tensors) {
+  static constexpr size_t kRanksNamed = 8;
+  std::map<std::pair<int, uint64_t>, std::map<uint32_t, std::vector<int>>>
+      holders;  // By part, then checksum.
+  for (int rank = 0; rank < std::ssize(votes); ++rank) {
+    for (const v1::Digest& digest : votes[rank].digests())
+      holders[{digest.tensor(), digest.part()}][digest.crc32c()].push_back(rank);
+  }
+  for (const auto& [part, versions] : holders) {
+    if (versions.size() == 1 || part.first < 0 || part.first >= std::ssize(tensors)) continue;
+    std::vector<std::vector<int>> camps;
+    for (const auto& [checksum, ranks] : versions) camps.push_back(ranks);
+    std::ranges::sort(camps, {}, [](const std::vector<int>& ranks) {
+      return std::pair(ranks.size(), ranks.front());
+    });
+    const auto name = [](std::span<const int> ranks) {
+      return absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ",
+                          absl::StrJoin(ranks.first(std::min(kRanksNamed, ranks.size())), ", "),
+                          ranks.size() > kRanksNamed ? " and more" : "");
+    };
+    return absl::StrCat(tensors[part.first], " on ", name(camps.front()),
+                        " differs from its copy on ", name(camps.back()));
+  }
+  return "";
 }
 
 std::string DescribeSkip(const v1::StepRecord& step) {

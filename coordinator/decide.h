@@ -24,6 +24,13 @@ v1::StepRecord BeforeFirstStep(const Scaler& scaler);
 v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::StepRecord& previous,
                       std::span<const v1::Vote> votes);
 
+// For these two, `tensors` are the model's names, by id.
+void AddLargest(std::span<const v1::Vote> votes, std::span<const std::string> tensors,
+                v1::StepRecord& step);
+// The first tensor whose digests differ, with the fewer ranks first. Empty if there is none.
+std::string DescribeDifferingCopies(std::span<const v1::Vote> votes,
+                                    std::span<const std::string> tensors);
+
 // "gradient_overflow, first seen on rank 1 in transformer.wte.weight"
 std::string DescribeSkip(const v1::StepRecord& step);
 

@@ -64,7 +64,9 @@ class OperatorService final : public v1::Operator::Service {
     try {
       absl::StatusOr<Reply> answer = future.get();
       if (!answer.ok())
-        return {static_cast<grpc::StatusCode>(answer.status().code()),
+        return {absl::IsUnavailable(answer.status())
+                    ? grpc::FAILED_PRECONDITION
+                    : static_cast<grpc::StatusCode>(answer.status().code()),
                 std::string(answer.status().message())};
       reply = *std::move(answer);
       return grpc::Status::OK;

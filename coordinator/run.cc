@@ -20,7 +20,7 @@ constexpr absl::Duration kLinger = absl::Seconds(3);
 Run::Run(Setup setup, absl::Time now)
     : setup_(std::move(setup)),
       roster_(WorldSize(spec().parallel()), setup_.membership, now),
-      course_(spec(), state_, setup_.read_step),
+      course_(setup_.job, state_, setup_.read_step),
       catalog_({setup_.job, setup_.run_id, setup_.checkpoint_root}, setup_.checkpoints, state_),
       wall_time_(now),
       last_order_(now),

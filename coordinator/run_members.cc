@@ -196,6 +196,7 @@ void Run::Assign(const Member& holder) {
   assignment.set_rank(*holder.rank);
   assignment.set_local_rank(holder.identity.local_rank());
   assignment.set_local_workers(roster_.RanksOnHostOf(holder));
+  assignment.set_arm_bit_flips(!state_.totals().events().contains(v1::Event::KIND_AUDIT_FAILED));
   if (roster_.loaded().name().empty()) return;
   assignment.set_checkpoint(catalog_.FolderOf(roster_.loaded().name()));
   assignment.set_checkpoint_step(roster_.loaded().step());

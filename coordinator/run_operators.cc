@@ -18,8 +18,10 @@ absl::Status Run::OnCommand(v1::CommandRequest::Kind kind) {
       state_.clear_stop_wanted();
       break;
     case v1::CommandRequest::KIND_CHECKPOINT:
-      state_.set_checkpoint_wanted(!roster_.active() ||
-                                   !(Saved() || catalog_.IsWriting(course_.position())));
+      if (!roster_.active() || !cursor().started())
+        return absl::UnavailableError(
+            "no ranks hold the run's state just now, so there is nothing to save");
+      state_.set_checkpoint_wanted(!Saved() && !catalog_.IsWriting(course_.position()));
       break;
     case v1::CommandRequest::KIND_STOP:
       state_.set_stop_wanted(true);

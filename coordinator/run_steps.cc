@@ -61,6 +61,13 @@ void Run::SettleStep() {
   std::vector<v1::Vote> votes;
   for (auto& [rank, vote] : std::exchange(heard_.votes, {})) votes.push_back(std::move(vote));
   const int64_t before = course_.position();
+  if (const std::string differing = DescribeDifferingCopies(votes, course_.tensors());
+      !differing.empty()) {
+    const std::string what = absl::StrCat("the audit of step ", before + 1, " failed: ", differing);
+    Note(v1::Event::KIND_AUDIT_FAILED, what, v1::CAUSE_AUDIT_FAILED).set_step(before + 1);
+    EndGeneration(v1::CAUSE_AUDIT_FAILED);
+    return CountFailure(what);
+  }
   const int64_t recorded = state_.head().decision().step();
   const double seconds = absl::ToDoubleSeconds(wall_time_ - std::exchange(last_order_, wall_time_));
   const absl::StatusOr<Course::Verdict> verdict = course_.Settle(votes, seconds, effects_.writes);

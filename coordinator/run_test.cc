@@ -198,7 +198,7 @@ TEST_F(RunTest, AMalformedVoteIsRefusedAndChangesNothing) {
   const std::string before = run_->state().DebugString();
   for (const char* vote :
        {"step: 2 loss_scale: 8", "step: 1 loss_scale: 4", "step: 1 loss_scale: 8 squared_norm: -1",
-        "step: 1 loss_scale: 8 tokens: -1", "step: 1 loss_scale: 8 largest {squared_norm: nan}"}) {
+        "step: 1 loss_scale: 8 tokens: -1", "step: 1 loss_scale: 8 norm_shares: nan"}) {
     EXPECT_EQ(Say(2, absl::StrCat("vote {round: 1 ", vote, "}")), "to 2: refusal");
   }
   EXPECT_EQ(run_->state().DebugString(), before);

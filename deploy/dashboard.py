@@ -1,5 +1,6 @@
 """Prints the Grafana dashboard. `./dev dashboard` writes it to chart/files/dashboard.json."""
 
+import json
 import re
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
@@ -8,12 +9,13 @@ from grafana_foundation_sdk.models import common as kinds
 from grafana_foundation_sdk.models import dashboard as models
 
 SOURCE = models.DataSourceRef(type_val="prometheus", uid="${source}")
+ENDINGS = 'lockstep_state{state=~"done|stopped|diverged"}'
 WINDOW = "[$__rate_interval]"
 
 
 def of_the_run(expression: str) -> str:
     """Limits each metric to the chosen run."""
-    return re.sub(r"\blockstep_\w+", r'\g<0>{job="$run"}', expression)
+    return re.sub(r"\blockstep_\w+", r'\g<0>{job="$run"}', expression).replace("}{", ", ")
 
 
 def query(expression: str, legend: str, index: int = 0) -> prometheus.Dataquery:
@@ -34,7 +36,7 @@ def tile(title: str, expression: str, unit: str = "none", legend: str = "") -> s
         .span(4)
         .height(4)
         .unit(unit)
-        .no_value("none")
+        .no_value("unknown")
         .graph_mode(kinds.BigValueGraphMode.NONE)
         .color_mode(kinds.BigValueColorMode.NONE)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
@@ -73,8 +75,12 @@ def log_axis(base: int) -> common.ScaleDistributionConfig:
 def tiles() -> list[stat.Panel]:
     return [
         tile(
-            "State", "last_over_time(lockstep_state[$__range]) == 1", legend="{{state}}"
-        ).text_mode(kinds.BigValueTextMode.NAME),
+            "State",
+            f"lockstep_state == 1 or last_over_time({ENDINGS}[$__range]) == 1",
+            legend="{{state}}",
+        )
+        .text_mode(kinds.BigValueTextMode.NAME)
+        .no_value("no coordinator"),
         tile(
             "Since the last applied step",
             "time() - (last_over_time(lockstep_applied_timestamp_seconds[$__range]) > 0)",
@@ -202,4 +208,7 @@ def build() -> dashboard.Dashboard:
 
 
 if __name__ == "__main__":
-    print(JSONEncoder(sort_keys=True, indent=1).encode(build().build()))
+    document = json.loads(JSONEncoder().encode(build().build()))
+    # The Prometheus source's own key, which the SDK's annotation lacks.
+    document["annotations"]["list"][0]["titleFormat"] = "Recovery: {{cause}}"
+    print(json.dumps(document, sort_keys=True, indent=1))

@@ -68,6 +68,7 @@ TEST(JobFile, NamesThePlaceTheCauseAndTheRemedy) {
       {"faults: {step_timeout: 10}", "a time with its unit"},
       {"loss_scale: {backoff_factor: 2}", "Write 0.5."},
       {"parallel: {data: 3}", "job.yaml:5: parallel.data is 3, which does not divide batch.global"},
+      {"parallel: {pipeline: 2, zero: 2}", "Use 1, or no pipeline"},
       {"parallel: {data: 0}", "parallel.data is 0"},
       {"batch: {micro: 3}", "Use a divisor of 8"},
       {"inject:\n- {step: 1}\n- {step: 1, rank: 1}", "job.yaml:7: inject[1].rank is 1"},

@@ -80,11 +80,13 @@ void CheckLayout(const v1::JobSpec& spec, Rules& rules) {
   const v1::ParallelSpec& parallel = spec.parallel();
   rules.Between("parallel.tensor", parallel.tensor(), 1, kMaxWorkers);
   rules.Between("parallel.data", parallel.data(), 1, kMaxWorkers / std::max(parallel.tensor(), 1));
-  rules.Require(parallel.pipeline() == 1, "parallel.pipeline", "is ", parallel.pipeline(),
-                ", but pipelines are not implemented. Use 1.");
-  rules.Require(parallel.zero() == 0, "parallel.zero", "is ", parallel.zero(),
-                ", but ZeRO is not implemented. Use 0.");
-  rules.Require(!parallel.recompute(), "parallel.recompute", "is not implemented. Use false.");
+  rules.Between("parallel.pipeline", parallel.pipeline(), 1,
+                kMaxWorkers / std::max<int64_t>(int64_t{parallel.tensor()} * parallel.data(), 1));
+  rules.Between("parallel.zero", parallel.zero(), 0, 3);
+  rules.Require(parallel.zero() <= 1 || parallel.pipeline() == 1, "parallel.zero", "is ",
+                parallel.zero(),
+                ", which would communicate the whole stage for each of a pipeline's many "
+                "micro-batches. Use 1, or no pipeline.");
   rules.AtLeast("batch.global", spec.batch().global(), 1);
   if (!rules.status().ok()) return;
 
@@ -129,6 +131,7 @@ absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
   CheckLayout(spec, rules);
   rules.AtLeast("checkpoint.every_steps", spec.checkpoint().every_steps(), 0);
   rules.AtLeast("checkpoint.keep", spec.checkpoint().keep(), 1);
+  rules.AtLeast("audit.every_steps", spec.audit().every_steps(), 0);
   rules.AtLeast("faults.max_restarts", spec.faults().max_restarts(), 0);
   return rules.status();
 }

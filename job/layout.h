@@ -14,15 +14,23 @@ struct Axis {
   int size = 1;
 };
 
-// Ranks count tensor-parallel fastest, so that the chattiest groups share a host.
+// Ranks count tensor-parallel fastest, so that the chattiest groups share a host. Then come the
+// replicas, and then the pipeline's stages.
 struct Position {
   Axis tensor;
   Axis data;
+  Axis pipeline;
+  int zero = 0;  // The ZeRO stage. With one replica there is nothing to shard, and it is 0.
 
   static Position OfRank(int rank, const v1::ParallelSpec& parallel) {
     return {.tensor = {rank % parallel.tensor(), parallel.tensor()},
-            .data = {rank / parallel.tensor() % parallel.data(), parallel.data()}};
+            .data = {rank / parallel.tensor() % parallel.data(), parallel.data()},
+            .pipeline = {rank / parallel.tensor() / parallel.data(), parallel.pipeline()},
+            .zero = parallel.data() > 1 ? parallel.zero() : 0};
   }
+
+  bool first_stage() const { return pipeline.index == 0; }
+  bool last_stage() const { return pipeline.index == pipeline.size - 1; }
 };
 
 inline int WorldSize(const v1::ParallelSpec& parallel) {

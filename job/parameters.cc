@@ -20,7 +20,12 @@ class TableBuilder {
  public:
   explicit TableBuilder(const Position& position) : position_(position) {}
 
-  void BeginUnit(UnitLayout::Kind kind) { table_.push_back({kind}); }
+  // The units of other stages are built too, so that ids are the same on every rank.
+  void BeginUnit(UnitLayout::Kind kind, bool on_this_stage) {
+    if (!wanted_) table_.pop_back();
+    table_.push_back({kind});
+    wanted_ = on_this_stage;
+  }
 
   // Every tensor-parallel rank has all of it.
   void Replicated(std::string name, std::vector<int64_t> shape, double mean, double deviation) {
@@ -56,17 +61,31 @@ class TableBuilder {
     Replicated(name + ".bias", {out}, 0, 0);
   }
 
-  void VocabularyParallel(std::string name, const v1::ModelConfig& model,
-                          std::optional<ParameterRef> tie) {
-    Parameter p =
-        RowShare(std::move(name), model.vocabulary(), model.width(), model.initializer_range());
-    p.rows =
-        RoundUp(ShareOf(model.vocabulary(), {0, position_.tensor.size}).count, kVocabularyMultiple);
-    p.tie = tie;
+  void Embedding(std::string name, const v1::ModelConfig& model) {
+    Parameter p = VocabularyShare(std::move(name), model);
+    p.mirrored = model.tied_head() && position_.pipeline.size > 1;
     Add(std::move(p), /*split=*/true);
+    embedding_ = table_.back().parameters.back();
   }
 
-  ParameterTable Finish() { return std::move(table_); }
+  void Head(std::string name, const v1::ModelConfig& model) {
+    if (!model.tied_head()) return Add(VocabularyShare(std::move(name), model), /*split=*/true);
+    Parameter p = embedding_;
+    p.owner = false;
+    if (p.mirrored) return Place(std::move(p));
+    p.tie = {0, embedding::kTokens};
+    table_.back().parameters.push_back(std::move(p));
+  }
+
+  ParameterTable Finish() {
+    if (!wanted_) table_.pop_back();
+    const Axis shards = position_.zero > 0 ? position_.data : Axis();
+    for (UnitLayout& unit : table_) {
+      unit.size = RoundUp(unit.size, kAlignedElements * shards.size);
+      unit.shard = ShareOf(unit.size, shards);
+    }
+    return std::move(table_);
+  }
 
  private:
   Parameter RowShare(std::string name, int64_t rows, int64_t cols, double deviation) const {
@@ -76,23 +95,39 @@ class TableBuilder {
             .deviation = deviation};
   }
 
+  Parameter VocabularyShare(std::string name, const v1::ModelConfig& model) const {
+    Parameter p =
+        RowShare(std::move(name), model.vocabulary(), model.width(), model.initializer_range());
+    p.rows =
+        RoundUp(ShareOf(model.vocabulary(), {0, position_.tensor.size}).count, kVocabularyMultiple);
+    return p;
+  }
+
   void Add(Parameter p, bool split) {
-    UnitLayout& unit = table_.back();
+    p.id = next_id_++;
+    p.split = split;
     p.rows = std::max(p.rows, p.slices.front().box.rows.count);
     for (const Slice& slice : p.slices) p.cols += slice.box.cols.count;
-    if (!p.tie) {
-      // Replicas take turns by unit, so that they share the writing of a checkpoint.
-      const bool replica_owns =
-          (std::ssize(table_) - 1) % position_.data.size == position_.data.index;
-      p.owner = replica_owns && (split || position_.tensor.index == 0);
-      p.offset = unit.size;
-      unit.size += RoundUp(p.size(), kAlignedElements);
-    }
+    // Without ZeRO, replicas take turns by unit, so that they share the writing of a checkpoint.
+    const bool replica_owns =
+        position_.zero > 0 ||
+        (std::ssize(table_) - 1) % position_.data.size == position_.data.index;
+    p.owner = replica_owns && (split || position_.tensor.index == 0);
+    Place(std::move(p));
+  }
+
+  void Place(Parameter p) {
+    UnitLayout& unit = table_.back();
+    p.offset = unit.size;
+    unit.size += RoundUp(p.size(), kAlignedElements);
     unit.parameters.push_back(std::move(p));
   }
 
   Position position_;
   ParameterTable table_;
+  bool wanted_ = true;  // The last unit.
+  int next_id_ = 0;
+  Parameter embedding_;
 };
 
 }  // namespace
@@ -140,12 +175,13 @@ ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& 
   const double residual_deviation = deviation / std::sqrt(2.0 * model.layers());
 
   TableBuilder table(position);
-  table.BeginUnit(UnitLayout::kEmbedding);
-  table.VocabularyParallel("transformer.wte.weight", model, std::nullopt);
+  const Range layers = ShareOf(model.layers(), position.pipeline);
+  table.BeginUnit(UnitLayout::kEmbedding, position.first_stage());
+  table.Embedding("transformer.wte.weight", model);
   table.Replicated("transformer.wpe.weight", {model.positions(), width}, 0, deviation);
   for (int layer = 0; layer < model.layers(); ++layer) {
     const std::string prefix = absl::StrCat("transformer.h.", layer, ".");
-    table.BeginUnit(UnitLayout::kBlock);
+    table.BeginUnit(UnitLayout::kBlock, Overlap(layers, {layer, 1}).count > 0);
     table.Norm(prefix + "ln_1", width);
     table.ColumnParallel(prefix + "attn.c_attn", width, width, /*parts=*/3, deviation);
     table.RowParallel(prefix + "attn.c_proj", width, width, residual_deviation);
@@ -153,12 +189,14 @@ ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& 
     table.ColumnParallel(prefix + "mlp.c_fc", width, model.mlp_width(), /*parts=*/1, deviation);
     table.RowParallel(prefix + "mlp.c_proj", model.mlp_width(), width, residual_deviation);
   }
-  table.BeginUnit(UnitLayout::kHead);
+  table.BeginUnit(UnitLayout::kHead, position.last_stage());
   table.Norm("transformer.ln_f", width);
-  table.VocabularyParallel(
-      "lm_head.weight", model,
-      model.tied_head() ? std::optional(ParameterRef{0, embedding::kTokens}) : std::nullopt);
+  table.Head("lm_head.weight", model);
   return table.Finish();
+}
+
+bool TensorDegreeFits(const v1::ModelConfig& model, int ranks) {
+  return model.heads() % ranks == 0 && ranks <= model.mlp_width();
 }
 
 std::vector<Parameter> LogicalParameters(const v1::ModelConfig& model) {

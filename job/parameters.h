@@ -34,6 +34,8 @@ struct ParameterRef {
 struct Parameter {
   std::string name;            // As in transformers.
   std::vector<int64_t> shape;  // Of the logical tensor: one or two dimensions.
+  int id = 0;                  // Its place among the LogicalParameters.
+  bool split = false;          // Between the tensor-parallel ranks. Otherwise each has all of it.
 
   // The rank's own matrix. What no slice covers is padding, and stays 0.
   int64_t rows = 0;
@@ -44,7 +46,11 @@ struct Parameter {
   // If set, this row has no storage: the unit uses that parameter, and adds to its gradient.
   std::optional<ParameterRef> tie;
 
-  // Whether this rank's copy is the one that counts in the gradient norm and goes into
+  // A tied tensor in a pipeline. The first and the last stage each have it, and add their
+  // gradients.
+  bool mirrored = false;
+
+  // Whether what this rank's shard holds of it counts in the gradient norm and goes into
   // checkpoints. Each element of the logical model has exactly one owner.
   bool owner = false;
 
@@ -93,13 +99,15 @@ struct Piece {
 };
 
 // A unit has one flat buffer of `size` elements for each role: weights, gradients, master weights
-// and two moments. Its parameters start at multiples of 256 bytes in all of them.
+// and two moments. Its parameters and its shards start at multiples of 256 bytes in all of them.
 struct UnitLayout {
   enum Kind : uint8_t { kEmbedding, kBlock, kHead };
 
   Kind kind = kEmbedding;
   std::vector<Parameter> parameters;
   int64_t size = 0;
+  Range
+      shard;  // What this rank updates: under ZeRO one of the replicas' equal parts, and else all.
 
   // All that these elements of a flat buffer hold, apart from padding.
   std::vector<Piece> PiecesIn(Range elements) const;
@@ -107,8 +115,10 @@ struct UnitLayout {
 
 using ParameterTable = std::vector<UnitLayout>;  // In the order of the forward pass.
 
-// Requires that position.tensor.size divides the model's heads.
+// The units of the rank's stage. Requires a layout that fits the model.
 ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& position);
+
+bool TensorDegreeFits(const v1::ModelConfig& model, int ranks);
 
 // The tensors of the whole model. A tied one appears once.
 std::vector<Parameter> LogicalParameters(const v1::ModelConfig& model);

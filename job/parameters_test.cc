@@ -30,22 +30,23 @@ TEST(ParameterTable, CountsGpt2AsPublished) {
 TEST(ParameterTable, EveryElementHasExactlyOneOwnerInEveryLayout) {
   for (const int vocabulary : {2, 67}) {
     const v1::ModelConfig model = Gpt2(3, 12, 6, 17, vocabulary, 5);
-    for (const auto [tensor, data] : {std::pair{1, 1}, {2, 1}, {3, 2}, {6, 7}}) {
+    for (const auto [tensor, data, pipeline, zero] :
+         {std::array{1, 1, 1, 0}, {2, 1, 3, 0}, {3, 2, 2, 1}, {6, 7, 1, 0}, {2, 7, 1, 3}}) {
+      const std::vector<Parameter> logical = LogicalParameters(model);
       std::map<std::string, std::vector<int>> owners;
-      for (const Parameter& p : LogicalParameters(model)) owners[p.name].resize(p.whole().size());
-      for (int rank = 0; rank < tensor * data; ++rank) {
-        for (const UnitLayout& unit :
-             MakeParameterTable(model, {{rank % tensor, tensor}, {rank / tensor, data}})) {
-          for (const Parameter& p : unit.parameters) {
-            EXPECT_EQ(p.offset * 2 % 256, 0);
-            if (!p.owner) continue;
-            EXPECT_LE(p.offset + p.size(), unit.size);
-            for (const auto& [box, local_col] : p.slices) {
-              for (int64_t i = 0; i < box.size(); ++i) {
-                ++owners.at(p.name).at((box.rows.first + i / box.cols.count) * p.shape.back() +
-                                       box.cols.first + i % box.cols.count);
-              }
-            }
+      for (const Parameter& p : logical) owners[p.name].resize(p.whole().size());
+      for (int rank = 0; rank < tensor * data * pipeline; ++rank) {
+        const Position position = {{rank % tensor, tensor},
+                                   {rank / tensor % data, data},
+                                   {rank / tensor / data, pipeline},
+                                   zero};
+        for (const UnitLayout& unit : MakeParameterTable(model, position)) {
+          for (const auto& [p, box, offset] : unit.PiecesIn(unit.shard)) {
+            EXPECT_EQ((p->offset | unit.shard.first) * 2 % 256, 0);
+            EXPECT_EQ(logical.at(p->id).name, p->name);
+            for (int64_t i = 0; i < box.size() && p->owner; ++i)
+              ++owners.at(p->name).at((box.rows.first + i / box.cols.count) * p->shape.back() +
+                                      box.cols.first + i % box.cols.count);
           }
         }
       }

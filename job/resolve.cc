@@ -60,7 +60,12 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   for (const Parameter& parameter : LogicalParameters(job.model())) {
     job.set_parameters(job.parameters() + parameter.whole().size());
   }
+  return absl::OkStatus();
+}
 
+absl::Status ResolveWeights(const JobFile& file, v1::ResolvedJob& job) {
+  const fs::path folder = job.spec().model().from();
+  std::error_code ignored;
   for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
                            "merges.txt", "tokenizer_config.json", "spiece.model",
                            "sentencepiece.bpe.model", "encoder.json", "vocab.bpe"}) {
@@ -84,13 +89,15 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
 
 absl::Status CheckFit(const JobFile& file, const v1::ModelConfig& model) {
   const int tensor = file.spec.parallel().tensor();
-  const auto fits = [&](int ranks) {
-    return model.heads() % ranks == 0 && ranks <= model.mlp_width();
-  };
-  if (!fits(tensor)) {
+  if (file.spec.parallel().pipeline() > model.layers()) {
+    return file.places.Refuse(
+        "parallel.pipeline", "is ", file.spec.parallel().pipeline(), ", but the model has ",
+        model.layers(), " layers, and each stage needs one. Use ", model.layers(), " or less.");
+  }
+  if (!TensorDegreeFits(model, tensor)) {
     std::vector<int> choices;
     for (int ranks = 1; ranks <= model.heads(); ++ranks) {
-      if (fits(ranks)) choices.push_back(ranks);
+      if (TensorDegreeFits(model, ranks)) choices.push_back(ranks);
     }
     const int last = choices.back();
     choices.pop_back();
@@ -150,16 +157,21 @@ absl::Status ResolveData(const JobFile& file, v1::ResolvedJob& job) {
 }
 
 absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
-  const std::vector<Parameter> parameters = LogicalParameters(job.model());
   const RandomKey key = RandomKey(file.spec.seed()).For("drill");
   for (int i = 0; i < file.spec.inject_size(); ++i) {
     v1::Drill& drill = *job.mutable_spec()->mutable_inject(i);
-    if (drill.tensor().empty())
-      drill.set_tensor(parameters[key.Bits(drill.step()) % parameters.size()].name);
-    if (std::ranges::find(parameters, drill.tensor(), &Parameter::name) == parameters.end()) {
+    std::vector<std::string> names;
+    for (const UnitLayout& unit :
+         MakeParameterTable(job.model(), Position::OfRank(drill.rank(), file.spec.parallel()))) {
+      for (const Parameter& parameter : unit.parameters) {
+        if (!parameter.tie) names.push_back(parameter.name);
+      }
+    }
+    if (drill.tensor().empty()) drill.set_tensor(names[key.Bits(drill.step()) % names.size()]);
+    if (std::ranges::find(names, drill.tensor()) == names.end()) {
       return file.places.Refuse(absl::StrCat("inject[", i, "].tensor"), "is ", drill.tensor(),
-                                ", which the model does not have. Use a name such as ",
-                                parameters.front().name, ".");
+                                ", which rank ", drill.rank(),
+                                " does not have. Use a name such as ", names.front(), ".");
     }
   }
   return absl::OkStatus();
@@ -183,27 +195,44 @@ void NoteIdleSettings(v1::ResolvedJob& job) {
         "the run ends before optimizer.warmup_steps, so the rate never reaches optimizer.lr");
 }
 
-int32_t AutoMicroBatch(const v1::JobSpec& spec) {
-  const int64_t local = spec.batch().global() / spec.parallel().data();
-  int64_t micro = std::clamp<int64_t>(kAutoMicroTokens / spec.data().sequence_length(), 1, local);
-  while (local % micro != 0) --micro;
-  return static_cast<int32_t>(micro);
+absl::StatusOr<v1::ResolvedJob> ResolveShape(const JobFile& file) {
+  v1::ResolvedJob job;
+  *job.mutable_spec() = file.spec;
+  RETURN_IF_ERROR(ResolveModel(file, job));
+  RETURN_IF_ERROR(CheckFit(file, job.model()));
+  job.set_micro_is_auto(file.spec.batch().micro() == 0);
+  if (job.micro_is_auto())
+    job.mutable_spec()->mutable_batch()->set_micro(LargestAutoMicroBatch(file.spec));
+  return job;
 }
 
 }  // namespace
 
+int32_t LargestAutoMicroBatch(const v1::JobSpec& spec) {
+  const int64_t local = spec.batch().global() / spec.parallel().data();
+  // With m micro-batches, p stages idle for p - 1 turns in every m + p - 1.
+  const int64_t fewest = std::max(4 * (spec.parallel().pipeline() - 1), 1);
+  int64_t micro = std::max<int64_t>(
+      std::min(kAutoMicroTokens / spec.data().sequence_length(), local / fewest), 1);
+  while (local % micro != 0) --micro;
+  return static_cast<int32_t>(micro);
+}
+
+absl::StatusOr<v1::ResolvedJob> ResolveShape(const fs::path& job_file,
+                                             std::span<const std::string> overrides) {
+  ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(job_file, overrides));
+  return ResolveShape(file);
+}
+
 absl::StatusOr<v1::ResolvedJob> ResolveJob(const fs::path& job_file,
                                            std::span<const std::string> overrides) {
   ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(job_file, overrides));
-  v1::ResolvedJob job;
+  ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveShape(file));
   v1::JobSpec& spec = *job.mutable_spec();
-  spec = file.spec;
-  RETURN_IF_ERROR(ResolveModel(file, job));
-  RETURN_IF_ERROR(CheckFit(file, job.model()));
+  RETURN_IF_ERROR(ResolveWeights(file, job));
   RETURN_IF_ERROR(ResolveDrills(file, job));
   RETURN_IF_ERROR(ResolveData(file, job));
   NoteIdleSettings(job);
-  if (spec.batch().micro() == 0) spec.mutable_batch()->set_micro(AutoMicroBatch(spec));
   if (!spec.checkpoint().dir().empty()) {
     ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(),
                      Absolute(file, "checkpoint.dir", file.spec.checkpoint().dir()));

@@ -73,6 +73,9 @@ class Device {
   // For people, such as "cpu (AVX2, 2 threads)".
   virtual std::string Description() const = 0;
 
+  // How much this rank can count on allocating. It does not depend on what is free just now.
+  virtual int64_t MemoryBytes() const = 0;
+
   // The contents are unspecified. Fails with RESOURCE_EXHAUSTED.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory memory) = 0;
 

@@ -197,6 +197,12 @@ struct Cast {
   Tensor to;
 };
 
+// sum = round(sum + term), for two tensors of one type.
+struct Add {
+  Tensor term;
+  Tensor sum;
+};
+
 // Sets every element of an fp32, fp16 or bf16 tensor to round(value).
 struct Fill {
   Tensor tensor;
@@ -216,6 +222,6 @@ namespace lockstep {
 using Op = std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::ResidualNorm,
                         op::NormBackward, op::Embedding, op::EmbeddingBackward, op::Attention,
                         op::AttentionBackward, op::LogitStatistics, op::CrossEntropy, op::Scan,
-                        op::Update, op::Cast, op::Fill, op::Copy>;
+                        op::Update, op::Cast, op::Add, op::Fill, op::Copy>;
 
 }  // namespace lockstep

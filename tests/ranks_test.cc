@@ -34,7 +34,7 @@ class Ranks : public testing::TestWithParam<std::string> {
     last_ = BeforeFirstStep(*scaler_);
     LocalRendezvous rendezvous;
     OnEveryRank(kRanks, [&](int rank) {
-      const auto [tensor, data] = Position::OfRank(rank, job_.spec().parallel());
+      const auto [tensor, data, pipeline, zero] = Position::OfRank(rank, job_.spec().parallel());
       groups_[rank] = {rendezvous.Connect(absl::StrCat("tensor", data.index), tensor),
                        rendezvous.Connect(absl::StrCat("data", tensor.index), data)};
       trainers_[rank] = Trainer::Create(job_, rank, *device_).value();
@@ -58,7 +58,7 @@ class Ranks : public testing::TestWithParam<std::string> {
     const ModelState& state = trainers_[rank]->state();
     std::string bytes;
     for (const Role role : kLastingRoles) {
-      for (int unit = 0; unit < state.units(); ++unit) bytes += BytesOf(state.Flat(role, unit));
+      for (int unit = 0; unit < state.units(); ++unit) bytes += BytesOf(state.Kept(role, unit));
     }
     return bytes;
   }

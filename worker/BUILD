@@ -1,6 +1,7 @@
 package(default_visibility = [
     "//bench:__subpackages__",
     "//bin:__pkg__",
+    "//cli:__pkg__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])
@@ -37,7 +38,19 @@ cc_library(
         "//worker/data:batches",
         "//worker/model:gpt2",
         "//worker/optimizer",
+        "//worker/parallel:audit",
         "//worker/parallel:executor",
+    ],
+)
+
+cc_library(
+    name = "inventory",
+    srcs = ["inventory.cc"],
+    hdrs = ["inventory.h"],
+    deps = [
+        ":trainer",
+        "//kernels/cpu:workspace",
+        "//kernels/cuda:interface",
     ],
 )
 
@@ -93,6 +106,7 @@ cc_library(
     srcs = ["backend.cc"],
     hdrs = ["backend.h"],
     deps = [
+        ":inventory",
         ":model_state",
         "//job:job_file",
         "//kernels/cpu",

@@ -1,7 +1,8 @@
 #include "worker/backend.h"
 
 #include <algorithm>
-#include <set>
+#include <map>
+#include <sstream>
 
 #include "base/exit_code.h"
 #include "base/status_macros.h"
@@ -10,6 +11,7 @@
 #include "worker/collectives/gloo_group.h"
 #include "worker/collectives/nccl_group.h"
 #include "worker/collectives/staged_group.h"
+#include "worker/inventory.h"
 #include "worker/model_state.h"
 
 namespace lockstep {
@@ -17,28 +19,48 @@ namespace {
 
 constexpr char kCpu[] = "cpu";
 
-// Whether any two ranks share a GPU. Then none uses NCCL, so that all issue the same kind of
-// collective. Rank 0 finds out for everyone, which keeps the lookups linear in the ranks.
-absl::StatusOr<bool> AnyGpuIsShared(const v1::Assignment& assignment, const std::string& identity,
-                                    Rendezvous& rendezvous) {
+// What all ranks must agree on.
+struct Consensus {
+  bool staged = false;  // Some share a GPU. Then none uses NCCL, so that all issue the same kind of
+                        // collective.
+  int micro = 0;
+};
+
+// Rank 0 works it out for everyone, which keeps the lookups linear in the ranks.
+absl::StatusOr<Consensus> Agree(const v1::Assignment& assignment, const std::string& identity,
+                                Hardware hardware, int64_t memory, Rendezvous& rendezvous) {
   const auto key_of = [](int rank) { return absl::StrCat("device/", rank); };
-  rendezvous.Publish(key_of(assignment.rank()), identity);
+  rendezvous.Publish(key_of(assignment.rank()), absl::StrCat(identity, " ", memory));
   if (assignment.rank() == 0) {
-    const int ranks = WorldSize(assignment.job().spec().parallel());
-    std::set<std::string> distinct;
-    for (int rank = 0; rank < ranks; ++rank) {
-      ASSIGN_OR_RETURN(const std::string other, rendezvous.Await(key_of(rank)));
+    std::map<std::string, int> sharers;
+    bool staged = false;
+    for (int rank = 0; rank < WorldSize(assignment.job().spec().parallel()); ++rank) {
+      ASSIGN_OR_RETURN(const std::string entry, rendezvous.Await(key_of(rank)));
+      std::string other;
+      int64_t bytes = 0;
+      std::istringstream(entry) >> other >> bytes;
       if ((other == kCpu) != (identity == kCpu)) {
         return BadInput("device is auto, and only one of ranks 0 and ", rank,
                         " has a usable GPU. Set device to cuda to see why, or to cpu.");
       }
-      distinct.insert(other);
+      const int count = hardware.gpu ? ++sharers[other] : 1;
+      staged |= count > 1;
+      memory = std::min(memory, bytes / count);
     }
-    rendezvous.Publish("device/shared",
-                       identity != kCpu && std::ssize(distinct) < ranks ? "yes" : "no");
+    v1::ResolvedJob job = assignment.job();
+    FitMicroBatch(job, hardware, memory);
+    rendezvous.Publish("device/consensus",
+                       absl::StrCat(staged ? 1 : 0, " ", job.spec().batch().micro()));
   }
-  ASSIGN_OR_RETURN(const std::string shared, rendezvous.Await("device/shared"));
-  return shared == "yes";
+  ASSIGN_OR_RETURN(const std::string entry, rendezvous.Await("device/consensus"));
+  Consensus consensus;
+  std::istringstream(entry) >> consensus.staged >> consensus.micro;
+  return consensus;
+}
+
+int ThreadsFor(const v1::Assignment& assignment) {
+  const int threads = assignment.job().spec().threads();
+  return threads > 0 ? threads : std::max(1, cpu::UsableCores() / assignment.local_workers());
 }
 
 // Sets the backend's device, and returns it if it is a GPU.
@@ -60,9 +82,7 @@ absl::StatusOr<cuda::Gpu*> ChooseDevice(const v1::Assignment& assignment, Backen
     }
     why_cpu = absl::StrCat(", since ", gpu.status().message());
   }
-  const int sharers = assignment.local_workers();
-  backend.device = cpu::NewDevice(
-      spec.threads() > 0 ? spec.threads() : std::max(1, cpu::UsableCores() / sharers), sharers);
+  backend.device = cpu::NewDevice(ThreadsFor(assignment), assignment.local_workers());
   backend.description = backend.device->Description() + why_cpu;
   return nullptr;
 }
@@ -75,8 +95,16 @@ absl::StatusOr<Backend> OpenBackend(const v1::Assignment& assignment, const std:
   const absl::Duration timeout = ToDuration(spec.faults().step_timeout());
   Backend backend;
   ASSIGN_OR_RETURN(cuda::Gpu* const gpu, ChooseDevice(assignment, backend));
-  ASSIGN_OR_RETURN(const bool staged,
-                   AnyGpuIsShared(assignment, gpu != nullptr ? gpu->Identity() : kCpu, rendezvous));
+  ASSIGN_OR_RETURN(
+      const Consensus consensus,
+      Agree(assignment, gpu != nullptr ? gpu->Identity() : kCpu,
+            {gpu != nullptr, ThreadsFor(assignment)}, backend.device->MemoryBytes(), rendezvous));
+  const bool staged = consensus.staged;
+  backend.job = assignment.job();
+  backend.job.mutable_spec()->mutable_batch()->set_micro(consensus.micro);
+  if (consensus.micro != spec.batch().micro())
+    absl::StrAppend(&backend.description, ", with batch.micro lowered to ", consensus.micro,
+                    " to fit");
   if (staged)
     backend.description +=
         ", with collectives staged through the host, which is slow, since ranks share a GPU";
@@ -92,10 +120,16 @@ absl::StatusOr<Backend> OpenBackend(const v1::Assignment& assignment, const std:
     return staged ? StageThroughHost(std::move(host), *gpu) : std::move(host);
   };
   const Position position = Position::OfRank(assignment.rank(), spec.parallel());
-  ASSIGN_OR_RETURN(backend.groups.tensor,
-                   connect(absl::StrCat("tensor-", position.data.index), position.tensor));
-  ASSIGN_OR_RETURN(backend.groups.data,
-                   connect(absl::StrCat("data-", position.tensor.index), position.data));
+  const int t = position.tensor.index, d = position.data.index, p = position.pipeline.index;
+  Groups& groups = backend.groups;
+  ASSIGN_OR_RETURN(groups.tensor, connect(absl::StrCat("tensor-", d, "-", p), position.tensor));
+  ASSIGN_OR_RETURN(groups.data, connect(absl::StrCat("data-", t, "-", p), position.data));
+  ASSIGN_OR_RETURN(groups.pipeline,
+                   connect(absl::StrCat("pipeline-", t, "-", d), position.pipeline));
+  if (assignment.job().model().tied_head() && position.first_stage() != position.last_stage()) {
+    ASSIGN_OR_RETURN(groups.mirror, connect(absl::StrCat("mirror-", t, "-", d),
+                                            {position.last_stage() ? 1 : 0, 2}));
+  }
   return backend;
 }
 

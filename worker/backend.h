@@ -14,6 +14,7 @@ namespace lockstep {
 struct Backend {
   std::unique_ptr<Device> device;
   Groups groups;
+  v1::ResolvedJob job;      // With the micro-batch that fits every rank.
   std::string description;  // For people: what was chosen, and why if that is not obvious.
 };
 

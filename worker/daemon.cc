@@ -79,10 +79,9 @@ class Generation {
                                                     ? AddressTowards(options_.coordinator)
                                                     : options_.address);
     ASSIGN_OR_RETURN(backend_, OpenBackend(assignment_, address, link_));
-    link_.Watch(backend_.groups.tensor);
-    link_.Watch(backend_.groups.data);
-    ASSIGN_OR_RETURN(trainer_,
-                     Trainer::Create(assignment_.job(), assignment_.rank(), *backend_.device));
+    for (const auto& group : backend_.groups.all()) link_.Watch(group);
+    ASSIGN_OR_RETURN(trainer_, Trainer::Create(backend_.job, assignment_.rank(), *backend_.device));
+    if (assignment_.arm_bit_flips()) trainer_->ArmBitFlips();
     if (assignment_.checkpoint().empty()) return trainer_->LoadInitialWeights();
     loading_checkpoint_ = true;
     RETURN_IF_ERROR(trainer_->LoadCheckpoint(assignment_.checkpoint(), step_));

@@ -12,24 +12,24 @@ int64_t Footprint(const Tensor& tensor) {
 
 }  // namespace
 
-void MemoryPlan::Add(Tensor& tensor, DType dtype, int64_t rows, int64_t cols, Memory memory) {
-  Pool& pool = memory == Memory::kDevice ? device_ : host_;
+void MemoryPlan::Add(Tensor& tensor, DType dtype, int64_t rows, int64_t cols, Use use) {
   tensor = Tensor(nullptr, dtype, rows, cols);
-  pool.tensors.push_back(&tensor);
-  pool.bytes += Footprint(tensor);
+  (use == Use::kHost ? host_ : device_).tensors.push_back(&tensor);
+  inventory_[use] += Footprint(tensor);
 }
 
 absl::Status MemoryPlan::Allocate(Device& device) {
-  for (const auto& [pool, memory] :
-       {std::pair(&device_, Memory::kDevice), {&host_, Memory::kHost}}) {
-    absl::StatusOr<Buffer> buffer = device.Allocate(pool->bytes, memory);
+  for (const Memory memory : {Memory::kDevice, Memory::kHost}) {
+    const bool host = memory == Memory::kHost;
+    Pool* pool = host ? &host_ : &device_;
+    const int64_t bytes = host ? inventory_[Use::kHost] : inventory_.on_device();
+    absl::StatusOr<Buffer> buffer = device.Allocate(bytes, memory);
     if (absl::IsResourceExhausted(buffer.status())) {
-      return BadInput(
-          absl::StrFormat("this rank needs %.2f GiB of %s memory on %s: %s. Lower batch.micro or "
-                          "data.sequence_length, "
-                          "raise parallel.tensor, or set gradient_dtype to model.",
-                          pool->bytes * 0x1p-30, memory == Memory::kHost ? "host" : "device",
-                          device.Description(), buffer.status().message()));
+      return BadInput(absl::StrFormat(
+          "this rank needs %.2f GiB of %s memory on %s: %s. Lower batch.micro, or shard more: "
+          "`lockstep plan JOB --devices N --memory SIZE` lists the layouts that fit.",
+          bytes * 0x1p-30, host ? "host" : "device", device.Description(),
+          buffer.status().message()));
     }
     if (!buffer.ok()) return buffer.status();
     pool->buffer = *std::move(buffer);

@@ -1,7 +1,9 @@
 // All of a rank's buffers, listed before step 1 and then allocated at once.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -10,11 +12,32 @@
 
 namespace lockstep {
 
+// What a tensor is for. The last is in host memory, and all others are on the device.
+enum class Use : uint8_t { kWeights, kGradients, kMaster, kMoments, kActivations, kBuffers, kHost };
+
+class Inventory {
+ public:
+  int64_t& operator[](Use use) { return bytes_[static_cast<int>(use)]; }
+  int64_t operator[](Use use) const { return bytes_[static_cast<int>(use)]; }
+
+  int64_t model_state() const { return Before(Use::kActivations); }
+  int64_t on_device() const { return Before(Use::kHost); }
+  int64_t total() const { return on_device() + (*this)[Use::kHost]; }
+
+ private:
+  int64_t Before(Use end) const {
+    return std::accumulate(bytes_.begin(), bytes_.begin() + static_cast<int>(end), int64_t{0});
+  }
+
+  std::array<int64_t, 7> bytes_ = {};
+};
+
 class MemoryPlan {
  public:
   // Allocate() will point `tensor` at its memory, so it must not move before then.
-  void Add(Tensor& tensor, DType dtype, int64_t rows, int64_t cols,
-           Memory memory = Memory::kDevice);
+  void Add(Tensor& tensor, DType dtype, int64_t rows, int64_t cols, Use use = Use::kBuffers);
+
+  const Inventory& inventory() const { return inventory_; }
 
   // The tensors are valid for as long as the plan lives.
   absl::Status Allocate(Device& device);
@@ -22,12 +45,12 @@ class MemoryPlan {
  private:
   struct Pool {
     std::vector<Tensor*> tensors;
-    int64_t bytes = 0;
     Buffer buffer;
   };
 
   Pool device_;
   Pool host_;
+  Inventory inventory_;
 };
 
 // The elements of a tensor in host memory.

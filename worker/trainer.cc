@@ -15,81 +15,93 @@ namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(const v1::ResolvedJob& job, int rank,
                                                          Device& device) {
-  ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(job));
-  auto trainer = absl::WrapUnique(new Trainer(job, rank, std::move(corpus)));
+  auto trainer = absl::WrapUnique(new Trainer(job, rank));
+  RETURN_IF_ERROR(trainer->batches_.Open(job));
   RETURN_IF_ERROR(trainer->Allocate(device));
   return trainer;
 }
 
-Trainer::Trainer(const v1::ResolvedJob& job, int rank, Corpus corpus)
+std::pair<Inventory, Workload> Trainer::Plan(const v1::ResolvedJob& job, int rank) {
+  const Trainer trainer(job, rank);
+  return {trainer.plan_.inventory(), trainer.executor_.workload()};
+}
+
+Trainer::Trainer(const v1::ResolvedJob& job, int rank)
     : job_(job),
       rank_(rank),
       position_(Position::OfRank(rank, spec_.parallel())),
       timeout_(ToDuration(spec_.faults().step_timeout())),
       state_(job, position_, plan_),
-      batches_(job, position_.data, std::move(corpus), plan_),
-      executor_(MakeGpt2(job, position_.tensor, state_, plan_), state_, plan_),
-      local_scan_(state_, plan_),
-      reduced_scan_(state_, plan_),
+      batches_(job, position_.data, plan_),
+      executor_(MakeGpt2(job, position_.tensor, state_, plan_), state_, batches_.micro_batches(),
+                spec_.parallel().recompute(), plan_),
+      local_scan_(state_, GradientScan::Scope::kWhole,
+                  state_.IsSharded(Role::kGradients) ? batches_.micro_batches() : 1, plan_),
+      reduced_scan_(state_, GradientScan::Scope::kShard, 1, plan_),
+      audit_(state_, timeout_, plan_),
       loader_(state_, timeout_, plan_),
-      writer_(state_, plan_) {}
+      writer_(state_, plan_),
+      replicas_(state_) {}
 
 absl::Status Trainer::Allocate(Device& device) {
   plan_.Add(workspace_, DType::kByte, 1, device.WorkspaceBytes(executor_.workload()));
   RETURN_IF_ERROR(plan_.Allocate(device));
-  ASSIGN_OR_RETURN(lanes_.compute, device.NewStream(workspace_));
-  ASSIGN_OR_RETURN(lanes_.reduce, device.NewStream(Tensor()));
-  ASSIGN_OR_RETURN(lanes_.handover, device.NewEvent());
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(stream_, device.NewStream(workspace_));
+  return replicas_.Open(device, *stream_);
 }
 
 absl::Status Trainer::LoadInitialWeights() {
   ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
-  state_.Zero(Role::kFirstMoment, *lanes_.compute);
-  state_.Zero(Role::kSecondMoment, *lanes_.compute);
-  return loader_.Load(Role::kMaster, weights, *lanes_.compute);
+  state_.Zero(Role::kFirstMoment, *stream_);
+  state_.Zero(Role::kSecondMoment, *stream_);
+  return loader_.Load(Role::kMaster, weights, *stream_);
 }
 
 absl::Status Trainer::LoadCheckpoint(const std::string& folder, int64_t step) {
-  return loader_.LoadCheckpoint(folder, step, {rank_, WorldSize(spec_.parallel())},
-                                *lanes_.compute);
+  return loader_.LoadCheckpoint(folder, step, {rank_, WorldSize(spec_.parallel())}, *stream_);
+}
+
+// Returns the rank's own time for them.
+absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order,
+                                                  const Groups& groups) {
+  const auto own_clock = [&] {
+    absl::Duration time = absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+    for (const auto& group : groups.all()) time -= group->blocked();
+    return time;
+  };
+  const absl::Duration begun = own_clock();
+  RETURN_IF_ERROR(batches_.Load(order.step(), order.loss_scale(), *stream_));
+  local_scan_.QueueReset(*stream_);
+  executor_.QueueStep({batches_, groups, replicas_, *stream_, [&](int unit, int micro_batch) {
+                         QueueDrills(order.step(), unit);
+                         local_scan_.QueueUnit(unit, micro_batch, *stream_);
+                       }});
+  local_scan_.QueueDownload(*stream_);
+  if (position_.last_stage()) batches_.QueueLossDownload(*stream_);
+  // The last reduction goes on meanwhile, so this wait leaves the device no less busy.
+  RETURN_IF_ERROR(stream_->Wait(absl::Now() + timeout_));
+  return own_clock() - begun;
 }
 
 absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const Groups& groups) {
-  Stream& stream = *lanes_.compute;
-  const auto own_clock = [&] {
-    return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()) -
-           groups.tensor->blocked() - groups.data->blocked();
-  };
-  const absl::Duration begun = own_clock();
-  RETURN_IF_ERROR(batches_.Load(order.step(), order.loss_scale(), stream));
-  executor_.QueueStep(batches_, groups, lanes_, [&](int unit) {
-    QueueDrills(order.step(), unit);
-    local_scan_.QueueUnit(unit, stream);
-  });
-  local_scan_.QueueDownload(stream);
-  batches_.QueueLossDownload(stream);
-  // The last reduction goes on meanwhile, so this wait leaves the device no less busy.
-  stream.Fail(lanes_.reduce->status());
-  RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
-  const absl::Duration computing = own_clock() - begun;
-
-  // With no replicas nothing is reduced, and the one scan serves for both.
-  const bool reduced = position_.data.size > 1;
+  ASSIGN_OR_RETURN(const absl::Duration computing, RunPasses(order, groups));
+  // Where nothing is reduced, the one scan serves for both.
+  const bool reduced = position_.data.size > 1 || groups.mirror->axis().size > 1;
   if (reduced) {
-    Executor::JoinReductions(lanes_);
-    for (int unit = 0; unit < state_.units(); ++unit) reduced_scan_.QueueUnit(unit, stream);
-    reduced_scan_.QueueDownload(stream);
-    RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
+    replicas_.Finish();
+    for (int unit = 0; unit < state_.units(); ++unit) reduced_scan_.QueueUnit(unit, 0, *stream_);
+    reduced_scan_.QueueDownload(*stream_);
+    RETURN_IF_ERROR(stream_->Wait(absl::Now() + timeout_));
   }
 
   v1::Vote vote;
   vote.set_step(order.step());
   vote.set_round(order.round());
   vote.set_loss_scale(order.loss_scale());
-  const double loss_sum = batches_.LossSum();
+  const double loss_sum = position_.last_stage() ? batches_.LossSum() : 0;
   vote.set_nonfinite_loss(!std::isfinite(loss_sum));
-  if (position_.tensor.index == 0) {  // The others of its group saw the same tokens.
+  if (position_.last_stage() &&
+      position_.tensor.index == 0) {  // The others of its group saw the same tokens.
     vote.set_loss_sum(loss_sum);
     vote.set_tokens(batches_.tokens());
   }
@@ -101,17 +113,24 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const 
       .NameNans(*vote.mutable_holding_nan());
   if (std::isnan(loss_sum)) vote.add_holding_nan("loss");
   vote.set_compute_seconds(absl::ToDoubleSeconds(computing));
+
+  for (const v1::Drill& drill : spec_.inject()) {
+    if (flips_armed_ && drill.value() == v1::Drill::VALUE_FLIP && drill.step() == order.step() &&
+        drill.rank() == rank_)
+      RETURN_IF_ERROR(audit_.FlipBit(drill.tensor(), *stream_));
+  }
+  if (order.audit()) RETURN_IF_ERROR(audit_.AddDigests(*stream_, vote));
   return vote;
 }
 
 void Trainer::Apply(const v1::Decision& decision) {
-  if (decision.apply()) QueueUpdate(decision, state_, *lanes_.compute);
+  if (decision.apply()) QueueUpdate(decision, state_, *stream_);
 }
 
 absl::Status Trainer::StartCheckpoint(const v1::CheckpointOrder& order,
                                       std::function<void(const v1::ShardReport&)> report) {
-  return writer_.Start(absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_),
-                       *lanes_.compute, timeout_,
+  return writer_.Start(absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_), *stream_,
+                       timeout_,
                        [number = order.number(),
                         report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
                          v1::ShardReport result;
@@ -125,11 +144,12 @@ absl::Status Trainer::StartCheckpoint(const v1::CheckpointOrder& order,
 void Trainer::QueueDrills(int64_t step, int unit) {
   using Limits = std::numeric_limits<float>;
   for (const v1::Drill& drill : spec_.inject()) {
-    if (drill.step() != step || drill.rank() != rank_) continue;
-    for (const Parameter* parameter : state_.Stored(unit)) {
+    if (drill.step() != step || drill.rank() != rank_ || drill.value() == v1::Drill::VALUE_FLIP)
+      continue;
+    for (const Parameter* parameter : state_.InWhole(unit).parameters) {
       if (parameter->name != drill.tensor()) continue;
-      lanes_.compute->Run(op::Fill{
-          state_.Flat(Role::kGradients, unit).Elements(parameter->offset, 1),
+      stream_->Run(op::Fill{
+          state_.Whole(Role::kGradients, unit).Elements(parameter->offset, 1),
           drill.value() == v1::Drill::VALUE_NAN ? Limits::quiet_NaN() : Limits::infinity()});
     }
   }

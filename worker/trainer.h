@@ -9,6 +9,7 @@
 #include "worker/checkpoint/state_loader.h"
 #include "worker/data/batches.h"
 #include "worker/optimizer/gradient_scan.h"
+#include "worker/parallel/audit.h"
 #include "worker/parallel/executor.h"
 
 namespace lockstep {
@@ -19,6 +20,9 @@ class Trainer {
   static absl::StatusOr<std::unique_ptr<Trainer>> Create(const v1::ResolvedJob& job, int rank,
                                                          Device& device);
 
+  // What Create would allocate, but for the workspace, and what decides the size of that.
+  static std::pair<Inventory, Workload> Plan(const v1::ResolvedJob& job, int rank);
+
   // One of these two comes first. A damaged checkpoint is DATA_LOSS.
   absl::Status LoadInitialWeights();
   absl::Status LoadCheckpoint(const std::string& folder, int64_t step);
@@ -26,6 +30,9 @@ class Trainer {
   // Forward, backward, reduction and scan. Changes nothing but the gradients. An overflow is part
   // of the vote, and no error.
   absl::StatusOr<v1::Vote> ComputeVote(const v1::StepOrder& order, const Groups& groups);
+
+  // Rehearses a corruption, in the steps to come.
+  void ArmBitFlips() { flips_armed_ = true; }
 
   // Queues the update, if the decision is to apply the step.
   void Apply(const v1::Decision& decision);
@@ -37,10 +44,11 @@ class Trainer {
   const ModelState& state() const { return state_; }
 
  private:
-  Trainer(const v1::ResolvedJob& job, int rank, Corpus corpus);
+  Trainer(const v1::ResolvedJob& job, int rank);
 
   absl::Status Allocate(Device& device);
   void QueueDrills(int64_t step, int unit);
+  absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order, const Groups& groups);
 
   const v1::ResolvedJob job_;
   const v1::JobSpec& spec_ = job_.spec();
@@ -48,16 +56,20 @@ class Trainer {
   const Position position_;
   const absl::Duration timeout_;
 
+  bool flips_armed_ = false;
+
   MemoryPlan plan_;
   ModelState state_;
   Batches batches_;
   Executor executor_;
   GradientScan local_scan_;
   GradientScan reduced_scan_;
+  Audit audit_;
   StateLoader loader_;
   ShardWriter writer_;
   Tensor workspace_;
-  Lanes lanes_;
+  std::unique_ptr<Stream> stream_;
+  Replicas replicas_;
 };
 
 }  // namespace lockstep

@@ -79,3 +79,6 @@ monitoring:
   labels: {}
   # A ConfigMap that the sidecar of Grafana's chart loads.
   dashboard: false
+
+# A pod that mounts both volumes. docs/kubernetes.md says how to start it without an upgrade.
+toolbox: false

@@ -3,18 +3,15 @@ cc_library(
     srcs = [
         "attention.cc",
         "convert.cc",
-        "convert.h",
         "cross_entropy.cc",
         "device.cc",
         "embedding.cc",
         "gemm.cc",
-        "gemm.h",
         "kernels.h",
         "linear.cc",
         "norm.cc",
         "optimizer.cc",
         "team.cc",
-        "team.h",
     ],
     hdrs = [
         "device.h",
@@ -32,12 +29,25 @@ cc_library(
         "//worker:__subpackages__",
     ],
     deps = [
+        ":workspace",
         "//base:status_macros",
         "//kernels:device",
         "@deps//:abseil",
         "@deps//:highway",
         "@deps//:onednn",
     ],
+)
+
+cc_library(
+    name = "workspace",
+    hdrs = [
+        "convert.h",
+        "gemm.h",
+        "team.h",
+        "workspace.h",
+    ],
+    visibility = ["//worker:__pkg__"],
+    deps = ["//kernels:device"],
 )
 
 cc_test(

@@ -15,7 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kChunk = 64;
+constexpr int64_t kChunk = kAttentionChunk;
 
 // One head of one sequence: where it lies in the op's tensors, and its inputs in fp32.
 class Head {
@@ -163,11 +163,6 @@ namespace lockstep::cpu {
 
 LOCKSTEP_DISPATCH_OP(Attention)
 LOCKSTEP_DISPATCH_OP(AttentionBackward)
-
-// The backward pass needs most: q, k, v, d_y and three gradients, and two chunks of scores.
-int64_t AttentionScratch(int64_t length, int64_t head_width) {
-  return 7 * length * PaddedStride(head_width) + 2 * HWY_NAMESPACE::kChunk * PaddedStride(length);
-}
 
 }  // namespace lockstep::cpu
 #endif

@@ -88,9 +88,20 @@ absl::Status Run(const op::Cast& op, const Team& team) {
   return absl::OkStatus();
 }
 
-absl::Status Run(const op::Copy& op, const Team&) {
+absl::Status Run(const op::Add& op, const Team& team) {
+  team.ForEachRange(op.sum.size(), Team::kElementsPerTask, [&](int64_t first, int64_t count) {
+    const Tensor terms[] = {op.sum.Elements(first, count), op.term.Elements(first, count)};
+    SumInOrder(terms, terms[0]);
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Run(const op::Copy& op, const Team& team) {
   CHECK_EQ(op.from.bytes(), op.to.bytes());
-  std::memcpy(op.to.data(), op.from.data(), op.from.bytes());
+  team.ForEachRange(op.from.bytes(), 1 << 20, [&](int64_t first, int64_t count) {
+    std::memcpy(static_cast<char*>(op.to.data()) + first,
+                static_cast<char*>(op.from.data()) + first, count);
+  });
   return absl::OkStatus();
 }
 

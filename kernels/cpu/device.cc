@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "hwy/per_target.h"
 #include "hwy/targets.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/kernels.h"
@@ -47,13 +47,17 @@ class CpuDevice final : public Device {
   CpuDevice(int threads, int sharers) : threads_(threads), memory_(UsableMemory() / sharers) {}
 
   std::string Description() const override {
-    return absl::StrCat("cpu (", hwy::TargetName(hwy::DispatchedTarget()), ", ", threads_,
+    const int64_t targets =
+        hwy::SupportedTargets() & ~HWY_DISABLED_TARGETS;  // The lowest bit is the best.
+    return absl::StrCat("cpu (", hwy::TargetName(targets & -targets), ", ", threads_,
                         threads_ == 1 ? " thread)" : " threads)");
   }
 
+  int64_t MemoryBytes() const override { return memory_ / 10 * 9; }
+
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory) override {
     // Linux grants more than there is, and kills the process when it is used.
-    if (bytes > memory_)
+    if ((allocated_ += bytes) > memory_)
       return absl::ResourceExhaustedError(
           absl::StrFormat("its share of this host is %.2f GiB", memory_ * 0x1p-30));
     // Huge pages spare the optimizer's passes and the GEMMs' strided reads most TLB misses.
@@ -69,10 +73,7 @@ class CpuDevice final : public Device {
   }
 
   int64_t WorkspaceBytes(const Workload& workload) const override {
-    return Team::WorkspaceBytes(threads_,
-                                std::max({workload.sequences > 0 ? TiledProduct::kScratch : 0,
-                                          AttentionScratch(workload.length, workload.head_width),
-                                          ScanScratch(workload.largest_scan)}));
+    return cpu::WorkspaceBytes(workload, threads_);
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor workspace) override {
@@ -84,6 +85,7 @@ class CpuDevice final : public Device {
  private:
   int threads_;
   int64_t memory_;
+  std::atomic<int64_t> allocated_ = 0;  // Buffers last about as long as the device.
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/cpu/team.h"
+#include "kernels/cpu/workspace.h"
 #include "kernels/ops.h"
 
 namespace lockstep::cpu {
@@ -23,11 +24,8 @@ absl::Status Run(const op::CrossEntropy& op, const Team& team);
 absl::Status Run(const op::Scan& op, const Team& team);
 absl::Status Run(const op::Update& op, const Team& team);
 absl::Status Run(const op::Cast& op, const Team& team);
+absl::Status Run(const op::Add& op, const Team& team);
 absl::Status Run(const op::Fill& op, const Team& team);
 absl::Status Run(const op::Copy& op, const Team& team);
-
-// The scratch that one thread needs, in floats.
-int64_t AttentionScratch(int64_t length, int64_t head_width);
-int64_t ScanScratch(int64_t elements);
 
 }  // namespace lockstep::cpu

@@ -101,10 +101,5 @@ namespace lockstep::cpu {
 LOCKSTEP_DISPATCH_OP(Scan)
 LOCKSTEP_DISPATCH_OP(Update)
 
-// One double for each task.
-int64_t ScanScratch(int64_t elements) {
-  return 2 * (elements / Team::kElementsPerTask + op::kMaxSegments);
-}
-
 }  // namespace lockstep::cpu
 #endif

@@ -11,10 +11,6 @@ Team::Team(int threads, Tensor workspace)
       workspace_(static_cast<float*>(workspace.data())),
       floats_per_thread_(workspace.bytes() / WorkspaceBytes(threads, 1) * Scratch::Footprint(1)) {}
 
-int64_t Team::WorkspaceBytes(int threads, int64_t floats_per_thread) {
-  return threads * Scratch::Footprint(floats_per_thread) * SizeOf(DType::kF32);
-}
-
 absl::Status Team::Require(int64_t floats) const {
   if (floats <= floats_per_thread_) return absl::OkStatus();
   return absl::InternalError(absl::StrCat("an op needs ", WorkspaceBytes(threads_, floats),

@@ -38,7 +38,9 @@ class Team {
  public:
   Team(int threads, Tensor workspace);
 
-  static int64_t WorkspaceBytes(int threads, int64_t floats_per_thread);
+  static int64_t WorkspaceBytes(int threads, int64_t floats_per_thread) {
+    return threads * Scratch::Footprint(floats_per_thread) * SizeOf(DType::kF32);
+  }
 
   // Fails unless each thread has this much scratch.
   absl::Status Require(int64_t floats) const;

@@ -10,7 +10,10 @@ package(default_visibility = [
 # A program has `:host`, and then `:kernels` or the test harness's build of the same sources.
 cc_library(
     name = "interface",
-    hdrs = ["device.h"],
+    hdrs = [
+        "device.h",
+        "workspace.h",
+    ],
     deps = ["//kernels:device"],
 )
 
@@ -21,7 +24,7 @@ cc_library(
         "queue.h",
     ],
     deps = [
-        "//kernels:device",
+        ":interface",
         "@cuda//:headers",
     ],
 )

@@ -10,52 +10,24 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int64_t kChunk = 128;
-constexpr int64_t kStrideMultiple = 8;  // Tensor cores want rows of whole 16-byte pieces.
+constexpr int64_t kChunk = AttentionBuffers::kChunk;
+constexpr int64_t kStrideMultiple = AttentionBuffers::kStrideMultiple;
 
 Operand Transposed(Operand operand) {
   operand.transposed = true;
   return operand;
 }
 
-// The scratch of both passes, and the products' views of it.
-class Buffers {
- public:
-  Buffers(Heads heads, DType dtype, Carver& scratch)
-      : shape(heads), matrices_(heads.sequences * heads.heads) {
-    const int64_t rows = matrices_ * shape.length;
-    const int64_t stride = RoundUp(shape.head_width, kStrideMultiple);
-    qkv = scratch.Take(dtype, 3 * rows, stride);
-    y = scratch.Take(dtype, rows, stride);
-    d_qkv = scratch.Take(DType::kF32, 3 * rows, stride);
-    const auto take_scores = [&](DType type) {
-      return scratch.Take(type, matrices_ * std::min(kChunk, shape.length),
-                          RoundUp(shape.length, kStrideMultiple));
-    };
-    scores = take_scores(DType::kF32);
-    d_probabilities = take_scores(DType::kF32);
-    probabilities = take_scores(dtype);
-    d_scores = take_scores(dtype);
-  }
-
+struct Buffers : AttentionBuffers {
   Buffers(const op::Attention& op, Carver& scratch)
-      : Buffers({op.y.rows() / op.length, op.length, op.heads, op.y.cols() / op.heads},
-                op.y.dtype(), scratch) {}
+      : AttentionBuffers({op.y.rows() / op.length, op.length, op.heads, op.y.cols() / op.heads},
+                         op.y.dtype(), scratch) {}
 
   // Each head's matrix in one part of `apart`, from row `first`.
   Operand Part(const Tensor& apart, int part, int64_t first = 0) const {
-    return {apart.Rows(part * matrices_ * shape.length + first, 1).data(), apart.dtype(),
-            apart.cols(), shape.length * apart.cols()};
+    return {apart.Rows(part * shape.sequences * shape.heads * shape.length + first, 1).data(),
+            apart.dtype(), apart.cols(), shape.length * apart.cols()};
   }
-
-  const Heads shape;
-  Tensor qkv;
-  Tensor y;  // Or its gradient.
-  Tensor d_qkv;
-  Tensor scores, d_probabilities, probabilities, d_scores;
-
- private:
-  int64_t matrices_;
 };
 
 // One chunk of queries, and the three shapes of product that it takes part in.
@@ -150,13 +122,6 @@ absl::Status RunAttention(const op::AttentionBackward& op, Context& context) {
   }
   LaunchJoinHeads(context.queue, b.shape, b.d_qkv, op.d_qkv);
   return absl::OkStatus();
-}
-
-int64_t AttentionScratchBytes(const Workload& workload) {
-  Carver measure;
-  const Buffers unplaced({workload.sequences, workload.length, workload.heads, workload.head_width},
-                         workload.dtype, measure);
-  return measure.bytes();
 }
 
 }  // namespace lockstep::cuda

@@ -24,12 +24,6 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-// Room for the two gradients of a norm.
-Tensor TakeColumnPartials(Carver& workspace, int64_t rows, int64_t cols) {
-  return workspace.Take(DType::kF32, 2 * Bands(Tensor(nullptr, DType::kF32, rows, cols)).count,
-                        cols);
-}
-
 void LaunchAddPartials(Queue& queue, Tensor partials, Tensor sums) {
   WithType(sums.dtype(), [&]<typename Sum>(Sum) {
     LaunchBlocks(queue, CeilDiv(partials.cols(), kStrip), AddPartials<Sum>, As<float>(partials),

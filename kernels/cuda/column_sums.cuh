@@ -1,22 +1,16 @@
 // Sums down the columns of a tall matrix, in two stages.
 #pragma once
 
-#include <algorithm>
-
 #include "kernels/cuda/simt.cuh"
 
 namespace lockstep::cuda {
 
-// In the first stage a block sums one band of rows over one strip of columns. There are enough
-// bands to fill the device, and few enough for the second stage to be short.
+// In the first stage a block sums one band of rows over one strip of columns.
 struct Bands {
-  static constexpr int64_t kMost = 128;
-  static constexpr int64_t kLeastRows = 32;
-
   explicit Bands(const Tensor& matrix)
       : rows(matrix.rows()),
         width(matrix.cols()),
-        count(std::min(kMost, CeilDiv(rows, kLeastRows))),
+        count(BandsOf(rows)),
         height(CeilDiv(rows, count)),
         strips(CeilDiv(width, kStrip)) {}
 

@@ -48,11 +48,11 @@ class CudaStream final : public Stream {
     RETURN_IF_ERROR(Check(cudaDeviceGetStreamPriorityRange(&least, &greatest)));
     RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(
         &context_.queue.stream, cudaStreamNonBlocking, workspace ? least : greatest)));
-    if (workspace.bytes() < Gemm::kWorkspaceBytes) return absl::OkStatus();
+    if (workspace.bytes() < kGemmWorkspaceBytes) return absl::OkStatus();
     context_.scratch =
-        workspace.Elements(Gemm::kWorkspaceBytes, workspace.bytes() - Gemm::kWorkspaceBytes);
+        workspace.Elements(kGemmWorkspaceBytes, workspace.bytes() - kGemmWorkspaceBytes);
     ASSIGN_OR_RETURN(context_.gemm,
-                     Gemm::Create(handle(), workspace.Elements(0, Gemm::kWorkspaceBytes)));
+                     Gemm::Create(handle(), workspace.Elements(0, kGemmWorkspaceBytes)));
     return absl::OkStatus();
   }
 
@@ -111,6 +111,11 @@ class CudaDevice final : public Gpu {
     return absl::BytesToHexString({properties_.uuid.bytes, sizeof properties_.uuid.bytes});
   }
 
+  // CUDA and NCCL take some for themselves.
+  int64_t MemoryBytes() const override {
+    return static_cast<int64_t>(properties_.totalGlobalMem) / 10 * 9 - (1 << 30);
+  }
+
   void SetPeers(std::shared_ptr<Peers> peers) override { peers_ = std::move(peers); }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory memory) override {
@@ -134,7 +139,7 @@ class CudaDevice final : public Gpu {
   }
 
   int64_t WorkspaceBytes(const Workload& workload) const override {
-    return Gemm::kWorkspaceBytes + ScratchBytes(workload);
+    return cuda::WorkspaceBytes(workload);
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor workspace) override {

@@ -45,6 +45,12 @@ __global__ void __launch_bounds__(kThreads) Cast(const From* from, To* to, int64
 }
 
 template <typename T>
+__global__ void __launch_bounds__(kThreads) Add(const T* term, T* sum, int64_t size) {
+  const int64_t first = ThreadInGrid() * kPack;
+  if (first < size) Store(Load(sum, first, size) + Load(term, first, size), sum, first, size);
+}
+
+template <typename T>
 __global__ void __launch_bounds__(kThreads) Fill(T* to, float value, int64_t size) {
   const int64_t first = ThreadInGrid() * kPack;
   Pack values;
@@ -75,6 +81,12 @@ void Launch(Queue& queue, const op::Cast& op) {
       LaunchBlocks(queue, BlocksFor(op.to), Cast<From, To>, As<From>(op.from), As<To>(op.to),
                    op.to.size());
     });
+  });
+}
+
+void Launch(Queue& queue, const op::Add& op) {
+  WithType(op.sum.dtype(), [&]<typename T>(T) {
+    LaunchBlocks(queue, BlocksFor(op.sum), Add<T>, As<T>(op.term), As<T>(op.sum), op.sum.size());
   });
 }
 

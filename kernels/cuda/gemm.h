@@ -40,8 +40,6 @@ struct Product {
 // For one stream, whose products share one workspace.
 class Gemm {
  public:
-  static constexpr int64_t kWorkspaceBytes = 32 << 20;  // What cuBLAS recommends for sm_90.
-
   static absl::StatusOr<std::unique_ptr<Gemm>> Create(cudaStream_t stream, Tensor workspace);
   ~Gemm();
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/queue.h"
+#include "kernels/cuda/workspace.h"
 #include "kernels/ops.h"
 
 namespace lockstep::cuda {
@@ -17,26 +18,20 @@ void Launch(Queue& queue, const op::LogitStatistics& op);
 void Launch(Queue& queue, const op::CrossEntropy& op);
 void Launch(Queue& queue, const op::Update& op);
 void Launch(Queue& queue, const op::Cast& op);
+void Launch(Queue& queue, const op::Add& op);
 void Launch(Queue& queue, const op::Fill& op);
 
 // y = round(y + bias), and activated = round(gelu(y)). Either may be absent.
 void LaunchBiasGelu(Queue& queue, Tensor y, Tensor bias, Tensor activated);
 
-// Long sums take two launches, with partial sums in the workspace between them. That fixes their
-// order, which atomics would not.
-Tensor TakeColumnPartials(Carver& workspace, int64_t rows, int64_t cols);
+// `partials` is from the workspace.
 void LaunchAddColumnSums(Queue& queue, Tensor values, Tensor sums, Tensor partials);
 void Launch(Queue& queue, const op::NormBackward& op, Tensor partials);
-
-Tensor TakeScanPartials(Carver& workspace, int64_t elements);
 void Launch(Queue& queue, const op::Scan& op, Tensor partials);
 
 // Attention's products want each head's matrix in one piece. `joined` is [sequences * length,
 // parts * heads * head_width], and `apart` is [parts * sequences * heads * length, at least
 // head_width].
-struct Heads {
-  int64_t sequences, length, heads, head_width;
-};
 void LaunchSplitHeads(Queue& queue, Heads shape, Tensor joined, Tensor apart);
 void LaunchJoinHeads(Queue& queue, Heads shape, Tensor apart, Tensor joined);  // Also from fp32.
 

@@ -90,21 +90,12 @@ absl::Status Enqueue(const op::Copy& op, Context& context) {
 
 absl::Status Context::Require(const Carver& carved) const {
   if (gemm != nullptr && carved.bytes() <= scratch.bytes()) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat("an op needs ", Gemm::kWorkspaceBytes + carved.bytes(),
+  return absl::InternalError(absl::StrCat("an op needs ", kGemmWorkspaceBytes + carved.bytes(),
                                           " bytes of workspace, which the stream does not have"));
 }
 
 absl::Status Run(const Op& op, Context& context) {
   return std::visit([&](const auto& one) { return Enqueue(one, context); }, op);
-}
-
-int64_t ScratchBytes(const Workload& workload) {
-  Carver columns;
-  Carver scan;
-  TakeColumnPartials(columns, std::max<int64_t>(workload.sequences * workload.length, 1),
-                     workload.widest);
-  TakeScanPartials(scan, workload.largest_scan);
-  return std::max({columns.bytes(), scan.bytes(), AttentionScratchBytes(workload)});
 }
 
 }  // namespace lockstep::cuda

@@ -22,10 +22,7 @@ struct Context {
 // A failed launch is left in the context's queue.
 absl::Status Run(const Op& op, Context& context);
 
-int64_t ScratchBytes(const Workload& workload);
-
 absl::Status RunAttention(const op::Attention& op, Context& context);
 absl::Status RunAttention(const op::AttentionBackward& op, Context& context);
-int64_t AttentionScratchBytes(const Workload& workload);
 
 }  // namespace lockstep::cuda

@@ -6,7 +6,7 @@ namespace lockstep::cuda {
 namespace {
 
 // Four packs a thread: enough to hide finding the segment, and the scan's sum across the block.
-constexpr int64_t kPieceSize = 4 * kThreads * kPack;
+static_assert(kPieceSize == 4 * kThreads * kPack);
 
 // The segments, cut into a piece for each block. As a __grid_constant__ argument it is indexed in
 // constant memory, and never copied to a thread's stack.
@@ -91,10 +91,6 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 }  // namespace
-
-Tensor TakeScanPartials(Carver& workspace, int64_t elements) {
-  return workspace.Take(DType::kF64, 1, elements / kPieceSize + op::kMaxSegments);
-}
 
 void Launch(Queue& queue, const op::Scan& op, Tensor partials) {
   const Pieces pieces(op.segments);

@@ -113,6 +113,15 @@ TEST_P(OpTest, CastRoundsToNearestEvenWithOverflowAndUnderflow) {
               testing::Pointwise(testing::NanSensitiveDoubleEq(), from.values));
 }
 
+TEST_P(OpTest, AddRoundsOnce) {
+  const Matrix term = Random(1, 40'003);
+  Matrix sum = Random(1, term.cols);
+  const op::Add op = {Put(term), Put(sum)};
+  Run(op);
+  for (int64_t i = 0; i < sum.cols; ++i) sum(0, i) += term(0, i);
+  EXPECT_TRUE(Matches(op.sum, sum, SumSlack(1)));
+}
+
 TEST_P(OpTest, FillTouchesOnlyItsView) {
   const Tensor whole = Put(Matrix(1, 5, 1));
   Run(op::Fill{whole.Elements(1, 3), -2.5});

@@ -175,6 +175,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   const int architecture = static_cast<int>(Setting("DOUBLE_ARCHITECTURE", 90));
   *properties = {.name = "a test double",
                  .uuid = {{static_cast<char>(device)}},
+                 .totalGlobalMem = static_cast<size_t>(Setting("DOUBLE_MEMORY", int64_t{1} << 32)),
                  .major = architecture / 10,
                  .minor = architecture % 10};
   return cudaSuccess;

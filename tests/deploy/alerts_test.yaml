@@ -135,18 +135,32 @@ tests:
   - name: A coordinator that never reports
     interval: 1m
     input_series:
-      - series: up{job="lockstep"}
-        values: 0x100
+      - {series: 'up{job="lockstep"}', values: 0x100}
     promql_expr_test:
-      - expr: *firing
-        eval_time: 10m
-        exp_samples:
-          - {labels: '{alertname="LockstepCoordinatorDown"}', value: 1}
       - expr: *firing
         eval_time: 35m
         exp_samples:
-          - {labels: '{alertname="LockstepCoordinatorDown"}', value: 1}
           - {labels: '{alertname="LockstepCoordinatorAbsent"}', value: 1}
+
+  - name: A coordinator that gives up on its workers every ten minutes
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 5x9 stale 5x9 stale 5x9}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 1x9 stale 1x9 stale 1x9}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{alertname="LockstepNoAppliedStep"}', value: 1}
+
+  - name: Many drains
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 0+0.5x200}
+      - {series: 'lockstep_recoveries_total{job="lockstep", cause="drain"}', values: 0+0.5x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: []}
 
   - name: Recoveries every few minutes
     interval: 1m
@@ -167,12 +181,9 @@ tests:
   - name: Workers that die before any recovery
     interval: 1m
     input_series:
-      - series: lockstep_step{job="lockstep"}
-        values: 0+100x200
-      - series: lockstep_workers_needed{job="lockstep"}
-        values: 2x200
-      - series: lockstep_events_total{job="lockstep", kind="loss"}
-        values: 0+1x200
+      - {series: 'lockstep_step{job="lockstep"}', values: 5x200}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 0+0.5x200}
+      - {series: 'lockstep_recoveries_total{job="lockstep", cause="drain"}', values: 0x200}
     promql_expr_test:
       - expr: *firing
         eval_time: 5m
@@ -256,7 +267,7 @@ tests:
       - series: lockstep_rank_compute_seconds{job="lockstep", rank="0"}
         values: 1x200
       - series: lockstep_rank_compute_seconds{job="lockstep", rank="1"}
-        values: 2x200
+        values: 1.5x200
     promql_expr_test:
       - expr: *firing
         eval_time: 10m

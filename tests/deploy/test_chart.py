@@ -112,7 +112,7 @@ def apply(kube, objects, namespace, expect=0):
 @pytest.mark.parametrize(("namespace", "flags"), [("gpu", []), ("cpu", CPU)])
 def test_the_api_server_accepts_the_chart_and_its_pods(kube, namespace, flags):
     restricted_namespace(kube, namespace)
-    objects = render({"monitoring": {"dashboard": True}}, *flags)
+    objects = render({"monitoring": {"dashboard": True}, "toolbox": True}, *flags)
     # Pod Security is enforced on pods alone, and no controller runs here to make them.
     pods = [
         {
@@ -213,10 +213,9 @@ def test_the_rules_and_the_dashboard_are_this_runs_own(tmp_path):
     )
     (tmp_path / "rules").write_text(json.dumps(rules))
     call("promtool", "check", "rules", tmp_path / "rules")
-    assert (
-        objects["ConfigMap", "trial-dashboard"]["data"]["lockstep.json"]
-        == (CHART / "files/dashboard.json").read_text()
-    )
+    (board,) = map(json.loads, objects["ConfigMap", "trial-dashboard"]["data"].values())
+    assert board["title"] == "Lockstep: ml/trial"
+    assert board["panels"] == json.loads((CHART / "files/dashboard.json").read_text())["panels"]
 
 
 def test_the_pods_train_with_tls_through_a_restart_and_complete(tmp_path, spawn):

@@ -32,6 +32,7 @@ def edit_config(case, **changes):
         ("optimiser.lr=1", 'unknown key "optimiser". Did you mean optimizer?'),
         ("steps=ten", 'steps is "ten", but must be a whole number'),
         ("parallel.tensor=3", "is 3, but the model has 4 attention heads. Use 1, 2 or 4."),
+        ("parallel.pipeline=5", "the model has 4 layers, and each stage needs one"),
         ("data.sequence_length=33", "the model has 32 positions"),
         ("data.train=gone.txt", "gone.txt, and there is no such file"),
         ("data.train=model", "model: is a folder"),

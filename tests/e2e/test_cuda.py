@@ -47,6 +47,30 @@ def test_the_reference_case_matches(train, precision, layout):
 
 
 @needs_toolkit
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "{tensor: 2, pipeline: 2, data: 2}",
+        "{pipeline: 3, data: 2, zero: 1, recompute: true}",
+        "{data: 2, zero: 2}",
+        "{tensor: 2, data: 2, zero: 3}",
+    ],
+)
+def test_sharded_layouts_match(train, layout):
+    run = train(
+        "precision=fp16", f"parallel={layout}", "loss_scale.initial=1024", "batch.micro=2", gpus=8
+    )
+    assert "staged" not in run.result.stderr
+    assert_matches_case(run, REFERENCE / "gpt2", "fp16")
+
+
+@needs_toolkit
+def test_an_automatic_micro_batch_shrinks_to_fit(train):
+    run = train("batch={global: 64, micro: auto}", "steps=1", memory=(2**30 + 40 * 2**20) * 10 // 9)
+    assert re.search(r"batch.micro lowered to (8|16|32) to fit", run.result.stderr)
+
+
+@needs_toolkit
 def test_ranks_that_share_a_gpu_stage_through_the_host_and_say_so(train):
     settings = ["precision=fp16", "gradient_dtype=model", "parallel={tensor: 3, data: 2}"]
     run = train(*settings, case="odd", gpus=1)

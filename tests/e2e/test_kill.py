@@ -11,7 +11,9 @@ from tests.harness import Run
 FAULTS = int(os.environ.get("LOCKSTEP_FAULTS", "14"))
 
 
-@pytest.mark.parametrize("layout", ["{tensor: 2, data: 2}"])
+@pytest.mark.parametrize(
+    "layout", ["{tensor: 2, data: 2}", "{pipeline: 2, data: 2, zero: 1}", "{data: 4, zero: 3}"]
+)
 def test_a_run_that_is_struck_at_random_ends_as_if_it_never_was(tmp_path, spawn, layout):
     # With a constant rate, no step depends on how many there will be.
     settings = [*SETTINGS, f"parallel={layout}", "optimizer.schedule=constant"]

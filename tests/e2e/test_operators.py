@@ -67,6 +67,7 @@ def test_status_says_who_is_missing_and_in_which_phase(run, spawn):
     run.endpoints()
     spawn("lockstep-worker", "--coordinator", address)
     wait_until(lambda: "Start 1 more" in ask(run, "status")["next"])
+    assert "nothing to save" in lockstep("checkpoint", "--coordinator", address, expect=1).stderr
     frozen = spawn("lockstep-worker", "--coordinator", address)
     wait_until(
         lambda: (
@@ -109,7 +110,7 @@ def test_explain_names_the_value_the_largest_tensors_and_the_samples(run):
         {"step": 3, "rank": 0, "tensor": name},
     ]
     run.train(
-        "parallel={data: 4}",
+        "parallel={tensor: 2, data: 2}",
         "optimizer={betas: [0, 0], clip_norm: 0}",
         "checkpoint.every_steps=1",
         "steps=3",
@@ -119,7 +120,7 @@ def test_explain_names_the_value_the_largest_tensors_and_the_samples(run):
     assert f"rank 0    inf in {name}" in lockstep("explain", "3", "--run-dir", run.folder).stdout
     samples = ask(run, "explain", "2")["samples"]
     assert [(one["first_token"], one["data_rank"]) for one in samples] == [
-        (24 * (8 + i), i // 2) for i in range(8)
+        (24 * (8 + i), i // 4) for i in range(8)
     ]
     assert {one["file"] for one in samples} == {str(REFERENCE.resolve() / "words.txt")}
 

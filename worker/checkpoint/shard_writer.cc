@@ -16,11 +16,12 @@ ShardWriter::ShardWriter(const ModelState& state, MemoryPlan& plan) : state_(sta
   for (const auto& [role, name] : kStoredRoles) {
     for (int unit = 0; unit < state.units(); ++unit) {
       const UnitLayout& layout = state.table()[unit];
-      std::vector<Piece> pieces = layout.PiecesIn({0, layout.size});
+      std::vector<Piece> pieces = layout.PiecesIn(layout.shard);
+      for (Piece& piece : pieces) piece.offset -= layout.shard.first;
       std::erase_if(pieces, [](const Piece& piece) { return !piece.parameter->owner; });
       if (pieces.empty()) continue;
       copies_.push_back({role, name, unit, std::move(pieces)});
-      plan.Add(copies_.back().host, DType::kF32, 1, layout.size, Memory::kHost);
+      plan.Add(copies_.back().host, DType::kF32, 1, layout.shard.count, Use::kHost);
     }
   }
 }
@@ -29,7 +30,7 @@ absl::Status ShardWriter::Start(std::filesystem::path file, Stream& stream, absl
                                 Done done) {
   if (thread_.joinable()) thread_.join();
   for (const Copy& copy : copies_)
-    stream.Run(op::Copy{state_.Flat(copy.role, copy.unit), copy.host});
+    stream.Run(op::Copy{state_.Shard(copy.role, copy.unit), copy.host});
   RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout));
   thread_ = std::jthread(
       [this, file = std::move(file), done = std::move(done)](const std::stop_token& stop) {

@@ -28,7 +28,7 @@ class ShardWriter {
   absl::Status Start(std::filesystem::path file, Stream& stream, absl::Duration timeout, Done done);
 
  private:
-  // One flat buffer.
+  // One shard of a flat buffer. Its pieces' offsets are from its start.
   struct Copy {
     Role role;
     std::string_view role_name;

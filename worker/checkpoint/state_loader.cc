@@ -28,24 +28,25 @@ absl::StatusOr<TensorStore> OpenChecked(const std::filesystem::path& folder, int
 
 StateLoader::StateLoader(const ModelState& state, absl::Duration timeout, MemoryPlan& plan)
     : state_(state), timeout_(timeout) {
-  plan.Add(staging_, DType::kF32, 1, kStagingElements, Memory::kHost);
+  plan.Add(staging_, DType::kF32, 1, kStagingElements, Use::kHost);
 }
 
 absl::Status StateLoader::Load(Role role, const TensorSource& source, Stream& stream) const {
   for (int unit = 0; unit < state_.units(); ++unit) {
-    const Tensor flat = state_.Flat(role, unit);
+    const UnitLayout& layout = state_.table()[unit];
+    const Tensor flat = state_.Shard(role, unit);
     for (int64_t first = 0; first < flat.size(); first += staging_.size()) {
       const Tensor staged = staging_.Elements(0, std::min(staging_.size(), flat.size() - first));
       const std::span<float> values = HostValues<float>(staged);
+      const int64_t start = layout.shard.first + first;
       std::ranges::fill(values, 0);
-      for (const auto& [parameter, box, offset] :
-           state_.table()[unit].PiecesIn({first, staged.size()}))
-        RETURN_IF_ERROR(source(*parameter, box, &values[offset - first], parameter->cols));
+      for (const auto& [parameter, box, offset] : layout.PiecesIn({start, staged.size()}))
+        RETURN_IF_ERROR(source(*parameter, box, &values[offset - start], parameter->cols));
       stream.Run(op::Copy{staged, flat.Elements(first, staged.size())});
       RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
     }
     if (role == Role::kMaster && state_.has_separate_weights())
-      stream.Run(op::Cast{flat, state_.Flat(Role::kWeights, unit)});
+      stream.Run(op::Cast{flat, state_.Shard(Role::kWeights, unit)});
   }
   return stream.status();
 }

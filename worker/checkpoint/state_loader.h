@@ -27,7 +27,7 @@ class StateLoader {
   // `timeout` is for each wait on the device.
   StateLoader(const ModelState& state, absl::Duration timeout, MemoryPlan& plan);
 
-  // Fills one role with this rank's slices, and its padding with 0. The master weights are also
+  // Fills this rank's shards of one role, and their padding with 0. The master weights are also
   // cast to model precision.
   absl::Status Load(Role role, const TensorSource& source, Stream& stream) const;
 

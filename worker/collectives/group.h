@@ -1,6 +1,7 @@
 // Collectives between the ranks along one axis.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -85,8 +86,13 @@ class SoloGroup final : public Group {
 };
 
 struct Groups {
-  std::shared_ptr<Group> tensor;
-  std::shared_ptr<Group> data;
+  std::shared_ptr<Group> tensor = std::make_shared<SoloGroup>();
+  std::shared_ptr<Group> data = std::make_shared<SoloGroup>();
+  std::shared_ptr<Group> pipeline = std::make_shared<SoloGroup>();
+  std::shared_ptr<Group> mirror =
+      std::make_shared<SoloGroup>();  // The two stages with a tied tensor.
+
+  std::array<std::shared_ptr<Group>, 4> all() const { return {tensor, data, pipeline, mirror}; }
 };
 
 // The table through which the ranks of one generation find each other.

@@ -8,19 +8,23 @@
 
 namespace lockstep {
 
-Batches::Batches(const v1::ResolvedJob& job, Axis data, Corpus corpus, MemoryPlan& plan)
-    : corpus_(std::move(corpus)),
-      length_(job.spec().data().sequence_length()),
+Batches::Batches(const v1::ResolvedJob& job, Axis data, MemoryPlan& plan)
+    : length_(job.spec().data().sequence_length()),
       global_(job.spec().batch().global()),
       micro_tokens_(job.spec().batch().micro() * length_),
       share_(ShareOf(global_, data)),
-      order_((corpus_.size() - 1) / length_, job.spec().data().shuffle(), job.spec().seed()),
+      order_((job.train_tokens() - 1) / length_, job.spec().data().shuffle(), job.spec().seed()),
       sample_(length_ + 1) {
   const int64_t tokens = share_.count * length_;
   plan.Add(tokens_, DType::kI32, kRows, tokens);
-  plan.Add(host_tokens_, DType::kI32, kRows, tokens, Memory::kHost);
+  plan.Add(host_tokens_, DType::kI32, kRows, tokens, Use::kHost);
   plan.Add(losses_, DType::kF32, 1, tokens);
-  plan.Add(host_losses_, DType::kF32, 1, tokens, Memory::kHost);
+  plan.Add(host_losses_, DType::kF32, 1, tokens, Use::kHost);
+}
+
+absl::Status Batches::Open(const v1::ResolvedJob& job) {
+  ASSIGN_OR_RETURN(corpus_, Corpus::Open(job));
+  return absl::OkStatus();
 }
 
 absl::Status Batches::Load(int64_t step, double loss_scale, Stream& stream) {

@@ -14,7 +14,9 @@ namespace lockstep {
 
 class Batches {
  public:
-  Batches(const v1::ResolvedJob& job, Axis data, Corpus corpus, MemoryPlan& plan);
+  Batches(const v1::ResolvedJob& job, Axis data, MemoryPlan& plan);
+
+  absl::Status Open(const v1::ResolvedJob& job);  // Before the first step.
 
   // Queues the upload. The stream must have finished the step before.
   absl::Status Load(int64_t step, double loss_scale, Stream& stream);

@@ -256,28 +256,32 @@ Model MakeGpt2(const v1::ResolvedJob& job, Axis tensor, const ModelState& state,
   const v1::ModelConfig& config = job.model();
   const int64_t sequences = job.spec().batch().micro();
   const int64_t length = job.spec().data().sequence_length();
-  const Parameter& words = state.table().front().parameters[embedding::kTokens];
+  const Parameter words =
+      MakeParameterTable(config, {.tensor = tensor}).front().parameters[embedding::kTokens];
   const Range vocabulary = words.slices.front().box.rows;
-  const auto shared = std::make_shared<Shared>(
-      Shared{.dtype = state.dtype(),
-             .tokens = sequences * length,
-             .length = length,
-             .width = config.width(),
-             .heads = config.heads() / tensor.size,
-             .attention_width = config.width() / tensor.size,
-             .mlp_width = state.table()[1].parameters[block::kUpWeight].cols,
-             .vocabulary = {static_cast<int32_t>(vocabulary.first),
-                            static_cast<int32_t>(vocabulary.count)},
-             .epsilon = static_cast<float>(config.norm_epsilon())});
+  const auto shared =
+      std::make_shared<Shared>(Shared{.dtype = state.dtype(),
+                                      .tokens = sequences * length,
+                                      .length = length,
+                                      .width = config.width(),
+                                      .heads = config.heads() / tensor.size,
+                                      .attention_width = config.width() / tensor.size,
+                                      .mlp_width = ShareOf(config.mlp_width(), tensor).count,
+                                      .vocabulary = {static_cast<int32_t>(vocabulary.first),
+                                                     static_cast<int32_t>(vocabulary.count)},
+                                      .epsilon = static_cast<float>(config.norm_epsilon())});
 
   const int64_t wide = std::max(3 * shared->attention_width, shared->mlp_width);
   const int64_t chunk =
       std::min(shared->tokens, std::max<int64_t>(kLogitElements / words.rows / 128, 1) * 128);
-  plan.Add(shared->d_normed, state.dtype(), shared->tokens, shared->width);
-  plan.Add(shared->d_attended, state.dtype(), shared->tokens, shared->attention_width);
-  plan.Add(shared->d_wide, state.dtype(), shared->tokens, wide);
-  plan.Add(shared->logits, state.dtype(), chunk, words.rows);
-  plan.Add(shared->logit_statistics, DType::kF32, tensor.size * chunk, 3);
+  plan.Add(shared->d_normed, state.dtype(), shared->tokens, shared->width, Use::kActivations);
+  plan.Add(shared->d_attended, state.dtype(), shared->tokens, shared->attention_width,
+           Use::kActivations);
+  plan.Add(shared->d_wide, state.dtype(), shared->tokens, wide, Use::kActivations);
+  if (state.position().last_stage()) {
+    plan.Add(shared->logits, state.dtype(), chunk, words.rows, Use::kActivations);
+    plan.Add(shared->logit_statistics, DType::kF32, tensor.size * chunk, 3, Use::kActivations);
+  }
 
   Model model = {
       .boundary = shared->Activation(shared->width),

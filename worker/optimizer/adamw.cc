@@ -4,13 +4,14 @@ namespace lockstep {
 
 void QueueUpdate(const v1::Decision& decision, const ModelState& state, Stream& stream) {
   for (int unit = 0; unit < state.units(); ++unit) {
+    if (state.InShard(unit).segments.empty()) continue;  // It is all padding.
     stream.Run(op::Update{
-        .gradients = state.Flat(Role::kGradients, unit),
-        .segments = state.Segments(unit),
-        .master = state.Flat(Role::kMaster, unit),
-        .m = state.Flat(Role::kFirstMoment, unit),
-        .v = state.Flat(Role::kSecondMoment, unit),
-        .weights = state.has_separate_weights() ? state.Flat(Role::kWeights, unit) : Tensor(),
+        .gradients = state.Shard(Role::kGradients, unit),
+        .segments = state.InShard(unit).segments,
+        .master = state.Shard(Role::kMaster, unit),
+        .m = state.Shard(Role::kFirstMoment, unit),
+        .v = state.Shard(Role::kSecondMoment, unit),
+        .weights = state.has_separate_weights() ? state.Shard(Role::kWeights, unit) : Tensor(),
         .inverse_scale = 1 / decision.loss_scale(),
         .clip = decision.clip_coefficient(),
         .lr = decision.learning_rate(),

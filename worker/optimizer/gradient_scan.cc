@@ -5,47 +5,57 @@
 
 namespace lockstep {
 
-GradientScan::GradientScan(const ModelState& state, MemoryPlan& plan) : state_(state) {
+GradientScan::GradientScan(const ModelState& state, Scope scope, int passes, MemoryPlan& plan)
+    : state_(state), scope_(scope) {
   for (int unit = 0; unit < state.units(); ++unit) {
     first_of_unit_.push_back(std::ssize(parameters_));
-    parameters_.insert(parameters_.end(), state.Stored(unit).begin(), state.Stored(unit).end());
+    std::ranges::copy(ContentsOf(unit).parameters, std::back_inserter(parameters_));
   }
-  plan.Add(sums_, DType::kF64, 1, std::ssize(parameters_));
-  plan.Add(host_sums_, DType::kF64, 1, std::ssize(parameters_), Memory::kHost);
+  const int64_t cols =
+      std::max<int64_t>(std::ssize(parameters_), 1);  // A shard may be all padding.
+  plan.Add(sums_, DType::kF64, passes, cols);
+  plan.Add(host_sums_, DType::kF64, passes, cols, Use::kHost);
 }
 
-void GradientScan::QueueUnit(int unit, Stream& stream) const {
-  const std::vector<op::Segment>& segments = state_.Segments(unit);
-  stream.Run(op::Scan{.gradients = state_.Flat(Role::kGradients, unit),
-                      .segments = segments,
-                      .sums = sums_.Elements(first_of_unit_[unit], std::ssize(segments))});
+void GradientScan::QueueReset(Stream& stream) const {
+  if (sums_.rows() > 1)
+    stream.Run(op::Fill{Tensor(sums_.data(), DType::kF32, 1, 2 * sums_.size()), 0});
+}
+
+void GradientScan::QueueUnit(int unit, int pass, Stream& stream) const {
+  const std::vector<op::Segment>& segments = ContentsOf(unit).segments;
+  if (segments.empty()) return;
+  stream.Run(op::Scan{
+      .gradients = scope_ == Scope::kWhole ? state_.Whole(Role::kGradients, unit)
+                                           : state_.Shard(Role::kGradients, unit),
+      .segments = segments,
+      .sums =
+          sums_.Rows(pass % sums_.rows(), 1).Elements(first_of_unit_[unit], std::ssize(segments))});
+}
+
+double GradientScan::SumOf(size_t index) const {
+  double sum = 0;
+  for (int64_t pass = 0; pass < host_sums_.rows(); ++pass)
+    sum += HostValues<double>(host_sums_.Rows(pass, 1))[index];
+  return sum;
 }
 
 void GradientScan::AddNorms(double loss_scale, v1::Vote& vote) const {
-  const std::span<double> sums = HostValues<double>(host_sums_);
   double total = 0;
-  std::vector<size_t> owned;
-  for (size_t i = 0; i < sums.size(); ++i) {
-    if (!parameters_[i]->owner) continue;
-    total += sums[i];
-    owned.push_back(i);
-  }
+  for (size_t i = 0; i < parameters_.size(); ++i) total += parameters_[i]->owner ? SumOf(i) : 0;
   vote.set_squared_norm(total / (loss_scale * loss_scale));
-  if (!std::isfinite(total)) return;
-  std::ranges::stable_sort(owned, std::greater(), [&](size_t i) { return sums[i]; });
-  owned.resize(std::min<size_t>(owned.size(), kMaxNames));
-  for (const size_t i : owned) {
-    v1::TensorNorm& norm = *vote.add_largest();
-    norm.set_tensor(parameters_[i]->name);
-    norm.set_squared_norm(sums[i] / (loss_scale * loss_scale));
+  if (!std::isfinite(total) || total == 0) return;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    if (!parameters_[i]->owner) continue;
+    vote.mutable_norm_shares()->Resize(parameters_[i]->id, 0);
+    vote.add_norm_shares(static_cast<float>(SumOf(i) / total));
   }
 }
 
 std::vector<size_t> GradientScan::FirstNonfinite() const {
-  const std::span<double> sums = HostValues<double>(host_sums_);
   std::vector<size_t> found;
-  for (size_t i = sums.size(); i-- > 0 && found.size() < kMaxNames;) {
-    if (!std::isfinite(sums[i])) found.push_back(i);
+  for (size_t i = parameters_.size(); i-- > 0 && found.size() < kMaxNames;) {
+    if (!std::isfinite(SumOf(i))) found.push_back(i);
   }
   return found;
 }
@@ -56,7 +66,7 @@ void GradientScan::NameNonfinite(google::protobuf::RepeatedPtrField<std::string>
 
 void GradientScan::NameNans(google::protobuf::RepeatedPtrField<std::string>& names) const {
   for (const size_t i : FirstNonfinite()) {
-    if (std::isnan(HostValues<double>(host_sums_)[i])) *names.Add() = parameters_[i]->name;
+    if (std::isnan(SumOf(i))) *names.Add() = parameters_[i]->name;
   }
 }
 

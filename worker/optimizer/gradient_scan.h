@@ -12,16 +12,19 @@ namespace lockstep {
 
 class GradientScan {
  public:
-  static constexpr int kMaxNames = 8;
+  static constexpr size_t kMaxNames = 8;
+  enum class Scope : uint8_t { kWhole, kShard };
 
-  GradientScan(const ModelState& state, MemoryPlan& plan);
+  // Gradients that are reduced after each micro-batch are scanned in as many `passes`.
+  GradientScan(const ModelState& state, Scope scope, int passes, MemoryPlan& plan);
 
-  void QueueUnit(int unit, Stream& stream) const;
+  void QueueReset(Stream& stream) const;
+  void QueueUnit(int unit, int pass, Stream& stream) const;
 
   // After every unit. The results can be read once the stream has finished this.
   void QueueDownload(Stream& stream) const { stream.Run(op::Copy{sums_, host_sums_}); }
 
-  // Sets the squared norm of the elements that this rank owns, and the tensors that add most to it.
+  // Sets the squared norm of the elements that this rank owns, and each tensor's share of it.
   void AddNorms(double loss_scale, v1::Vote& vote) const;
 
   // Adds the first tensors that are not finite, owned or not, in the order of the backward pass.
@@ -30,12 +33,17 @@ class GradientScan {
   void NameNans(google::protobuf::RepeatedPtrField<std::string>& names) const;
 
  private:
+  const ModelState::Contents& ContentsOf(int unit) const {
+    return scope_ == Scope::kWhole ? state_.InWhole(unit) : state_.InShard(unit);
+  }
+  double SumOf(size_t index) const;
   std::vector<size_t> FirstNonfinite() const;
 
   const ModelState& state_;
+  const Scope scope_;
   std::vector<const Parameter*> parameters_;
   std::vector<int64_t> first_of_unit_;
-  Tensor sums_, host_sums_;  // One for each of `parameters_`.
+  Tensor sums_, host_sums_;  // A row for each pass, and a column for each of `parameters_`.
 };
 
 }  // namespace lockstep

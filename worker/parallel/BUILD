@@ -7,10 +7,26 @@ package(default_visibility = [
 
 cc_library(
     name = "executor",
-    srcs = ["executor.cc"],
-    hdrs = ["executor.h"],
+    srcs = [
+        "executor.cc",
+        "replicas.cc",
+    ],
+    hdrs = [
+        "executor.h",
+        "replicas.h",
+    ],
     deps = [
         "//worker/data:batches",
         "//worker/model:unit",
+    ],
+)
+
+cc_library(
+    name = "audit",
+    srcs = ["audit.cc"],
+    hdrs = ["audit.h"],
+    deps = [
+        "//proto:control",
+        "//worker:model_state",
     ],
 )

@@ -1,62 +1,98 @@
 #include "worker/parallel/executor.h"
 
-#include <utility>
+#include <algorithm>
 
 namespace lockstep {
-namespace {
 
-// What is queued on `to` from now on comes after what is on `from` now, and shares its failure.
-void HandOver(Stream& from, Stream& to, Event& event) {
-  from.Record(event);
-  to.WaitFor(event);
-  to.Fail(from.status());
-}
-
-}  // namespace
-
-Executor::Executor(Model model, const ModelState& state, MemoryPlan& plan)
+Executor::Executor(Model model, const ModelState& state, int micro_batches, bool recompute,
+                   MemoryPlan& plan)
     : model_(std::move(model)),
       state_(state),
-      boundaries_(state.units() + 1),
-      saved_(state.units()) {
+      micro_batches_(micro_batches),
+      ahead_(std::min(state.position().pipeline.size - 1 - state.position().pipeline.index,
+                      micro_batches)),
+      recompute_(recompute),
+      in_flight_(std::min(ahead_ + 1, micro_batches), std::vector<Activations>(state.units())) {
   const auto add = [&](Tensor& tensor, TensorShape shape) {
-    plan.Add(tensor, shape.dtype, shape.rows, shape.cols);
+    plan.Add(tensor, shape.dtype, shape.rows, shape.cols, Use::kActivations);
   };
   add(flow_, model_.boundary);
+  if (!state.position().last_stage()) add(output_, model_.boundary);
   for (int unit = 0; unit < state.units(); ++unit) {
-    if (unit > 0) add(boundaries_[unit], model_.boundary);
     const std::vector<TensorShape> shapes = model_.units[unit]->SavedShapes();
-    saved_[unit].resize(shapes.size());
-    for (size_t i = 0; i < shapes.size(); ++i) add(saved_[unit][i], shapes[i]);
-  }
-}
-
-void Executor::QueueStep(const Batches& batches, const Groups& groups, const Lanes& lanes,
-                         absl::FunctionRef<void(int)> before_reduction) const {
-  Stream& compute = *lanes.compute;
-  state_.Zero(Role::kGradients, compute);
-  for (int micro = 0; micro < batches.micro_batches(); ++micro) {
-    const MicroBatch batch = batches.At(micro);
-    const auto pass = [&](int unit) {
-      return Pass{compute,           *groups.tensor, batch, state_.Unit(Role::kWeights, unit),
-                  boundaries_[unit], saved_[unit]};
-    };
-    for (int unit = 0; unit < state_.units(); ++unit)
-      model_.units[unit]->Forward(pass(unit), boundaries_[unit + 1]);
-
-    // A tied head adds to the embedding's gradient, and the embedding's turn comes last.
-    for (int unit = state_.units() - 1; unit >= 0; --unit) {
-      model_.units[unit]->Backward(pass(unit), state_.Unit(Role::kGradients, unit), flow_);
-      if (micro + 1 < batches.micro_batches()) continue;
-      before_reduction(unit);
-      HandOver(compute, *lanes.reduce, *lanes.handover);
-      groups.data->AllReduce(*lanes.reduce, state_.Flat(Role::kGradients, unit));
+    for (std::vector<Activations>& micro : in_flight_) {
+      if (state.table()[unit].kind != UnitLayout::kEmbedding) add(micro[unit].x, model_.boundary);
+      std::vector<Tensor>& saved = Recomputes(unit) ? recomputed_ : micro[unit].saved;
+      if (!saved.empty()) continue;
+      saved.resize(shapes.size());
+      for (size_t i = 0; i < shapes.size(); ++i) add(saved[i], shapes[i]);
     }
   }
 }
 
-void Executor::JoinReductions(const Lanes& lanes) {
-  HandOver(*lanes.reduce, *lanes.compute, *lanes.handover);
+// Each send is paired with a receive from the same neighbour, so neither waits for the other to go
+// first.
+void Executor::QueueStep(const Step& step) {
+  const auto input = [&](int micro) { return micro < micro_batches_ ? At(micro, 0).x : Tensor(); };
+  step.replicas.BeginStep(step.groups);
+  Exchange(step, -1, Tensor(), input(0));
+  for (int micro = 0; micro < ahead_; ++micro) {
+    Forward(step, micro);
+    Exchange(step, 1, output_, Tensor());
+    Exchange(step, -1, Tensor(), input(micro + 1));
+  }
+  for (int micro = 0; micro < micro_batches_; ++micro) {
+    const bool more = micro + ahead_ < micro_batches_;
+    if (more) Forward(step, micro + ahead_);
+    Exchange(step, 1, more ? output_ : Tensor(), flow_);
+    Backward(step, micro);
+    Exchange(step, -1, flow_, input(micro + ahead_ + 1));
+  }
+}
+
+Pass Executor::PassOver(const Step& step, const MicroBatch& batch, int micro, int unit) const {
+  return {step.stream,
+          *step.groups.tensor,
+          batch,
+          state_.Unit(Role::kWeights, unit),
+          At(micro, unit).x,
+          Recomputes(unit) ? recomputed_ : At(micro, unit).saved};
+}
+
+void Executor::RunUnitForward(const Step& step, int micro, int unit) {
+  model_.units[unit]->Forward(PassOver(step, step.batches.At(micro), micro, unit),
+                              unit + 1 < state_.units() ? At(micro, unit + 1).x : output_);
+  if (Recomputes(unit)) recomputed_for_ = {micro, unit};
+}
+
+void Executor::Forward(const Step& step, int micro) {
+  for (int unit = 0; unit < state_.units(); ++unit) {
+    step.replicas.FetchWeights(unit, unit + 1);
+    RunUnitForward(step, micro, unit);
+  }
+}
+
+// A tied head adds to the embedding's gradient, and the embedding's turn comes last.
+void Executor::Backward(const Step& step, int micro) {
+  for (int unit = state_.units() - 1; unit >= 0; --unit) {
+    step.replicas.FetchWeights(unit, unit - 1);
+    if (Recomputes(unit) && recomputed_for_ != std::pair(micro, unit))
+      RunUnitForward(step, micro, unit);
+    step.replicas.BeforeBackward(unit);
+    model_.units[unit]->Backward(PassOver(step, step.batches.At(micro), micro, unit),
+                                 state_.Unit(Role::kGradients, unit), flow_);
+    if (micro + 1 < micro_batches_ && !step.replicas.ReducesEachMicroBatch(unit)) continue;
+    step.before_reduction(unit, micro);
+    step.replicas.Reduce(unit);
+  }
+}
+
+void Executor::Exchange(const Step& step, int direction, Tensor send, Tensor receive) const {
+  const Axis stages = state_.position().pipeline;
+  const int peer = stages.index + direction;
+  if (peer < 0 || peer >= stages.size || (!send && !receive)) return;
+  const Group::Transfer out = {peer, send}, in = {peer, receive};
+  step.groups.pipeline->SendReceive(step.stream, {&out, send ? 1U : 0U}, {&in, receive ? 1U : 0U});
 }
 
 }  // namespace lockstep

@@ -1,43 +1,66 @@
-// Runs the model's units over a step's micro-batches, and reduces the gradients.
+// Runs a stage's units over a step's micro-batches, in the 1F1B order.
 #pragma once
 
-#include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "worker/collectives/group.h"
 #include "worker/data/batches.h"
 #include "worker/model/unit.h"
+#include "worker/parallel/replicas.h"
 
 namespace lockstep {
 
-// A rank's two streams. Gradients are reduced on the second while the backward pass goes on.
-struct Lanes {
-  std::unique_ptr<Stream> compute;
-  std::unique_ptr<Stream> reduce;
-  std::unique_ptr<Event> handover;
-};
-
+// A stage runs ahead by one forward pass for each stage after it, and then alternates forward and
+// backward. So it holds the activations of at most as many micro-batches as there are stages.
 class Executor {
  public:
-  Executor(Model model, const ModelState& state, MemoryPlan& plan);
+  struct Step {
+    const Batches& batches;
+    const Groups& groups;
+    Replicas& replicas;
+    Stream& stream;
+    // Called when a unit's own gradients are about to be reduced.
+    absl::FunctionRef<void(int unit, int micro_batch)> before_reduction;
+  };
+
+  // With `recompute`, a block keeps only its input, and runs forward again before it runs backward.
+  Executor(Model model, const ModelState& state, int micro_batches, bool recompute,
+           MemoryPlan& plan);
 
   const Workload& workload() const { return model_.workload; }
 
-  // Queues all of it, starting from zero gradients. `before_reduction` is called as each unit's own
-  // gradients are complete.
-  void QueueStep(const Batches& batches, const Groups& groups, const Lanes& lanes,
-                 absl::FunctionRef<void(int unit)> before_reduction) const;
-
-  // Whatever is queued on the compute stream afterwards sees the sums.
-  static void JoinReductions(const Lanes& lanes);
+  void QueueStep(const Step& step);
 
  private:
+  // Of one unit and micro-batch.
+  struct Activations {
+    Tensor x;
+    std::vector<Tensor> saved;
+  };
+
+  bool Recomputes(int unit) const {
+    return recompute_ && state_.table()[unit].kind == UnitLayout::kBlock;
+  }
+  const Activations& At(int micro, int unit) const {
+    return in_flight_[micro % in_flight_.size()][unit];
+  }
+  Pass PassOver(const Step& step, const MicroBatch& batch, int micro, int unit) const;
+  void RunUnitForward(const Step& step, int micro, int unit);
+  void Forward(const Step& step, int micro);
+  void Backward(const Step& step, int micro);
+  // With the stage before (-1) or after (1), if there is one. Either tensor may be absent.
+  void Exchange(const Step& step, int direction, Tensor send, Tensor receive) const;
+
   const Model model_;
   const ModelState& state_;
-  std::vector<Tensor>
-      boundaries_;  // Each unit's input, then the last one's output. Both ends are absent.
-  std::vector<std::vector<Tensor>> saved_;
+  const int micro_batches_;
+  const int ahead_;
+  const bool recompute_;
+  std::vector<std::vector<Activations>> in_flight_;
+  std::vector<Tensor> recomputed_;      // What one block saves.
+  std::pair<int, int> recomputed_for_;  // Its micro-batch and unit.
+  Tensor output_;                       // For the next stage.
   Tensor flow_;
 };
 

@@ -2,11 +2,11 @@
 groups:
   - name: lockstep
     rules:
+      # Only ranges, so that it goes on counting while the coordinator restarts.
       - alert: LockstepNoAppliedStep
         expr: |
           changes(lockstep_applied_timestamp_seconds{job=~"lockstep.*"}[5m]) == 0
-            and on (job) lockstep_step{job=~"lockstep.*"}
-            unless on (job) lockstep_state{job=~"lockstep.*", state=~"paused|done|stopped|diverged"} == 1
+            unless on (job) last_over_time(lockstep_state{job=~"lockstep.*", state=~"paused|done|stopped|diverged"}[5m]) == 1
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -22,7 +22,7 @@ groups:
           runbook: docs/runbook.md#lockstepdiverged
       - alert: LockstepCoordinatorDown
         expr: |
-          max by (job) (last_over_time(lockstep_step{job=~"lockstep.*"}[1d]) or up{job=~"lockstep.*"} == 0)
+          max by (job) (last_over_time(lockstep_step{job=~"lockstep.*"}[1d]))
             unless on (job) lockstep_step{job=~"lockstep.*"}
             unless on (job) last_over_time(lockstep_state{job=~"lockstep.*", state=~"done|stopped|diverged"}[1d]) == 1
         for: 5m
@@ -42,8 +42,8 @@ groups:
       - alert: LockstepRestartLoop
         expr: |
           sum by (job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause!~"drain|resume|job_changed"}[30m])) >= 5
-            or sum by (job) (increase(lockstep_events_total{job=~"lockstep.*", kind="loss"}[30m]))
-              / on (job) max by (job) (lockstep_workers_needed{job=~"lockstep.*"}) >= 5
+            or sum by (job) (delta(lockstep_generation{job=~"lockstep.*"}[30m]))
+            - sum by (job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause=~"drain|resume|job_changed"}[30m])) >= 5
         labels: {severity: critical}
         annotations:
           summary: "Run {{ $labels.job }} keeps losing processes"
@@ -81,7 +81,7 @@ groups:
       - alert: LockstepStraggler
         expr: |
           avg_over_time(lockstep_rank_compute_seconds{job=~"lockstep.*"}[5m])
-            > on (job) group_left 1.3 * quantile by (job) (0.5, avg_over_time(lockstep_rank_compute_seconds{job=~"lockstep.*"}[5m]))
+            > on (job) group_left 1.3 * quantile by (job) (0.25, avg_over_time(lockstep_rank_compute_seconds{job=~"lockstep.*"}[5m]))
             and on (job) lockstep_state{job=~"lockstep.*", state="training"} == 1
         for: 15m
         labels: {severity: warning}

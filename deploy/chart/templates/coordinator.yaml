@@ -10,6 +10,8 @@ spec:
   selector:
     {{- include "lockstep.labels" . | nindent 4 }}
     app.kubernetes.io/component: coordinator
+    # New workers must never meet the coordinator that an upgrade is replacing.
+    lockstep/revision: {{ quote .Release.Revision }}
   ports:
     - {name: grpc, port: {{ $ports.grpc }}}
     - {name: metrics, port: {{ $ports.metrics }}}
@@ -28,6 +30,7 @@ spec:
       labels:
         {{- include "lockstep.labels" . | nindent 8 }}
         app.kubernetes.io/component: coordinator
+        lockstep/revision: {{ quote .Release.Revision }}
     spec:
       {{- include "lockstep.pod" (list . .Values.coordinator) | nindent 6 }}
       containers:
@@ -54,7 +57,9 @@ spec:
             {{- range .Values.coordinator.extraArgs }}
             - {{ replace "$" "$$" . | quote }}
             {{- end }}
-          env: {{- include "lockstep.clientEnv" (list . "127.0.0.1" "operator-token") | nindent 12 }}
+          env:
+            - {name: LOCKSTEP_RUN_DIR, value: /record/run}
+            {{- include "lockstep.clientEnv" (list . "127.0.0.1" "operator-token") | nindent 12 }}
           ports:
             - {name: grpc, containerPort: {{ $ports.grpc }}}
             - {name: metrics, containerPort: {{ $ports.metrics }}}

@@ -39,5 +39,8 @@ metadata:
   name: {{ include "lockstep.name" . }}-dashboard
   labels: {{ merge (dict "grafana_dashboard" "1") $labels | toJson }}
 data:
-  lockstep.json: {{ .Files.Get "files/dashboard.json" | quote }}
+  {{- $board := .Files.Get "files/dashboard.json" | fromJson }}
+  {{- $_ := set $board "uid" (sha1sum $job) }}
+  {{- $_ := set $board "title" (printf "Lockstep: %s/%s" .Release.Namespace .Release.Name) }}
+  {{ replace "/" "." $job }}.json: {{ toJson $board | quote }}
 {{- end }}

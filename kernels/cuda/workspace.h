@@ -1,0 +1,95 @@
+// How the CUDA ops lay out their workspace. It needs none of CUDA, so that a plan can be made
+// anywhere.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/device.h"
+
+namespace lockstep::cuda {
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+inline constexpr int64_t kGemmWorkspaceBytes = 32 << 20;  // What cuBLAS recommends for sm_90.
+
+// Lays tensors out in a workspace, front to back. With none, it only measures.
+class Carver {
+ public:
+  explicit Carver(void* workspace = nullptr) : workspace_(static_cast<std::byte*>(workspace)) {}
+
+  Tensor Take(DType dtype, int64_t rows, int64_t cols) {
+    const Tensor taken(workspace_ == nullptr ? nullptr : workspace_ + bytes_, dtype, rows, cols);
+    bytes_ += RoundUp(taken.bytes(), 256);
+    return taken;
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* workspace_;
+  int64_t bytes_ = 0;
+};
+
+// Long sums take two launches, with partial sums in the workspace between them. That fixes their
+// order, which atomics would not. There are enough bands of rows to fill the device, and few enough
+// for the second launch to be short.
+constexpr int64_t BandsOf(int64_t rows) { return std::min<int64_t>(128, CeilDiv(rows, 32)); }
+
+// Room for the two gradients of a norm.
+inline Tensor TakeColumnPartials(Carver& workspace, int64_t rows, int64_t cols) {
+  return workspace.Take(DType::kF32, 2 * BandsOf(rows), cols);
+}
+
+inline constexpr int64_t kPieceSize = 8192;  // Of a segment, for one block.
+
+inline Tensor TakeScanPartials(Carver& workspace, int64_t elements) {
+  return workspace.Take(DType::kF64, 1, elements / kPieceSize + op::kMaxSegments);
+}
+
+struct Heads {
+  int64_t sequences, length, heads, head_width;
+};
+
+// The scratch of both of attention's passes.
+struct AttentionBuffers {
+  static constexpr int64_t kChunk = 128;
+  static constexpr int64_t kStrideMultiple = 8;  // Tensor cores want rows of whole 16-byte pieces.
+
+  AttentionBuffers(Heads heads, DType dtype, Carver& scratch) : shape(heads) {
+    const int64_t matrices = shape.sequences * shape.heads;
+    const int64_t stride = RoundUp(shape.head_width, kStrideMultiple);
+    qkv = scratch.Take(dtype, 3 * matrices * shape.length, stride);
+    y = scratch.Take(dtype, matrices * shape.length, stride);
+    d_qkv = scratch.Take(DType::kF32, 3 * matrices * shape.length, stride);
+    const auto take_scores = [&](DType type) {
+      return scratch.Take(type, matrices * std::min(kChunk, shape.length),
+                          RoundUp(shape.length, kStrideMultiple));
+    };
+    scores = take_scores(DType::kF32);
+    d_probabilities = take_scores(DType::kF32);
+    probabilities = take_scores(dtype);
+    d_scores = take_scores(dtype);
+  }
+
+  const Heads shape;
+  Tensor qkv;
+  Tensor y;  // Or its gradient.
+  Tensor d_qkv;
+  Tensor scores, d_probabilities, probabilities, d_scores;
+};
+
+inline int64_t WorkspaceBytes(const Workload& workload) {
+  Carver columns, scan, attention;
+  TakeColumnPartials(columns, std::max<int64_t>(workload.sequences * workload.length, 1),
+                     workload.widest);
+  TakeScanPartials(scan, workload.largest_scan);
+  const AttentionBuffers unplaced(
+      {workload.sequences, workload.length, workload.heads, workload.head_width}, workload.dtype,
+      attention);
+  return kGemmWorkspaceBytes + std::max({columns.bytes(), scan.bytes(), attention.bytes()});
+}
+
+}  // namespace lockstep::cuda

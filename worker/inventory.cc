@@ -1,0 +1,40 @@
+#include "worker/inventory.h"
+
+#include <set>
+
+#include "kernels/cpu/workspace.h"
+#include "kernels/cuda/workspace.h"
+#include "worker/trainer.h"
+
+namespace lockstep {
+
+// Larger shares come first along every axis. So only the two end stages can be the fullest, and in
+// each the replica that writes the embedding or the head to a checkpoint.
+RankInventory FullestRank(const v1::ResolvedJob& job, Hardware hardware) {
+  const v1::ParallelSpec& parallel = job.spec().parallel();
+  const int last = parallel.pipeline() - 1;
+  const int64_t head = ShareOf(job.model().layers(), {last, last + 1}).count + (last == 0 ? 1 : 0);
+  const int last_stage = last * parallel.data();
+  RankInventory fullest;
+  for (const int replica :
+       std::set{0, last_stage, last_stage + static_cast<int>(head % parallel.data())}) {
+    const int rank = replica * parallel.tensor();
+    auto [bytes, workload] = Trainer::Plan(job, rank);
+    bytes[Use::kBuffers] += hardware.gpu ? cuda::WorkspaceBytes(workload)
+                                         : cpu::WorkspaceBytes(workload, hardware.threads);
+    if (hardware.Needs(bytes) > hardware.Needs(fullest.bytes)) fullest = {rank, bytes};
+  }
+  return fullest;
+}
+
+void FitMicroBatch(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
+  v1::BatchSpec& batch = *job.mutable_spec()->mutable_batch();
+  const int local = batch.global() / job.spec().parallel().data();
+  while (job.micro_is_auto() && batch.micro() > 1 &&
+         hardware.Needs(FullestRank(job, hardware).bytes) > memory_bytes) {
+    do batch.set_micro(batch.micro() - 1);
+    while (local % batch.micro() != 0);
+  }
+}
+
+}  // namespace lockstep
