@@ -14,8 +14,14 @@ cc_library(
 
 cc_library(
     name = "file",
-    srcs = ["file.cc"],
-    hdrs = ["file.h"],
+    srcs = [
+        "file.cc",
+        "mapped_file.cc",
+    ],
+    hdrs = [
+        "file.h",
+        "mapped_file.h",
+    ],
     deps = [
         ":exit_code",
         ":status_macros",

@@ -4,11 +4,14 @@
 #include <getopt.h>
 
 #include <cerrno>
+#include <cmath>
 #include <cstdlib>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "base/exit_code.h"
 
 namespace lockstep {
@@ -68,7 +71,7 @@ absl::StatusOr<CommandLine> CommandLine::Parse(const Usage& usage, std::span<cha
   const size_t wanted = usage.arguments.size();
   if (line.arguments_.size() < wanted)
     return refuse(usage.arguments[line.arguments_.size()], " is missing");
-  if (line.arguments_.size() > wanted)
+  if (line.arguments_.size() > wanted && !(wanted > 0 && usage.arguments.back().ends_with("...")))
     return refuse("unexpected argument ", line.arguments_[wanted]);
   for (const Flag& flag : usage.flags) {
     const char* inherited = flag.variable != nullptr ? std::getenv(flag.variable) : nullptr;
@@ -92,6 +95,24 @@ absl::StatusOr<absl::Duration> CommandLine::GetDuration(const std::string& flag,
   absl::Duration time;
   if (absl::ParseDuration(Get(flag, fallback), &time) && time >= absl::ZeroDuration()) return time;
   return BadInput("--", flag, " is \"", Get(flag), "\". Write a time such as 30s or 10m.");
+}
+
+absl::StatusOr<int64_t> CommandLine::GetSize(const std::string& flag, int64_t fallback) const {
+  if (!Has(flag)) return fallback;
+  const std::string text = absl::AsciiStrToLower(Get(flag));
+  const size_t end = std::min(text.find_first_not_of("0123456789. "), text.size());
+  std::string_view unit = absl::StripSuffix(std::string_view(text).substr(end), "b");
+  const bool binary = absl::ConsumeSuffix(&unit, "i");
+  const size_t power = unit.size() == 1          ? std::string_view(" kmgt").find(unit)
+                       : unit.empty() && !binary ? 0
+                                                 : std::string_view::npos;
+  double number = 0;
+  // A small number with no unit is a slip, and not a count of bytes.
+  if (power == std::string_view::npos || !absl::SimpleAtod(text.substr(0, end), &number) ||
+      number <= 0 || (power == 0 && number < 1e5))
+    return BadInput("--", flag, " is \"", Get(flag),
+                    "\". Write a size with its unit, such as 80GB or 24GiB.");
+  return static_cast<int64_t>(std::min(number * std::pow(binary ? 1024 : 1000, power), 0x1p62));
 }
 
 absl::StatusOr<HostPort> HostPort::Parse(std::string_view flag, std::string_view text) {

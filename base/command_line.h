@@ -23,7 +23,8 @@ struct Flag {
 struct Usage {
   std::string_view command;  // Such as "lockstep train".
   std::string_view summary;
-  std::vector<std::string_view> arguments;  // All required.
+  std::vector<std::string_view>
+      arguments;  // All required. The last may end in "...", and is then repeated.
   std::vector<Flag> flags;
 
   std::string Help() const;
@@ -36,12 +37,15 @@ class CommandLine {
 
   const std::string& argument(size_t index) const { return arguments_.at(index); }
 
+  const std::vector<std::string>& arguments() const { return arguments_; }
+
   bool Has(const std::string& flag) const { return flags_.contains(flag); }
   // The last value given.
   std::string Get(const std::string& flag, std::string_view fallback = "") const;
   std::vector<std::string> GetAll(const std::string& flag) const;
   absl::StatusOr<absl::Duration> GetDuration(const std::string& flag,
                                              std::string_view fallback) const;
+  absl::StatusOr<int64_t> GetSize(const std::string& flag, int64_t fallback) const;  // In bytes.
 
  private:
   std::vector<std::string> arguments_;

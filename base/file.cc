@@ -129,13 +129,14 @@ absl::Status CreateFolders(const fs::path& path) {
   return SyncFolderOf(path);
 }
 
-absl::StatusOr<uint32_t> Crc32cOf(const InputFile& file) {
+absl::StatusOr<uint32_t> Crc32cOf(const InputFile& file, const ChunkInspector& inspect) {
   constexpr int64_t kChunkBytes = 1 << 20;
   std::string chunk;
   uint32_t crc = 0;
   for (int64_t offset = 0; offset < file.size(); offset += kChunkBytes) {
     chunk.resize(std::min(kChunkBytes, file.size() - offset));
     RETURN_IF_ERROR(file.Read(offset, chunk));
+    if (inspect) RETURN_IF_ERROR(inspect(offset, chunk));
     crc = ExtendCrc(crc, chunk);
   }
   return crc;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -39,6 +40,8 @@ class InputFile {
 
   const std::filesystem::path& path() const { return path_; }
   int64_t size() const { return size_; }
+
+  int descriptor() const { return fd_.get(); }
 
   // Fills all of `out`, or fails.
   absl::Status Read(int64_t offset, std::span<char> out) const;
@@ -85,6 +88,8 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
 // Creates a folder and any missing ones above it, durably.
 absl::Status CreateFolders(const std::filesystem::path& path);
 
-absl::StatusOr<uint32_t> Crc32cOf(const InputFile& file);
+// `inspect` also sees the file, a mebibyte at a time, and may end the reading.
+using ChunkInspector = std::function<absl::Status(int64_t offset, std::string_view bytes)>;
+absl::StatusOr<uint32_t> Crc32cOf(const InputFile& file, const ChunkInspector& inspect = {});
 
 }  // namespace lockstep

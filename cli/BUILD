@@ -13,6 +13,7 @@ cc_library(
         "//job:checkpoint",
         "//job:json",
         "//job:resolve",
+        "//prepare",
         "//proto:coordinator",
         "//rpc:dial",
         "//worker:inventory",

@@ -24,11 +24,14 @@ void PrintRow(const v1::StepRecord& step) {
   const auto if_applied = [&](double value) {
     return decision.apply() ? absl::StrFormat("%.4g", value) : "-";
   };
-  std::cout << absl::StrFormat("%8d %9.4f %10s %8s %11.10g %10.3e %8.3f%s\n", decision.step(),
-                               step.loss(), if_applied(step.grad_norm()),
-                               if_applied(decision.clip_coefficient()), decision.loss_scale(),
-                               decision.learning_rate(), step.seconds(),
-                               decision.apply() ? "" : "  skipped: " + DescribeSkip(step));
+  std::cout << absl::StrFormat(
+      "%8d %9.4f %10s %8s %11.10g %10.3e %8.3f%s\n", decision.step(), step.loss(),
+      if_applied(step.grad_norm()), if_applied(decision.clip_coefficient()), decision.loss_scale(),
+      decision.learning_rate(), step.seconds(),
+      (step.has_validation_loss()
+           ? absl::StrFormat("  validation loss %.4f", step.validation_loss())
+           : "") +
+          (decision.apply() ? "" : "  skipped: " + DescribeSkip(step)));
 }
 
 std::string TimeOf(const v1::Event& event) {

@@ -12,8 +12,8 @@ namespace {
 absl::StatusOr<int> Main(std::span<char*> words) {
   const std::string word = words.size() > 1 ? words[1] : "";
   std::string help = "usage: lockstep COMMAND [--help]\n";
-  std::vector<Verb> verbs = {TrainVerb(),  HistoryVerb(), ExportVerb(), PlanVerb(),
-                             StatusVerb(), ExplainVerb(), DoctorVerb()};
+  std::vector<Verb> verbs = {TrainVerb(), HistoryVerb(), ExportVerb(),  PrepareVerb(), EvalVerb(),
+                             PlanVerb(),  StatusVerb(),  ExplainVerb(), DoctorVerb()};
   std::ranges::move(ControlVerbs(), std::back_inserter(verbs));
   for (const Verb& verb : verbs) {
     if (verb.usage.command == "lockstep " + word) {

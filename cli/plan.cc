@@ -1,13 +1,10 @@
 // lockstep plan
-#include <cmath>
 #include <iostream>
 #include <limits>
 #include <thread>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/strip.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "cli/layouts.h"
@@ -22,28 +19,12 @@ namespace {
 constexpr int kMostDevices = 4096;
 constexpr int64_t kCheckpointBytesPerParameter = 12;
 
-absl::StatusOr<int64_t> ParseSize(const std::string& text) {
-  const std::string lower = absl::AsciiStrToLower(text);
-  const size_t end = std::min(lower.find_first_not_of("0123456789. "), lower.size());
-  std::string_view unit = absl::StripSuffix(std::string_view(lower).substr(end), "b");
-  const bool binary = absl::ConsumeSuffix(&unit, "i");
-  const size_t power = unit.size() == 1          ? std::string_view(" kmgt").find(unit)
-                       : unit.empty() && !binary ? 0
-                                                 : std::string_view::npos;
-  double number = 0;
-  if (power == std::string_view::npos || !absl::SimpleAtod(lower.substr(0, end), &number) ||
-      number <= 0 || (power == 0 && number < 1e5))
-    return BadInput("--memory is \"", text,
-                    "\". Write a size with its unit, such as 80GB or 24GiB.");
-  return static_cast<int64_t>(std::min(number * std::pow(binary ? 1024 : 1000, power), 0x1p62));
-}
-
 std::string Size(int64_t bytes) {
   return bytes >= 1'000'000'000 ? absl::StrFormat("%.2f GB", bytes / 1e9)
                                 : absl::StrFormat("%.1f MB", bytes / 1e6);
 }
 
-void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, bool json) {
+void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, int64_t memory, bool json) {
   const auto [rank, bytes] = FullestRank(job, hardware);
   const int64_t checkpoint = kCheckpointBytesPerParameter * job.parameters();
   if (json) {
@@ -59,7 +40,7 @@ void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, bool json) {
                       {"buffer_bytes", bytes[Use::kBuffers] + bytes[Use::kHost]},
                       {"host_bytes", bytes[Use::kHost]},
                       {"total_bytes", bytes.total()},
-                      {"checkpoint_bytes", checkpoint}}
+                      {"checkpoint_bytes", checkpoint}, {"fits", hardware.Needs(bytes) <= memory}}
               << "\n";
     return;
   }
@@ -111,9 +92,9 @@ absl::Status PrintLayouts(const v1::ResolvedJob& job, int devices, Hardware hard
                    {"memory_bytes", bytes},
                    {"communication_bytes", sent},
                    {"idle", idle}});
-    absl::StrAppendFormat(&table, "%6d %9d %5d %5d %10v %6d %10s %12s %4.0f%%\n", parallel.tensor(),
+    absl::StrAppendFormat(&table, "%6d %9d %5d %5d %10s %6d %10s %12s %4.0f%%\n", parallel.tensor(),
                           parallel.pipeline(), parallel.data(), parallel.zero(),
-                          parallel.recompute(), micro, Size(bytes), Size(sent), 100 * idle);
+                          parallel.recompute() ? "yes" : "no", micro, Size(bytes), Size(sent), 100 * idle);
   }
   std::cout << (json ? all.dump() + "\n" : table);
   return absl::OkStatus();
@@ -126,13 +107,11 @@ absl::StatusOr<int> Plan(const CommandLine& line) {
                              job.spec().threads() > 0
                                  ? job.spec().threads()
                                  : std::max(1, cores / WorldSize(job.spec().parallel()))};
-  int64_t memory = std::numeric_limits<int64_t>::max();
-  if (line.Has("memory")) {
-    ASSIGN_OR_RETURN(memory, ParseSize(line.Get("memory")));
-  }
+  ASSIGN_OR_RETURN(const int64_t memory,
+                   line.GetSize("memory", std::numeric_limits<int64_t>::max()));
   if (!line.Has("devices")) {
     FitMicroBatch(job, hardware, memory);
-    PrintInventory(job, hardware, line.Has("json"));
+    PrintInventory(job, hardware, memory, line.Has("json"));
     if (hardware.Needs(FullestRank(job, hardware).bytes) > memory)
       Say("that does not fit in " + Size(memory) + ". --devices N lists the layouts that do.");
     return kExitDone;

@@ -9,6 +9,7 @@
 #include "job/job_file.h"
 #include "job/json.h"
 #include "job/layout.h"
+#include "rpc/credentials.h"
 
 namespace lockstep {
 namespace {
@@ -23,6 +24,8 @@ constexpr absl::Duration kWindDown = absl::Seconds(5);
 
 absl::StatusOr<int> Supervisor::Run() {
   const std::atomic<int>& signals = CatchStopSignals();
+  // Our own coordinator has no TLS, whatever these say of another.
+  for (const Flag& flag : ClientCredentials::With({})) unsetenv(flag.variable);
   while (!exit_code_) {
     if (!wind_down_) RETURN_IF_ERROR(StartWhatIsMissing());
     std::vector<std::string> lines = children_.ReadLines(listening_ ? kRefresh : kStartUpRefresh);
@@ -49,7 +52,11 @@ absl::StatusOr<int> Supervisor::Run() {
 
 absl::Status Supervisor::StartWhatIsMissing() {
   if (coordinator_ == 0) {
-    std::vector<std::string> arguments = options_.coordinator_arguments;
+    std::vector<std::string> arguments = options_.coordinator_flags;
+    arguments.push_back("--job=" + options_.job);
+    arguments.push_back("--run-dir=" + options_.folder.path.string());
+    for (const std::string& assignment : options_.overrides)
+      arguments.push_back("--set=" + assignment);
     arguments.push_back("--listen=" + listen_);
     arguments.push_back("--metrics-listen=" + options_.metrics_listen);
     if (!record_ || (coordinator_killed_ && workers_ == 0)) arguments.emplace_back("--new-workers");

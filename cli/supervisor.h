@@ -18,9 +18,11 @@ namespace lockstep {
 class Supervisor {
  public:
   struct Options {
+    std::string job;
     RunFolder folder;
-    std::vector<std::string> coordinator_arguments;  // All but its two addresses.
-    std::string metrics_listen;
+    std::vector<std::string> overrides;
+    std::vector<std::string> coordinator_flags;
+    std::string metrics_listen = "127.0.0.1:0";
     int standbys = 0;
   };
 

@@ -1,9 +1,10 @@
 // lockstep train
 #include "absl/strings/numbers.h"
 #include "base/exit_code.h"
+#include "base/status_macros.h"
 #include "cli/supervisor.h"
+#include "cli/tokenize.h"
 #include "cli/verbs.h"
-#include "rpc/credentials.h"
 
 namespace lockstep {
 namespace {
@@ -11,21 +12,18 @@ namespace {
 constexpr int kMostStandbys = 64;
 
 absl::StatusOr<int> Train(const CommandLine& line) {
-  Supervisor::Options options = {
-      .folder = {line.Get("run-dir")},
-      .coordinator_arguments = {"--job=" + line.argument(0), "--run-dir=" + line.Get("run-dir")},
-      .metrics_listen = line.Get("metrics-listen", "127.0.0.1:0")};
-  for (const std::string& assignment : line.GetAll("set"))
-    options.coordinator_arguments.push_back("--set=" + assignment);
+  Supervisor::Options options = {line.argument(0), {line.Get("run-dir")}, line.GetAll("set")};
+  options.metrics_listen = line.Get("metrics-listen", options.metrics_listen);
   for (const std::string flag : {"adopt-checkpoint", "insecure"}) {
-    if (line.Has(flag)) options.coordinator_arguments.push_back("--" + flag);
+    if (line.Has(flag)) options.coordinator_flags.push_back("--" + flag);
   }
-  // Its own coordinator has no TLS, whatever these say of another.
-  for (const Flag& flag : ClientCredentials::With({})) unsetenv(flag.variable);
   if (!absl::SimpleAtoi(line.Get("standbys", "0"), &options.standbys) || options.standbys < 0 ||
       options.standbys > kMostStandbys)
     return BadInput("--standbys is \"", line.Get("standbys"), "\". Use a number from 0 to ",
                     kMostStandbys, ".");
+  ASSIGN_OR_RETURN(const int code,
+                   TokenizeForJob(options.job, options.folder.path / "data", options.overrides));
+  if (code != kExitDone) return code;
   return Supervisor(std::move(options)).Run();
 }
 

@@ -14,6 +14,8 @@ struct Verb {
 Verb TrainVerb();
 Verb HistoryVerb();
 Verb ExportVerb();
+Verb PrepareVerb();
+Verb EvalVerb();
 Verb PlanVerb();
 Verb StatusVerb();
 Verb ExplainVerb();

@@ -111,6 +111,7 @@ Json ToJson(const v1::StepRecord& step) {
               {"loss_scale", decision.loss_scale()},
               {"learning_rate", decision.learning_rate()},
               {"seconds", step.seconds()}};
+  if (step.has_validation_loss()) row["validation_loss"] = step.validation_loss();
   if (decision.apply()) return row;
   row["reason"] = NameOf(decision.reason());
   row["origins"] = Json::array();
@@ -149,6 +150,9 @@ Json ToJson(const v1::RunStatus& status) {
           {"loss_scale", status.head().scaler().scale()},
           {"last_applied", moment(totals.applied_step(), totals.applied_unix_micros())},
           {"last_checkpoint", moment(totals.checkpoint_step(), totals.checkpoint_unix_micros())},
+          {"validation", status.has_validation() ? Json{{"step", status.validation().step()},
+                                                        {"loss", status.validation().loss()}}
+                                                 : Json()},
           {"generation", status.generation()},
           {"workers_needed", status.workers_needed()},
           {"workers_connected", status.workers_connected()},
@@ -173,6 +177,9 @@ std::string ToText(const v1::RunStatus& status) {
                                head.decision().step() - head.decision().adam_count()));
   line("last applied", StepAndAge(status, totals.applied_step(), totals.applied_unix_micros()));
   if (head.decision().step() > 0) line("loss", absl::StrFormat("%.4f", head.loss()));
+  if (status.has_validation())
+    line("validation", absl::StrFormat("%.4f, after step %d", status.validation().loss(),
+                                       status.validation().step()));
   line("loss scale", absl::StrFormat("%.10g", head.scaler().scale()));
   if (head.decision().reason() != v1::SKIP_REASON_NONE) line("last skip", DescribeSkip(head));
   line("checkpoint", StepAndAge(status, totals.checkpoint_step(), totals.checkpoint_unix_micros()) +

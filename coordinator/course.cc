@@ -58,6 +58,14 @@ absl::Status Course::MoveTo(v1::StepRecord step) {
   return absl::OkStatus();
 }
 
+bool Course::validation_due() const {
+  const int64_t period = spec_.validation().every_steps();
+  if (spec_.data().validation().empty() || catching_up() ||
+      (state_.has_validation() && state_.validation().step() == position()))
+    return false;
+  return position() >= spec_.steps() || (period > 0 && position() > 0 && position() % period == 0);
+}
+
 int64_t Course::updates_behind() const {
   return state_.head().decision().adam_count() - state_.cursor().at().decision().adam_count();
 }
@@ -71,15 +79,23 @@ const v1::StepOrder* Course::open() const {
 v1::StepOrder Course::Next() const {
   const v1::Cursor& cursor = state_.cursor();
   v1::StepOrder order;
+  order.set_round(cursor.decision().round() + 1);
+  if (validation_due()) {
+    order.set_step(position());
+    order.set_validate(true);
+    return order;
+  }
   order.set_step(position() + 1);
   order.set_loss_scale(catching_up() ? cursor.expected().decision().loss_scale()
                                      : state_.head().scaler().scale());
-  order.set_round(cursor.decision().round() + 1);
   // Also just before a planned checkpoint, which would otherwise keep a corruption for good.
   const auto due = [&](int64_t period) { return period > 0 && order.step() % period == 0; };
   const int64_t period = spec_.audit().every_steps();
-  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) ||
-                                 order.step() == spec_.steps()));
+  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) || order.step() == spec_.steps()));
+  // Under ZeRO the next step's gather would overwrite a flipped bit, or spread it to every copy.
+  for (const v1::Drill& drill : spec_.inject()) {
+    if (drill.value() == v1::Drill::VALUE_FLIP && drill.step() == order.step() && spec_.parallel().zero() > 0) order.set_audit(true);
+  }
   return order;
 }
 
@@ -89,7 +105,17 @@ absl::StatusOr<Course::Verdict> Course::Settle(std::span<const v1::Vote> votes, 
   const int64_t round = open()->round();
   v1::StepRecord step = Decide(spec_, scaler_, cursor.at(), votes);
   Verdict verdict = Verdict::kNew;
-  if (!catching_up()) {
+  if (open()->validate()) {
+    verdict = Verdict::kValidated;
+    v1::Validation& validation = writes.validation.emplace();
+    validation.set_step(position());
+    validation.set_loss(step.loss());
+    validation.set_tokens(step.tokens());
+    *state_.mutable_validation() = validation;
+    cursor.clear_decision();
+    cursor.mutable_decision()->set_step(position());
+    step = cursor.at();
+  } else if (!catching_up()) {
     step.set_seconds(seconds);
     if (step.decision().apply()) AddLargest(votes, tensors_, step);
     Count(step);
@@ -103,6 +129,7 @@ absl::StatusOr<Course::Verdict> Course::Settle(std::span<const v1::Vote> votes, 
   } else {
     verdict = Verdict::kMismatch;
     writes.supersede_from = position() + 1;
+    if (state_.validation().step() > position()) state_.clear_validation();
     cursor.clear_decision();
     cursor.mutable_decision()->set_step(position() + 1);
     step = cursor.at();

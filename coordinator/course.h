@@ -22,6 +22,7 @@ class Course {
  public:
   enum class Verdict : uint8_t {
     kNew,
+    kValidated,
     kRedone,    // The votes agree with the record, whose decision stands.
     kMismatch,  // They do not. The rows from that step on are superseded, and it is open again.
   };
@@ -33,7 +34,8 @@ class Course {
 
   // The step whose state the ranks have. Recorded skips are passed over.
   int64_t position() const { return state_.cursor().at().decision().step(); }
-  bool at_end() const { return position() >= spec_.steps(); }
+  bool at_end() const { return position() >= spec_.steps() && !validation_due(); }
+  bool validation_due() const;
   bool catching_up() const { return state_.cursor().has_expected(); }
   int64_t updates_behind() const;
   bool diverged() const { return !catching_up() && scaler_.Diverged(state_.head().scaler()); }

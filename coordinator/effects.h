@@ -23,6 +23,7 @@ struct Writes {
   std::optional<v1::CheckpointList> checkpoints;
   std::optional<int64_t> supersede_from;  // A step. It comes before `step` is added.
   std::optional<v1::StepRecord> step;
+  std::optional<v1::Validation> validation;  // For the row of its step, if there is one.
   std::vector<v1::Event> events;
 };
 

@@ -31,6 +31,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
            {"adopt-checkpoint", "", "with no record, go on from the newest whole checkpoint"},
            {"new-workers", "", "the run's earlier workers are all gone: do not wait for them"},
            {"same-job", "", "go on with the job in the record, whatever the file says now"},
+           {"evaluate", "", "take no step: only validate the initial weights"},
            {"linger", "TIME",
             "stay this long after the run's end, for Prometheus and late workers (0s)"},
            {"lock-timeout", "TIME",
@@ -54,6 +55,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   ASSIGN_OR_RETURN(options.job, line.Has("same-job")
                                     ? StoredJob(options.folder)
                                     : ResolveJob(line.Get("job"), line.GetAll("set")));
+  if (line.Has("evaluate")) options.job.mutable_spec()->set_steps(0);
   return RunCoordinator(options, signal);
 }
 

@@ -36,6 +36,8 @@ class MemoryRecord {
     if (writes.supersede_from)
       steps_.erase(steps_.lower_bound(*writes.supersede_from), steps_.end());
     if (writes.step) CHECK(steps_.emplace(writes.step->decision().step(), *writes.step).second);
+    if (writes.validation)
+      steps_.at(writes.validation->step()).set_validation_loss(writes.validation->loss());
   }
 
   const Run::Setup& stored() const { return stored_; }

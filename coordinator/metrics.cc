@@ -114,6 +114,8 @@ class Metrics::Collector final : public prometheus::Collectable {
     page.Begin("state", "1 for the state that the run is in, and 0 for the others.");
     for (int state = 0; state < v1::STATE_NOT_RUNNING; ++state)
       page.Sample({{"state", NameOfNumber<v1::State>(state)}}, state == status.state() ? 1 : 0);
+    page.Add("validation_loss", "The last one, or NaN.",
+             status.has_validation() ? status.validation().loss() : NAN);
     page.Add("final_step", "The job's steps.", status.steps());
     page.Add("applied_timestamp_seconds", "When the last update was applied or redone, or 0.",
              status.totals().applied_unix_micros() / 1e6);

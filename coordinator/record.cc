@@ -71,6 +71,14 @@ absl::Status Record::Write(const std::string& run_id, const Writes& writes) {
     if (writes.step)
       RETURN_IF_ERROR(database_.Execute("INSERT INTO steps VALUES (?, ?)",
                                         {writes.step->decision().step(), &*writes.step}));
+    if (writes.validation) {
+      absl::StatusOr<v1::StepRecord> row = ReadStep(writes.validation->step());
+      if (row.ok()) {
+        row->set_validation_loss(writes.validation->loss());
+        RETURN_IF_ERROR(database_.Execute("UPDATE steps SET record = ? WHERE step = ?",
+                                          {&*row, writes.validation->step()}));
+      }
+    }
     for (const v1::Event& event : writes.events)
       RETURN_IF_ERROR(database_.Execute("INSERT INTO events (event) VALUES (?)", {&event}));
     RETURN_IF_ERROR(put("membership", writes.membership));

@@ -87,6 +87,7 @@ v1::RunStatus StoredStatus(const std::string& run_id, const v1::JobSpec& spec,
   status.set_steps(spec.steps());
   status.set_position(state.cursor().at().decision().step());
   *status.mutable_head() = state.head();
+  if (state.has_validation()) *status.mutable_validation() = state.validation();
   *status.mutable_totals() = state.totals();
   status.set_workers_needed(WorldSize(spec.parallel()));
   status.set_detail(state.has_finish() ? state.finish().message() : state.last_loss().message());

@@ -90,6 +90,10 @@ void Run::SettleStep() {
                       before + 1, " to ", recorded,
                       " are superseded, and computed anew with the newest loss scale."))
         .set_step(before + 1);
+  } else if (*verdict == Course::Verdict::kValidated) {
+    Note(v1::Event::KIND_VALIDATION,
+         absl::StrFormat("validation loss %.4f after step %d, over %d tokens",
+                         state_.validation().loss(), before, state_.validation().tokens()));
   } else if (*verdict == Course::Verdict::kRedone && !course_.catching_up()) {
     Note(v1::Event::KIND_CAUGHT_UP,
          absl::StrCat("caught up with step ", recorded, ", and every vote matched the record"));
@@ -127,8 +131,10 @@ void Run::OrderIdleRanks() {
   if (all_ready && !cursor().started()) NoteStart();
   if (cursor().started() && course_.at_end() && Saved()) {
     const v1::Decision& last = state_.head().decision();
-    return End(v1::OUTCOME_DONE, absl::StrCat("done: ", last.step(), " steps, ",
-                                              last.step() - last.adam_count(), " skipped"));
+    return End(v1::OUTCOME_DONE, spec().steps() == 0
+                                     ? "done"
+                                     : absl::StrCat("done: ", last.step(), " steps, ",
+                                                    last.step() - last.adam_count(), " skipped"));
   }
   const bool checkpoint = NeedsCheckpoint() && now_ >= heard_.retry_checkpoint_at;
   if (!all_ready || !(checkpoint || MayGoOn())) return;

@@ -11,7 +11,7 @@ COPY . .
 RUN LOCKSTEP_CUDA=off ./dev install /out/cpu && ./dev bazel shutdown
 RUN mkdir -p /out/example && cp -r docs examples/demo/model /out/example
 # The coordinator's image gets only the libraries that it and the CLI load.
-RUN cp -r /out/cpu /out/coordinator && cd /out/coordinator && rm bin/lockstep-worker \
+RUN cp -r /out/cpu /out/coordinator && cd /out/coordinator && rm -r bin/lockstep-worker lib/lockstep/python \
     && ldd bin/* > /tmp/loaded \
     && for library in lib/lockstep/*; do grep -qF "/$library " /tmp/loaded || rm "$library"; done
 

@@ -142,7 +142,11 @@ def training_graphs() -> list[timeseries.Panel]:
         .override_by_name(
             "clipped above", style("red", lineStyle={"fill": "dash", "dash": [8, 8]})
         ),
-        graph("Loss", "The last finite one.", {"training": "lockstep_loss"}),
+        graph(
+            "Loss",
+            "The last finite one.",
+            {"training": "lockstep_loss", "validation": "lockstep_validation_loss >= 0"},
+        ),
         graph(
             "Learning rate", "Of the last applied step.", {"rate": "lockstep_learning_rate"}, "sci"
         ),

@@ -49,7 +49,11 @@ cc_library(
 
 cc_library(
     name = "model_config",
-    srcs = ["model_config.cc"],
+    srcs = [
+        "config_reader.h",
+        "llama_config.cc",
+        "model_config.cc",
+    ],
     hdrs = ["model_config.h"],
     deps = BASE + [":json"],
 )
@@ -81,15 +85,30 @@ cc_library(
 
 cc_library(
     name = "corpus",
-    srcs = ["corpus.cc"],
-    hdrs = ["corpus.h"],
-    deps = BASE + [":fingerprint"],
+    srcs = [
+        "corpus.cc",
+        "token_files.cc",
+    ],
+    hdrs = [
+        "corpus.h",
+        "token_files.h",
+    ],
+    deps = BASE + [
+        ":fingerprint",
+        ":layout",
+    ],
 )
 
 cc_library(
     name = "resolve",
-    srcs = ["resolve.cc"],
-    hdrs = ["resolve.h"],
+    srcs = [
+        "job_paths.cc",
+        "resolve.cc",
+    ],
+    hdrs = [
+        "job_paths.h",
+        "resolve.h",
+    ],
     deps = BASE + [
         ":corpus",
         ":job_file",

@@ -6,6 +6,8 @@
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "job/fingerprint.h"
+#include "job/layout.h"
+#include "job/token_files.h"
 
 namespace lockstep {
 namespace {
@@ -34,10 +36,13 @@ absl::Status ReadTextBlock(const InputFile& file, int64_t offset, std::string& b
 absl::Status RefuseOtherFormats(const InputFile& file) {
   const std::string path = file.path();
   const std::string extension = absl::AsciiStrToLower(file.path().extension().string());
-  for (const char* other : {".bin", ".idx", ".npy", ".jsonl", ".parquet", ".arrow", ".tar"}) {
+  for (const char* other : {".npy", ".parquet", ".arrow", ".tar"}) {
     if (extension == other)
-      return BadInput(path, ": reading ", other, " files is not implemented. Use plain text.");
+      return BadInput(path, ": reading ", other,
+                      " files is not implemented. Use text, JSONL or a token file.");
   }
+  if (extension == ".jsonl")
+    return BadInput(path, ": JSONL needs a model with a tokenizer. Use one, or plain text.");
   struct Signature {
     size_t offset;
     std::string_view bytes, format;
@@ -67,6 +72,7 @@ absl::Status RefuseOtherFormats(const InputFile& file) {
 
 absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& path,
                                                 int32_t vocabulary) {
+  if (const auto bin = TokenFileOf(path)) return InspectTokenFile(*bin, vocabulary);
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   RETURN_IF_ERROR(RefuseOtherFormats(file));
   std::string block;
@@ -99,15 +105,22 @@ absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& pat
   return fingerprint;
 }
 
-absl::StatusOr<Corpus> Corpus::Open(const v1::ResolvedJob& job) {
+int64_t TokensIn(const DataFiles& files) {
+  int64_t tokens = 0;
+  for (const v1::Fingerprint& file : files) tokens += file.tokens();
+  return tokens;
+}
+
+absl::StatusOr<Corpus> Corpus::Open(const DataFiles& files, int32_t vocabulary) {
   Corpus corpus;
-  corpus.vocabulary_ = job.model().vocabulary();
+  corpus.vocabulary_ = vocabulary;
   corpus.block_.reserve(kBlockBytes + 1);
-  for (const v1::Fingerprint& fingerprint : job.train_files()) {
+  for (const v1::Fingerprint& fingerprint : files) {
     ASSIGN_OR_RETURN(const InputFile file, OpenUnchanged(fingerprint));
     const int index = static_cast<int>(corpus.files_.size());
     const int64_t end = corpus.size_ + fingerprint.tokens();
-    if (fingerprint.tokens() == fingerprint.bytes()) {
+    if (fingerprint.has_mask()) RETURN_IF_ERROR(OpenUnchanged(fingerprint.mask()).status());
+    if (fingerprint.token_bytes() > 0 || fingerprint.tokens() == fingerprint.bytes()) {
       corpus.landmarks_.push_back({std::exchange(corpus.size_, end), index, 0});
     } else {
       for (int64_t offset = 0; offset < file.size(); offset += kBlockBytes) {
@@ -122,32 +135,72 @@ absl::StatusOr<Corpus> Corpus::Open(const v1::ResolvedJob& job) {
   return corpus;
 }
 
+const Corpus::Landmark& Corpus::LandmarkOf(int64_t token) const {
+  return *std::prev(std::ranges::upper_bound(landmarks_, token, {}, &Landmark::token));
+}
+
 absl::Status Corpus::Read(int64_t first, std::span<int32_t> tokens) {
   while (!tokens.empty()) {
-    const Landmark& from =
-        *std::prev(std::ranges::upper_bound(landmarks_, first, {}, &Landmark::token));
-    const v1::Fingerprint& fingerprint = files_[from.file];
-    if (!open_ || open_->path().native() != fingerprint.path()) {
-      ASSIGN_OR_RETURN(open_, InputFile::Open(fingerprint.path()));
-      if (open_->size() != fingerprint.bytes()) return FileChanged(fingerprint.path());
-    }
-    if (fingerprint.tokens() == fingerprint.bytes()) {
-      RETURN_IF_ERROR(
-          ReadBytes(*open_, first - from.token, std::min(std::ssize(tokens), kBlockBytes), block_));
+    const Landmark& from = LandmarkOf(first);
+    const v1::Fingerprint& file = files_[from.file];
+    const int width = file.token_bytes();
+    if (width == 0) {
+      RETURN_IF_ERROR(ReadText(from, first, std::ssize(tokens)));
     } else {
-      RETURN_IF_ERROR(ReadTextBlock(*open_, from.offset, block_));
-      block_.erase(0, first - from.token);
-      block_.resize(std::min(block_.size(), tokens.size()));
+      block_.resize(width * std::min(std::ssize(tokens), from.token + file.tokens() - first));
+      RETURN_IF_ERROR(
+          tokens_.Read(file, file.header_bytes() + (first - from.token) * width, block_));
     }
-    if (block_.empty()) return FileChanged(fingerprint.path());
-    for (size_t i = 0; i < block_.size(); ++i) {
-      tokens[i] = static_cast<uint8_t>(block_[i]);
-      if (tokens[i] >= vocabulary_) return FileChanged(fingerprint.path());
+    const int64_t count = std::ssize(block_) / std::max(width, 1);
+    if (count == 0) return FileChanged(file.path());
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t token =
+          width == 0 ? static_cast<uint8_t>(block_[i]) : TokenAt(block_, i, width);
+      if (token >= static_cast<uint32_t>(vocabulary_)) return FileChanged(file.path());
+      tokens[i] = static_cast<int32_t>(token);
     }
-    first += std::ssize(block_);
-    tokens = tokens.subspan(block_.size());
+    first += count;
+    tokens = tokens.subspan(count);
   }
   return absl::OkStatus();
+}
+
+absl::Status Corpus::ReadText(const Landmark& from, int64_t first, int64_t most) {
+  const v1::Fingerprint& file = files_[from.file];
+  if (!open_ || open_->path().native() != file.path()) {
+    ASSIGN_OR_RETURN(open_, InputFile::Open(file.path()));
+    if (open_->size() != file.bytes()) return FileChanged(file.path());
+  }
+  if (file.tokens() == file.bytes())
+    return ReadBytes(*open_, first - from.token, std::min(most, kBlockBytes), block_);
+  RETURN_IF_ERROR(ReadTextBlock(*open_, from.offset, block_));
+  block_.erase(0, first - from.token);
+  block_.resize(std::min(std::ssize(block_), most));
+  return absl::OkStatus();
+}
+
+absl::Status Corpus::ReadMask(int64_t first, std::span<uint8_t> mask) {
+  std::ranges::fill(mask, 1);
+  for (const Landmark& from :
+       std::span(&LandmarkOf(first), &LandmarkOf(first + std::ssize(mask) - 1) + 1)) {
+    const v1::Fingerprint& file = files_[from.file];
+    if (!file.has_mask()) continue;
+    const Range part = Overlap({first, std::ssize(mask)}, {from.token, file.tokens()});
+    RETURN_IF_ERROR(masks_.Read(
+        file.mask(), kMaskHeaderBytes + part.first - from.token,
+        {reinterpret_cast<char*>(&mask[part.first - first]), static_cast<size_t>(part.count)}));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Corpus::Mapping::Read(const v1::Fingerprint& wanted, int64_t offset,
+                                   std::span<char> out) {
+  if (of != &wanted) {
+    ASSIGN_OR_RETURN(file, MappedFile::Open(wanted.path()));
+    if (file->size() != wanted.bytes()) return FileChanged(wanted.path());
+    of = &wanted;
+  }
+  return file->Read(offset, out);
 }
 
 }  // namespace lockstep

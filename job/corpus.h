@@ -1,6 +1,7 @@
-// Text files as one stream of tokens.
+// Text files and token files as one stream of tokens.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -9,13 +10,17 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/file.h"
+#include "base/mapped_file.h"
 #include "proto/job.pb.h"
 
 namespace lockstep {
 
-// A token is a byte. So that it does not matter how a text was saved, a leading byte order mark is
-// dropped and CRLF reads as LF. A file with a NUL byte is not text, and is taken as it is.
+using DataFiles = google::protobuf::RepeatedPtrField<v1::Fingerprint>;
+
+int64_t TokensIn(const DataFiles& files);
+
+// In text, a token is a byte. So that it does not matter how a text was saved, a leading byte order
+// mark is dropped and CRLF reads as LF. A file with a NUL byte is not text, and is taken as it is.
 
 // Reads a whole file once, to count and check its tokens.
 absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& path,
@@ -24,12 +29,16 @@ absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& pat
 class Corpus {
  public:
   // The files must still be as they were inspected.
-  static absl::StatusOr<Corpus> Open(const v1::ResolvedJob& job);
+  static absl::StatusOr<Corpus> Open(const DataFiles& files, int32_t vocabulary);
 
   int64_t size() const { return size_; }
 
   // Tokens from number `first` on. Requires first + tokens.size() <= size().
   absl::Status Read(int64_t first, std::span<int32_t> tokens);
+
+  // The same for whether each is supervised. In a file with no mask, all are.
+  absl::Status ReadMask(int64_t first, std::span<uint8_t> mask);
+  bool has_masks() const { return std::ranges::any_of(files_, &v1::Fingerprint::has_mask); }
 
  private:
   // Where to start reading for the tokens from `token` on. A file with nothing to drop has one; any
@@ -40,11 +49,23 @@ class Corpus {
     int64_t offset;
   };
 
+  // Only the last one read is open: a glob may match thousands.
+  struct Mapping {
+    const v1::Fingerprint* of = nullptr;
+    std::optional<MappedFile> file;
+
+    absl::Status Read(const v1::Fingerprint& wanted, int64_t offset, std::span<char> out);
+  };
+
+  const Landmark& LandmarkOf(int64_t token) const;
+  absl::Status ReadText(const Landmark& from, int64_t first, int64_t most);  // Into `block_`.
+
   std::vector<v1::Fingerprint> files_;
+  Mapping tokens_, masks_;
   std::vector<Landmark> landmarks_;
   int64_t size_ = 0;
   int32_t vocabulary_ = 0;
-  std::optional<InputFile> open_;  // Only the last one read: a glob may match thousands.
+  std::optional<InputFile> open_;  // Of text.
   std::string block_;
 };
 

@@ -16,12 +16,13 @@ int64_t Modified(const InputFile& file) {
 
 }  // namespace
 
-absl::StatusOr<v1::Fingerprint> FingerprintOf(const InputFile& file) {
+absl::StatusOr<v1::Fingerprint> FingerprintOf(const InputFile& file,
+                                              const ChunkInspector& inspect) {
   v1::Fingerprint fingerprint;
   fingerprint.set_path(file.path().string());
   fingerprint.set_bytes(file.size());
   fingerprint.set_modified(Modified(file));
-  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(file));
+  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(file, inspect));
   fingerprint.set_crc32c(crc32c);
   return fingerprint;
 }

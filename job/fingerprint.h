@@ -8,7 +8,8 @@
 namespace lockstep {
 
 // Reads the whole file.
-absl::StatusOr<v1::Fingerprint> FingerprintOf(const InputFile& file);
+absl::StatusOr<v1::Fingerprint> FingerprintOf(const InputFile& file,
+                                              const ChunkInspector& inspect = {});
 
 // Reads the file again only if its time has changed. Any difference is bad input.
 absl::StatusOr<InputFile> OpenUnchanged(const v1::Fingerprint& fingerprint);

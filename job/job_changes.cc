@@ -72,7 +72,8 @@ absl::Status RequireSameFiles(std::string_view key,
                     ". Restore them, or use a new --run-dir.");
   }
   for (int i = 0; i < now.size(); ++i) {
-    if (before[i].bytes() != now[i].bytes() || before[i].crc32c() != now[i].crc32c())
+    if (before[i].bytes() != now[i].bytes() || before[i].crc32c() != now[i].crc32c() ||
+        before[i].mask().crc32c() != now[i].mask().crc32c())
       return BadInput(key, ": ", FileChanged(now[i].path()).message());
   }
   return absl::OkStatus();

@@ -24,6 +24,7 @@ optimizer: {lr: 3.0e-4, min_lr: 0, schedule: cosine, warmup_steps: 0, betas: [0.
 parallel: {tensor: 1, pipeline: 1, data: 1, zero: 0, recompute: false}
 threads: auto
 checkpoint: {every_steps: 500, keep: 3}
+validation: {every_steps: 500, batches: 50}
 audit: {every_steps: 500}
 faults: {heartbeat_timeout: 10s, step_timeout: 10m, coordinator_outage: 10m, grace_period: 25s,
          max_restarts: 10}

@@ -121,8 +121,8 @@ absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
                 "is missing. Name a text file, a glob or a list.");
   rules.Require(spec.steps() > 0, "steps",
                 "is missing or below 1. Say how many steps to train for.");
-  rules.Require(spec.data().validation().empty(), "data.validation",
-                "is set, but validation is not implemented. Remove it.");
+  rules.AtLeast("validation.every_steps", spec.validation().every_steps(), 0);
+  rules.AtLeast("validation.batches", spec.validation().batches(), 0);
   rules.AtLeast("data.sequence_length", spec.data().sequence_length(), 1);
   rules.Between("steps", spec.steps(), 1, int64_t{1} << 31);
   rules.Require(spec.threads() <= 1024, "threads", "is ", spec.threads(), ". Use 1024 at most.");

@@ -32,12 +32,13 @@ absl::StatusOr<std::vector<fs::path>> FilesOfIndex(const fs::path& index) {
   return std::vector(files.begin(), files.end());
 }
 
-// Older versions of transformers saved their causal masks beside the parameters.
-bool IsMask(const std::string& name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+// Older versions of transformers saved their causal masks and rotary frequencies beside the
+// parameters.
+bool IsLeftover(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with("rotary_emb.inv_freq");
 }
 
-constexpr char kEmbedding[] = "transformer.wte.weight";
 constexpr char kHead[] = "lm_head.weight";
 
 }  // namespace
@@ -80,17 +81,18 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
   for (const Parameter& parameter : LogicalParameters(model))
     shapes[parameter.name] = parameter.shape;
 
+  const std::string embedding = LogicalParameters(model).front().name;
+  const std::string prefix = embedding.substr(0, embedding.find('.') + 1);
   // A tied pair may be stored under either name, or both.
-  shapes[kHead] = shapes[kEmbedding];
+  shapes[kHead] = shapes[embedding];
 
   TensorStore store;
   for (const fs::path& path : files) {
     ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
     ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries, safetensors::ReadHeader(file));
     for (const safetensors::Entry& entry : entries) {
-      if (IsMask(entry.name)) continue;
-      const std::string name =
-          shapes.contains(entry.name) ? entry.name : "transformer." + entry.name;
+      if (IsLeftover(entry.name)) continue;
+      const std::string name = shapes.contains(entry.name) ? entry.name : prefix + entry.name;
       const std::string place = absl::StrCat(path.string(), ": ", entry.name);
       if (!shapes.contains(name))
         return BadInput(place, " is no part of the model that config.json describes", kRemedy);
@@ -108,7 +110,7 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
   }
   if (model.tied_head()) {
     shapes.erase(kHead);
-    if (!store.Has(kEmbedding)) store.Rename(kHead, kEmbedding);
+    if (!store.Has(embedding)) store.Rename(kHead, embedding);
   }
   for (const auto& [name, shape] : shapes) {
     if (!store.Has(name))
@@ -136,11 +138,11 @@ absl::Status CheckWeightValues(const TensorStore& store, const fs::path& folder,
                                      ", which is not finite", fp16 ? " in fp16" : "",
                                      ": expect every step to be skipped"));
       }
-      if (!job.model().tied_head() || parameter.name != kEmbedding || !store.Has(kHead)) continue;
+      if (!job.model().tied_head() || parameter.id != 0 || !store.Has(kHead)) continue;
       head.resize(box.size());
       RETURN_IF_ERROR(store.Read(kHead, box, head.data(), box.cols.count));
       if (std::memcmp(head.data(), values.data(), head.size() * sizeof(float)) != 0) {
-        return BadInput(folder.string(), ": ", kHead, " differs from ", kEmbedding,
+        return BadInput(folder.string(), ": ", kHead, " differs from ", parameter.name,
                         ", but config.json ties them. Set \"tie_word_embeddings\": false.");
       }
     }

@@ -18,7 +18,8 @@ int64_t RoundUp(int64_t value, int64_t multiple) {
 
 class TableBuilder {
  public:
-  explicit TableBuilder(const Position& position) : position_(position) {}
+  // `first_rank` is the table of the first rank of the tensor-parallel group, unless this is that rank.
+ TableBuilder(const Position& position, const ParameterTable* first_rank) : position_(position), first_rank_(first_rank) {}
 
   // The units of other stages are built too, so that ids are the same on every rank.
   void BeginUnit(UnitLayout::Kind kind, bool on_this_stage) {
@@ -32,7 +33,7 @@ class TableBuilder {
     Parameter p = {
         .name = std::move(name), .shape = std::move(shape), .mean = mean, .deviation = deviation};
     p.slices = {{p.whole()}};
-    Add(std::move(p), /*split=*/false);
+    Add(std::move(p), position_.tensor.size);
   }
 
   void Norm(const std::string& name, int64_t width) {
@@ -51,25 +52,50 @@ class TableBuilder {
         p.slices.push_back(
             {{p.whole().rows, {part * out + share.first, share.count}}, part * share.count});
       }
-      Add(std::move(p), /*split=*/true);
+      Add(std::move(p));
     }
   }
 
   // An [in, out] layer. A rank takes its share of the inputs, and the bias follows their sum.
   void RowParallel(const std::string& name, int64_t in, int64_t out, double deviation) {
-    Add(RowShare(name + ".weight", in, out, deviation), /*split=*/true);
+    Add(RowShare(name + ".weight", in, out, deviation));
     Replicated(name + ".bias", {out}, 0, 0);
+  }
+
+  // The weight of an [out, in] layer, or with no `in` its bias. A rank computes its share of the
+  // outputs, and so do `copies` - 1 of its neighbours.
+  void ByOutputs(std::string name, int64_t out, std::optional<int64_t> in, double deviation,
+                 bool joined, int copies = 1) {
+    const Range share =
+        ShareOf(out, {position_.tensor.index / copies, position_.tensor.size / copies});
+    Parameter p = {.name = std::move(name),
+                   .shape = {out},
+                   .partial = copies > 1,
+                   .slices = {{{{0, 1}, share}}}};
+    if (in) {
+      p.shape.push_back(*in);
+      p.slices = {{{share, {0, *in}}}};
+      p.deviation = deviation;
+    }
+    Add(std::move(p), copies, joined);
+  }
+
+  void ByInputs(std::string name, int64_t out, int64_t in, double deviation) {
+    Add({.name = std::move(name),
+         .shape = {out, in},
+         .slices = {{{{0, out}, ShareOf(in, position_.tensor)}}},
+         .deviation = deviation});
   }
 
   void Embedding(std::string name, const v1::ModelConfig& model) {
     Parameter p = VocabularyShare(std::move(name), model);
     p.mirrored = model.tied_head() && position_.pipeline.size > 1;
-    Add(std::move(p), /*split=*/true);
+    Add(std::move(p));
     embedding_ = table_.back().parameters.back();
   }
 
   void Head(std::string name, const v1::ModelConfig& model) {
-    if (!model.tied_head()) return Add(VocabularyShare(std::move(name), model), /*split=*/true);
+    if (!model.tied_head()) return Add(VocabularyShare(std::move(name), model));
     Parameter p = embedding_;
     p.owner = false;
     if (p.mirrored) return Place(std::move(p));
@@ -103,32 +129,81 @@ class TableBuilder {
     return p;
   }
 
-  void Add(Parameter p, bool split) {
+  void Add(Parameter p, int copies = 1, bool joined = false) {
     p.id = next_id_++;
-    p.split = split;
+    p.copies = copies;
     p.rows = std::max(p.rows, p.slices.front().box.rows.count);
     for (const Slice& slice : p.slices) p.cols += slice.box.cols.count;
     // Without ZeRO, replicas take turns by unit, so that they share the writing of a checkpoint.
     const bool replica_owns =
         position_.zero > 0 ||
         (std::ssize(table_) - 1) % position_.data.size == position_.data.index;
-    p.owner = replica_owns && (split || position_.tensor.index == 0);
-    Place(std::move(p));
+    p.owner = replica_owns && position_.tensor.index % copies == 0;
+    Place(std::move(p), joined);
   }
 
-  void Place(Parameter p) {
+  void Place(Parameter p, bool joined = false) {
     UnitLayout& unit = table_.back();
-    p.offset = unit.size;
-    unit.size += RoundUp(p.size(), kAlignedElements);
+    const Parameter* before = joined ? &unit.parameters.back() : nullptr;
+    p.offset = joined ? before->offset + before->size() : RoundUp(unit.size, kAlignedElements);
+    // Room for the largest share, so that all tensor-parallel ranks cut their shards at the same places.
+    const int64_t room = first_rank_ != nullptr && wanted_ ? (*first_rank_)[table_.size() - 1].parameters[unit.parameters.size()].size() : p.size();
+    unit.size = (joined ? unit.size : p.offset) + room;
     unit.parameters.push_back(std::move(p));
   }
 
   Position position_;
+  const ParameterTable* first_rank_;
   ParameterTable table_;
   bool wanted_ = true;  // The last unit.
   int next_id_ = 0;
   Parameter embedding_;
 };
+
+void AddGpt2Block(const v1::ModelConfig& model, int layer, TableBuilder& table) {
+  const std::string prefix = absl::StrCat("transformer.h.", layer, ".");
+  const int64_t width = model.width();
+  const double deviation = model.initializer_range();
+  // The layers that add to the residual stream start smaller, the more there are.
+  const double residual_deviation = deviation / std::sqrt(2.0 * model.layers());
+  table.Norm(prefix + "ln_1", width);
+  table.ColumnParallel(prefix + "attn.c_attn", width, width, /*parts=*/3, deviation);
+  table.RowParallel(prefix + "attn.c_proj", width, width, residual_deviation);
+  table.Norm(prefix + "ln_2", width);
+  table.ColumnParallel(prefix + "mlp.c_fc", width, model.mlp_width(), /*parts=*/1, deviation);
+  table.RowParallel(prefix + "mlp.c_proj", model.mlp_width(), width, residual_deviation);
+}
+
+void AddLlamaBlock(const v1::ModelConfig& model, int layer, int ranks, TableBuilder& table) {
+  const std::string prefix = absl::StrCat("model.layers.", layer, ".");
+  const int64_t width = model.width();
+  const int64_t queries = int64_t{model.heads()} * model.head_width();
+  const double deviation = model.initializer_range();
+  const auto qkv = [&](const char* kind, std::optional<int64_t> in) {
+    table.ByOutputs(prefix + "self_attn.q_proj" + kind, queries, in, deviation, /*joined=*/false);
+    for (const char* name : {"self_attn.k_proj", "self_attn.v_proj"})
+      table.ByOutputs(prefix + name + kind, model.kv_heads() * model.head_width(), in, deviation,
+                      /*joined=*/true, KvCopies(model, ranks));
+  };
+  const auto gate_up = [&](const char* kind, std::optional<int64_t> in) {
+    table.ByOutputs(prefix + "mlp.gate_proj" + kind, model.mlp_width(), in, deviation,
+                    /*joined=*/false);
+    table.ByOutputs(prefix + "mlp.up_proj" + kind, model.mlp_width(), in, deviation,
+                    /*joined=*/true);
+  };
+  table.Replicated(prefix + "input_layernorm.weight", {width}, 1, 0);
+  qkv(".weight", width);
+  table.ByInputs(prefix + "self_attn.o_proj.weight", width, queries, deviation);
+  table.Replicated(prefix + "post_attention_layernorm.weight", {width}, 1, 0);
+  gate_up(".weight", width);
+  table.ByInputs(prefix + "mlp.down_proj.weight", width, model.mlp_width(), deviation);
+  if (model.qkv_bias()) qkv(".bias", std::nullopt);
+  if (model.out_bias()) table.Replicated(prefix + "self_attn.o_proj.bias", {width}, 0, 0);
+  if (model.mlp_bias()) {
+    gate_up(".bias", std::nullopt);
+    table.Replicated(prefix + "mlp.down_proj.bias", {width}, 0, 0);
+  }
+}
 
 }  // namespace
 
@@ -169,34 +244,32 @@ std::vector<Piece> UnitLayout::PiecesIn(Range elements) const {
 }
 
 ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& position) {
-  const int64_t width = model.width();
-  const double deviation = model.initializer_range();
-  // As in GPT-2: the layers that add to the residual stream start smaller, the more there are.
-  const double residual_deviation = deviation / std::sqrt(2.0 * model.layers());
-
-  TableBuilder table(position);
+  const bool llama = model.family() == v1::ModelConfig::FAMILY_LLAMA;
   const Range layers = ShareOf(model.layers(), position.pipeline);
+  Position first = position;
+  first.tensor.index = 0;
+  const ParameterTable first_rank = position.tensor.index > 0 ? MakeParameterTable(model, first) : ParameterTable();
+  TableBuilder table(position, first_rank.empty() ? nullptr : &first_rank);
   table.BeginUnit(UnitLayout::kEmbedding, position.first_stage());
-  table.Embedding("transformer.wte.weight", model);
-  table.Replicated("transformer.wpe.weight", {model.positions(), width}, 0, deviation);
+  table.Embedding(llama ? "model.embed_tokens.weight" : "transformer.wte.weight", model);
+  if (!llama)
+    table.Replicated("transformer.wpe.weight", {model.positions(), model.width()}, 0,
+                     model.initializer_range());
   for (int layer = 0; layer < model.layers(); ++layer) {
-    const std::string prefix = absl::StrCat("transformer.h.", layer, ".");
     table.BeginUnit(UnitLayout::kBlock, Overlap(layers, {layer, 1}).count > 0);
-    table.Norm(prefix + "ln_1", width);
-    table.ColumnParallel(prefix + "attn.c_attn", width, width, /*parts=*/3, deviation);
-    table.RowParallel(prefix + "attn.c_proj", width, width, residual_deviation);
-    table.Norm(prefix + "ln_2", width);
-    table.ColumnParallel(prefix + "mlp.c_fc", width, model.mlp_width(), /*parts=*/1, deviation);
-    table.RowParallel(prefix + "mlp.c_proj", model.mlp_width(), width, residual_deviation);
+    llama ? AddLlamaBlock(model, layer, position.tensor.size, table)
+          : AddGpt2Block(model, layer, table);
   }
   table.BeginUnit(UnitLayout::kHead, position.last_stage());
-  table.Norm("transformer.ln_f", width);
+  table.Replicated(llama ? "model.norm.weight" : "transformer.ln_f.weight", {model.width()}, 1, 0);
   table.Head("lm_head.weight", model);
+  if (!llama) table.Replicated("transformer.ln_f.bias", {model.width()}, 0, 0);
   return table.Finish();
 }
 
 bool TensorDegreeFits(const v1::ModelConfig& model, int ranks) {
-  return model.heads() % ranks == 0 && ranks <= model.mlp_width();
+  return model.heads() % ranks == 0 && ranks <= model.mlp_width() &&
+         (model.kv_heads() % ranks == 0 || ranks % model.kv_heads() == 0);
 }
 
 std::vector<Parameter> LogicalParameters(const v1::ModelConfig& model) {

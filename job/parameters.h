@@ -35,7 +35,11 @@ struct Parameter {
   std::string name;            // As in transformers.
   std::vector<int64_t> shape;  // Of the logical tensor: one or two dimensions.
   int id = 0;                  // Its place among the LogicalParameters.
-  bool split = false;          // Between the tensor-parallel ranks. Otherwise each has all of it.
+
+  // How many neighbouring tensor-parallel ranks hold the same slices. With `partial`, each computes
+  // only a term of the gradient: they share a KV head.
+  int copies = 1;
+  bool partial = false;
 
   // The rank's own matrix. What no slice covers is padding, and stays 0.
   int64_t rows = 0;
@@ -66,11 +70,11 @@ struct Parameter {
   std::vector<Box> Chunks() const;
 };
 
-// The order of each kind of unit's parameters.
+// The order of each kind of unit's parameters. Those that a model may lack come last.
 namespace embedding {
 enum Index : uint8_t { kTokens, kPositions };
 }
-namespace block {
+namespace gpt2 {
 enum Index : uint8_t {
   kAttentionGain,
   kAttentionShift,
@@ -86,8 +90,24 @@ enum Index : uint8_t {
   kDownBias,
 };
 }
+// Query, key and value lie together, as one matrix, and so do gate and up. Then come the biases
+// that the model has, in the same order and in the same way.
+namespace llama {
+enum Index : uint8_t {
+  kAttentionGain,
+  kQuery,
+  kKey,
+  kValue,
+  kAttentionOut,
+  kMlpGain,
+  kGate,
+  kUp,
+  kDown,
+  kBiases
+};
+}
 namespace head {
-enum Index : uint8_t { kGain, kShift, kWeight };
+enum Index : uint8_t { kGain, kWeight, kShift };
 }
 
 // A box of a logical tensor, and where it starts in a unit's flat buffers. Its rows lie
@@ -99,7 +119,8 @@ struct Piece {
 };
 
 // A unit has one flat buffer of `size` elements for each role: weights, gradients, master weights
-// and two moments. Its parameters and its shards start at multiples of 256 bytes in all of them.
+// and two moments. Its shards start at multiples of 256 bytes in all of them, and so do its
+// parameters, but for those that are joined to the one before.
 struct UnitLayout {
   enum Kind : uint8_t { kEmbedding, kBlock, kHead };
 
@@ -117,6 +138,11 @@ using ParameterTable = std::vector<UnitLayout>;  // In the order of the forward 
 
 // The units of the rank's stage. Requires a layout that fits the model.
 ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& position);
+
+// How many tensor-parallel ranks share each KV head.
+inline int KvCopies(const v1::ModelConfig& model, int ranks) {
+  return std::max(ranks / model.kv_heads(), 1);
+}
 
 bool TensorDegreeFits(const v1::ModelConfig& model, int ranks);
 

@@ -28,8 +28,13 @@ TEST(ParameterTable, CountsGpt2AsPublished) {
 }
 
 TEST(ParameterTable, EveryElementHasExactlyOneOwnerInEveryLayout) {
-  for (const int vocabulary : {2, 67}) {
-    const v1::ModelConfig model = Gpt2(3, 12, 6, 17, vocabulary, 5);
+  v1::ModelConfig llama = Gpt2(3, 12, 6, 17, 67, 5);
+  llama.set_family(v1::ModelConfig::FAMILY_LLAMA);
+  llama.set_kv_heads(1);
+  llama.set_head_width(4);
+  llama.set_qkv_bias(true);
+  for (const v1::ModelConfig& model :
+       {Gpt2(3, 12, 6, 17, 2, 5), Gpt2(3, 12, 6, 17, 67, 5), llama}) {
     for (const auto [tensor, data, pipeline, zero] :
          {std::array{1, 1, 1, 0}, {2, 1, 3, 0}, {3, 2, 2, 1}, {6, 7, 1, 0}, {2, 7, 1, 3}}) {
       const std::vector<Parameter> logical = LogicalParameters(model);
@@ -42,7 +47,7 @@ TEST(ParameterTable, EveryElementHasExactlyOneOwnerInEveryLayout) {
                                    zero};
         for (const UnitLayout& unit : MakeParameterTable(model, position)) {
           for (const auto& [p, box, offset] : unit.PiecesIn(unit.shard)) {
-            EXPECT_EQ((p->offset | unit.shard.first) * 2 % 256, 0);
+            EXPECT_EQ(((model.qkv_bias() ? 0 : p->offset) | unit.shard.first) * 2 % 256, 0);
             EXPECT_EQ(logical.at(p->id).name, p->name);
             for (int64_t i = 0; i < box.size() && p->owner; ++i)
               ++owners.at(p->name).at((box.rows.first + i / box.cols.count) * p->shape.back() +

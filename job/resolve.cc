@@ -1,21 +1,18 @@
 #include "job/resolve.h"
 
-#include <glob.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
 #include "job/corpus.h"
 #include "job/fingerprint.h"
 #include "job/job_file.h"
+#include "job/job_paths.h"
 #include "job/model_config.h"
 #include "job/model_weights.h"
 #include "job/random.h"
-#include "utf8_validity.h"
+#include "job/token_files.h"
 
 namespace lockstep {
 namespace {
@@ -24,26 +21,6 @@ namespace fs = std::filesystem;
 
 // Enough to fill the matrix products, with activations that stay small beside the model's state.
 constexpr int64_t kAutoMicroTokens = 4096;
-
-// A shell leaves the tilde of `--set key=~/path` alone, and so does YAML.
-std::string ExpandHome(const std::string& path) {
-  const char* home = std::getenv("HOME");
-  return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
-}
-
-absl::StatusOr<std::string> Absolute(const JobFile& file, std::string_view key,
-                                     const fs::path& written) {
-  std::error_code error;
-  const fs::path whole = file.folder / ExpandHome(written);
-  // The last part keeps its name: in a model cache, each file is a link to a nameless blob.
-  std::string path = fs::weakly_canonical(whole.parent_path(), error) / whole.filename();
-  if (error)
-    return file.places.Refuse(key, "is ", whole.string(), ": ", error.message(),
-                              ". Check the path.");
-  if (!utf8_range::IsStructurallyValid(path))
-    return file.places.Refuse(key, "leads to a path that is not UTF-8. Rename it.");
-  return path;
-}
 
 absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   ASSIGN_OR_RETURN(const fs::path folder, Absolute(file, "model.from", file.spec.model().from()));
@@ -63,19 +40,8 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   return absl::OkStatus();
 }
 
-absl::Status ResolveWeights(const JobFile& file, v1::ResolvedJob& job) {
+absl::Status ResolveWeights(v1::ResolvedJob& job) {
   const fs::path folder = job.spec().model().from();
-  std::error_code ignored;
-  for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
-                           "merges.txt", "tokenizer_config.json", "spiece.model",
-                           "sentencepiece.bpe.model", "encoder.json", "vocab.bpe"}) {
-    if (!fs::exists(folder / name, ignored)) continue;
-    return file.places.Refuse("data.train", "is text, but the model has a tokenizer (",
-                              (folder / name).string(),
-                              "), and tokenizers are not implemented. Bytes would mean nothing to "
-                              "this model. Use a model folder without one.");
-  }
-
   ASSIGN_OR_RETURN(const std::vector<fs::path> weights, FindWeightFiles(folder));
   if (weights.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const TensorStore store, OpenModelWeights(weights, job.model()));
@@ -103,8 +69,15 @@ absl::Status CheckFit(const JobFile& file, const v1::ModelConfig& model) {
     choices.pop_back();
     return file.places.Refuse(
         "parallel.tensor", "is ", tensor, ", but the model has ", model.heads(), " attention heads",
+        model.kv_heads() < model.heads() ? absl::StrCat(" in ", model.kv_heads(), " groups") : "",
         tensor > model.mlp_width() ? absl::StrCat(" and an MLP width of ", model.mlp_width()) : "",
         ". Use ", absl::StrJoin(choices, ", "), choices.empty() ? "" : " or ", last, ".");
+  }
+  if (model.sliding_window() > 0 && file.spec.data().sequence_length() > model.sliding_window()) {
+    return file.places.Refuse("data.sequence_length", "is ", file.spec.data().sequence_length(),
+                              ", beyond the model's sliding_window, "
+                              "which Lockstep does not implement. Use ",
+                              model.sliding_window(), " or less.");
   }
   if (file.spec.data().sequence_length() > model.positions()) {
     return file.places.Refuse("data.sequence_length", "is ", file.spec.data().sequence_length(),
@@ -114,43 +87,26 @@ absl::Status CheckFit(const JobFile& file, const v1::ModelConfig& model) {
   return absl::OkStatus();
 }
 
-// A file of exactly that name, or else the matches of a glob, in byte order.
-std::vector<std::string> Expand(const fs::path& folder, const std::string& pattern) {
-  if (std::error_code ignored; fs::exists(folder / pattern, ignored)) return {pattern};
-  const fs::path literal_folder = absl::StrReplaceAll(
-      folder.string(), {{"\\", "\\\\"}, {"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}});
-  glob_t found = {};
-  glob((literal_folder / pattern).c_str(), GLOB_NOSORT, nullptr, &found);
-  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  globfree(&found);
-  std::ranges::sort(paths);
-  return paths;
-}
-
-absl::Status ResolveData(const JobFile& file, v1::ResolvedJob& job) {
-  v1::DataSpec& data = *job.mutable_spec()->mutable_data();
-  data.clear_train();
-  for (const std::string& pattern : file.spec.data().train()) {
-    const std::vector<std::string> matches = Expand(file.folder, ExpandHome(pattern));
-    if (matches.empty()) {
+// Replaces the patterns with the paths that they match.
+absl::Status ResolveData(const JobFile& file, std::string_view key, const v1::ResolvedJob& job,
+                         google::protobuf::RepeatedPtrField<std::string>& patterns,
+                         DataFiles& files) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> paths, ListDataFiles(file, key, patterns));
+  patterns.Assign(paths.begin(), paths.end());
+  const std::optional<fs::path> tokenizer = FindTokenizer(job.spec().model().from());
+  for (const std::string& path : paths) {
+    if (tokenizer && !TokenFileOf(path)) {
       return file.places.Refuse(
-          "data.train", "names ", (file.folder / ExpandHome(pattern)).string(),
-          ", and there is no such file. A relative path starts at the job file's folder.");
+          key, "has the text ", path, ", but the model has a tokenizer (", tokenizer->string(),
+          "). Turn it into tokens with `lockstep prepare`, as `lockstep train` does by itself.");
     }
-    for (const std::string& match : matches) {
-      ASSIGN_OR_RETURN(const std::string path, Absolute(file, "data.train", match));
-      ASSIGN_OR_RETURN(const v1::Fingerprint fingerprint,
-                       InspectDataFile(path, job.model().vocabulary()));
-      data.add_train(path);
-      job.set_train_tokens(job.train_tokens() + fingerprint.tokens());
-      *job.add_train_files() = fingerprint;
-    }
+    ASSIGN_OR_RETURN(*files.Add(), InspectDataFile(path, job.model().vocabulary()));
   }
-  if (job.train_tokens() <= data.sequence_length()) {
-    return file.places.Refuse("data.train", "is too short: ", data.train(0),
-                              data.train_size() > 1 ? " and the others have " : " has ",
-                              job.train_tokens(), " tokens, and one sample takes ",
-                              int64_t{data.sequence_length()} + 1,
+  const int64_t length = job.spec().data().sequence_length();
+  if (!paths.empty() && TokensIn(files) <= length) {
+    return file.places.Refuse(key, "is too short: ", paths.front(),
+                              paths.size() > 1 ? " and the others have " : " has ", TokensIn(files),
+                              " tokens, and one sample takes ", length + 1,
                               ". Add text, or lower data.sequence_length.");
   }
   return absl::OkStatus();
@@ -160,18 +116,24 @@ absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
   const RandomKey key = RandomKey(file.spec.seed()).For("drill");
   for (int i = 0; i < file.spec.inject_size(); ++i) {
     v1::Drill& drill = *job.mutable_spec()->mutable_inject(i);
+    const Position position = Position::OfRank(drill.rank(), file.spec.parallel());
+    const bool flip = drill.value() == v1::Drill::VALUE_FLIP;
     std::vector<std::string> names;
-    for (const UnitLayout& unit :
-         MakeParameterTable(job.model(), Position::OfRank(drill.rank(), file.spec.parallel()))) {
+    for (const UnitLayout& unit : MakeParameterTable(job.model(), position)) {
       for (const Parameter& parameter : unit.parameters) {
-        if (!parameter.tie) names.push_back(parameter.name);
+        const bool has_copy = position.zero < 3 && (position.data.size > 1 || parameter.copies > 1 || parameter.mirrored);
+        if (!parameter.tie && (has_copy || !flip)) names.push_back(parameter.name);
       }
+    }
+    if (names.empty() || (flip && file.spec.audit().every_steps() == 0)) {
+      return file.places.Refuse(absl::StrCat("inject[", i, "].value"), "is flip, which no audit would find: audits are off, or rank ",
+                                drill.rank(), " has no copy of another's weights. Remove it.");
     }
     if (drill.tensor().empty()) drill.set_tensor(names[key.Bits(drill.step()) % names.size()]);
     if (std::ranges::find(names, drill.tensor()) == names.end()) {
       return file.places.Refuse(absl::StrCat("inject[", i, "].tensor"), "is ", drill.tensor(),
                                 ", which rank ", drill.rank(),
-                                " does not have. Use a name such as ", names.front(), ".");
+                                flip ? " has no copy of" : " does not have", ". Use a name such as ", names.front(), ".");
     }
   }
   return absl::OkStatus();
@@ -229,9 +191,14 @@ absl::StatusOr<v1::ResolvedJob> ResolveJob(const fs::path& job_file,
   ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(job_file, overrides));
   ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveShape(file));
   v1::JobSpec& spec = *job.mutable_spec();
-  RETURN_IF_ERROR(ResolveWeights(file, job));
+  RETURN_IF_ERROR(ResolveWeights(job));
   RETURN_IF_ERROR(ResolveDrills(file, job));
-  RETURN_IF_ERROR(ResolveData(file, job));
+  RETURN_IF_ERROR(ResolveData(file, "data.train", job, *spec.mutable_data()->mutable_train(),
+                              *job.mutable_train_files()));
+  RETURN_IF_ERROR(ResolveData(file, "data.validation", job,
+                              *spec.mutable_data()->mutable_validation(),
+                              *job.mutable_validation_files()));
+  job.set_train_tokens(TokensIn(job.train_files()));
   NoteIdleSettings(job);
   if (!spec.checkpoint().dir().empty()) {
     ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(),

@@ -52,16 +52,38 @@ struct GeluBackward {
   Tensor gradient;
 };
 
+// y = round(silu(gate) * up)
+struct SwiGlu {
+  Tensor gate_up;  // [tokens, 2 * width]: all of gate, and then all of up
+  Tensor y;        // [tokens, width]
+};
+
+struct SwiGluBackward {
+  Tensor gate_up;
+  Tensor d_y;
+  Tensor d_gate_up;  // Overwritten.
+};
+
+// Rotary positions, in place. In each of a row's first `heads` heads, element i and the one half a
+// head further on turn together by the position's angle i, and are rounded.
+struct Rotate {
+  Tensor values;  // [tokens, at least heads * head width]: whole sequences, one after another
+  int64_t heads = 0;
+  Tensor angles;          // fp32 [length, head width]: all cosines, and then all sines
+  bool backward = false;  // The other way, as a gradient does.
+};
+
 // Either half may be left out:
 //   with `branch`: sum = round(x + branch + bias)
 //   with `gain`:   y = round(layer_norm(sum, or x without a branch) * gain + shift)
+// Without `shift` it is an RMS norm, which takes the mean to be 0.
 struct ResidualNorm {
   Tensor x;       // [tokens, width]
   Tensor branch;  // [tokens, width]
   Tensor bias;    // [width], optional
   Tensor sum;     // May be `branch`.
   Tensor gain;    // [width]
-  Tensor shift;   // [width]
+  Tensor shift;   // [width], optional
   float epsilon = 0;
   Tensor y;
   Tensor statistics;  // fp32 [tokens, 2]: the mean, and 1 / sqrt(variance + epsilon)
@@ -76,7 +98,7 @@ struct NormBackward {
   Tensor d_residual;  // Optional.
   Tensor d_x;         // May be `d_residual`, never `d_y`.
   Tensor d_gain;
-  Tensor d_shift;
+  Tensor d_shift;  // Absent for an RMS norm.
 };
 
 // The part of the vocabulary that a rank holds. Its tables may have more rows, as padding.
@@ -94,7 +116,7 @@ struct Embedding {
   int64_t length = 0;
   VocabularyRange range;
   Tensor table;      // [at least range.count, width]
-  Tensor positions;  // [at least length, width]
+  Tensor positions;  // [at least length, width], optional
   Tensor y;
 };
 
@@ -107,18 +129,22 @@ struct EmbeddingBackward {
   VocabularyRange range;
   Tensor d_y;
   Tensor d_table;
-  Tensor d_positions;
+  Tensor d_positions;  // Optional.
 };
 
 // Causal self-attention: y = round(softmax(q k' / sqrt(head width)) v). Scores are fp32, and exist
 // for a chunk of queries at a time. A back end may round probabilities, and in the backward pass
 // the gradients of scores, to model precision.
 struct Attention {
-  Tensor qkv;  // [tokens, 3 * heads * head width]: all queries, all keys, all values
+  Tensor qkv;  // [tokens, (heads + 2 * KV heads) * head width]: all queries, keys and values
   int64_t length = 0;
   int64_t heads = 0;
   Tensor y;            // [tokens, heads * head width]
   Tensor log_sum_exp;  // fp32, tokens * heads elements, as [sequence, head, position]
+
+  int64_t head_width() const { return y.cols() / heads; }
+  // How many neighbouring heads share one KV head.
+  int64_t group() const { return 2 * y.cols() / (qkv.cols() - y.cols()); }
 };
 
 // Recomputes the probabilities from `forward`, which it only reads, and overwrites d_qkv.
@@ -219,9 +245,10 @@ struct Copy {
 
 namespace lockstep {
 
-using Op = std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::ResidualNorm,
-                        op::NormBackward, op::Embedding, op::EmbeddingBackward, op::Attention,
-                        op::AttentionBackward, op::LogitStatistics, op::CrossEntropy, op::Scan,
-                        op::Update, op::Cast, op::Add, op::Fill, op::Copy>;
+using Op =
+    std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu, op::SwiGluBackward,
+                 op::Rotate, op::ResidualNorm, op::NormBackward, op::Embedding,
+                 op::EmbeddingBackward, op::Attention, op::AttentionBackward, op::LogitStatistics,
+                 op::CrossEntropy, op::Scan, op::Update, op::Cast, op::Add, op::Fill, op::Copy>;
 
 }  // namespace lockstep

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 
@@ -19,6 +20,32 @@ def case(tmp_path):
     """A copy of the gpt2 case, to change."""
     shutil.copy(REFERENCE / "words.txt", tmp_path)
     return shutil.copytree(REFERENCE / "gpt2", tmp_path / "case")
+
+
+@pytest.fixture
+def tokenized(case):
+    """The case's model, with a tokenizer: each byte, then <s> 256, </s> 257 and "ab" 258."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    vocabulary |= {"<s>": 256, "</s>": 257, "ab": 258}
+    for letter in "ab":
+        vocabulary[letter] = vocabulary.pop(f"<0x{ord(letter):02X}>")
+    opening = [
+        {"SpecialToken": {"id": "<s>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ]
+    tokenizer = {
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": ["a b"], "byte_fallback": True},
+        "truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": opening,
+            "pair": opening,
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}},
+        },
+    }
+    (case / "model/tokenizer.json").write_text(json.dumps(tokenizer))
+    (case / "model/tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    return case / "model"
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -16,13 +17,14 @@ REFERENCE = Path(__file__).parent / "reference"
 PROGRAMS = Path(os.environ["LOCKSTEP_BIN"])
 
 
-def lockstep(*arguments, expect=0, programs=PROGRAMS):
+def lockstep(*arguments, expect=0, programs=PROGRAMS, **options):
     done = subprocess.run(
         [programs / "lockstep", *arguments],
         capture_output=True,
         text=True,
         timeout=300,
         check=False,
+        **options,
     )
     assert done.returncode == expect, done.stderr
     return done
@@ -57,6 +59,10 @@ def program_of(pid):
         return Path(f"/proc/{pid}/exe").readlink().name
     except OSError:
         return None
+
+
+def peak_bytes(pid):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def free_address():

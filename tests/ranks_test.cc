@@ -103,10 +103,10 @@ TEST_P(Ranks, CopiesStayBitIdenticalThroughClippedSteps) {
   EXPECT_TRUE(StateOf(1) == StateOf(3));
   for (const Role role : kLastingRoles) {
     for (const ParameterRef copied : {ParameterRef{0, embedding::kPositions},
-                                      {1, block::kAttentionGain},
-                                      {1, block::kAttentionOutBias},
-                                      {2, block::kMlpShift},
-                                      {2, block::kDownBias},
+                                      {1, gpt2::kAttentionGain},
+                                      {1, gpt2::kAttentionOutBias},
+                                      {2, gpt2::kMlpShift},
+                                      {2, gpt2::kDownBias},
                                       {3, head::kGain}}) {
       EXPECT_TRUE(BytesOf(trainers_[0]->state().Matrix(role, copied)) ==
                   BytesOf(trainers_[1]->state().Matrix(role, copied)));

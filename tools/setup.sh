@@ -55,6 +55,20 @@ create_python_environment() {
   "$LOCKSTEP_ENV/bin/python" -m venv "$1" && "$1/bin/pip" install --quiet --requirement "$2"
 }
 
+# A Python of its own that can be moved: the interpreter, the standard library and tokenizers.
+create_tokenizer_python() {
+  local library=lib/python3.12
+  mkdir -p "$1/bin" "$1/$library/site-packages"
+  cp --dereference "$LOCKSTEP_ENV/bin/python3" "$1/bin"
+  cp --dereference "$LOCKSTEP_ENV"/lib/{libz.so.1,libbz2.so.1.0,liblzma.so.5,libstdc++.so.6,libgcc_s.so.1} "$1/lib"
+  tar -C "$LOCKSTEP_ENV" --exclude={site-packages,test,idlelib,tkinter,ensurepip,pydoc_data,'config-3*',__pycache__} -c "$library" |
+    tar -C "$1" -x
+  "$LOCKSTEP_ENV/bin/python" -m venv "$1/pip" &&
+    "$1/pip/bin/pip" install --quiet --no-deps --target "$1/$library/site-packages" --requirement "$2" && rm -r "$1/pip"
+}
+
+tokenizer_python() { ensure tokenizers tools/requirements-prepare.txt create_tokenizer_python; }
+
 # Prints the folder of the CUDA toolkit that LOCKSTEP_CUDA asks for, or nothing.
 find_cuda() {
   local wanted=${LOCKSTEP_CUDA:-auto} nvcc root

@@ -36,7 +36,6 @@ cc_library(
         "//job:job_file",
         "//worker/checkpoint",
         "//worker/data:batches",
-        "//worker/model:gpt2",
         "//worker/optimizer",
         "//worker/parallel:audit",
         "//worker/parallel:executor",

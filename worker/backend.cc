@@ -130,6 +130,9 @@ absl::StatusOr<Backend> OpenBackend(const v1::Assignment& assignment, const std:
     ASSIGN_OR_RETURN(groups.mirror, connect(absl::StrCat("mirror-", t, "-", d),
                                             {position.last_stage() ? 1 : 0, 2}));
   }
+  const int copies = KvCopies(assignment.job().model(), position.tensor.size);
+  ASSIGN_OR_RETURN(groups.kv,
+                   connect(absl::StrCat("kv-", t / copies, "-", d, "-", p), {t % copies, copies}));
   return backend;
 }
 

@@ -102,7 +102,9 @@ class Generation {
   absl::StatusOr<v1::Decision> RunStep(const v1::StepOrder& order) {
     step_ = order.step();
     link_.SetProgress(step_, v1::PHASE_COMPUTING);
-    ASSIGN_OR_RETURN(const v1::Vote vote, trainer_->ComputeVote(order, backend_.groups));
+    ASSIGN_OR_RETURN(const v1::Vote vote, order.validate()
+                                              ? trainer_->Validate(order, backend_.groups)
+                                              : trainer_->ComputeVote(order, backend_.groups));
     ASSIGN_OR_RETURN(v1::Decision decision, link_.Submit(vote));
     trainer_->Apply(decision);
     if (decision.has_checkpoint()) RETURN_IF_ERROR(Save(decision.checkpoint()));

@@ -9,7 +9,7 @@
 namespace lockstep {
 
 // Larger shares come first along every axis. So only the two end stages can be the fullest, and in
-// each the replica that writes the embedding or the head to a checkpoint.
+// each the replica that writes the embedding, the head or the first block to a checkpoint.
 RankInventory FullestRank(const v1::ResolvedJob& job, Hardware hardware) {
   const v1::ParallelSpec& parallel = job.spec().parallel();
   const int last = parallel.pipeline() - 1;
@@ -17,12 +17,12 @@ RankInventory FullestRank(const v1::ResolvedJob& job, Hardware hardware) {
   const int last_stage = last * parallel.data();
   RankInventory fullest;
   for (const int replica :
-       std::set{0, last_stage, last_stage + static_cast<int>(head % parallel.data())}) {
+       std::set{0, 1 % parallel.data(), last_stage, last_stage + static_cast<int>(head % parallel.data())}) {
     const int rank = replica * parallel.tensor();
     auto [bytes, workload] = Trainer::Plan(job, rank);
     bytes[Use::kBuffers] += hardware.gpu ? cuda::WorkspaceBytes(workload)
                                          : cpu::WorkspaceBytes(workload, hardware.threads);
-    if (hardware.Needs(bytes) > hardware.Needs(fullest.bytes)) fullest = {rank, bytes};
+    if (std::pair(hardware.Needs(bytes), bytes.total()) > std::pair(hardware.Needs(fullest.bytes), fullest.bytes.total())) fullest = {rank, bytes};
   }
   return fullest;
 }

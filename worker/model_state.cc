@@ -54,6 +54,14 @@ ModelState::ModelState(const v1::ResolvedJob& job, const Position& position, Mem
   }
 }
 
+Tensor ModelState::View::Joined(int first, int count) const {
+  const std::vector<Parameter>& all = state_.table_[unit_].parameters;
+  const Parameter &head = all[first], &tail = all[first + count - 1];
+  const int64_t size = tail.offset + tail.size() - head.offset;
+  const int64_t cols = head.shape.size() == 2 ? head.cols : size;
+  return state_.Whole(role_, unit_).View(head.offset, size / cols, cols);
+}
+
 bool ModelState::IsSharded(Role role) const {
   return position_.zero >= (role == Role::kWeights ? 3 : role == Role::kGradients ? 2 : 1);
 }

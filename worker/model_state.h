@@ -21,7 +21,14 @@ class ModelState {
   class View {
    public:
     View(const ModelState& state, Role role, int unit) : state_(state), role_(role), unit_(unit) {}
-    Tensor operator[](int index) const { return state_.Matrix(role_, {unit_, index}); }
+    // Absent if the unit has no such parameter.
+    Tensor operator[](int index) const {
+      return index < std::ssize(state_.table_[unit_].parameters)
+                 ? state_.Matrix(role_, {unit_, index})
+                 : Tensor();
+    }
+    // Parameters that are joined, as one matrix or one vector.
+    Tensor Joined(int first, int count) const;
 
    private:
     const ModelState& state_;

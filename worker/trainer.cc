@@ -8,15 +8,26 @@
 #include "base/status_macros.h"
 #include "job/job_file.h"
 #include "worker/checkpoint/initial_weights.h"
-#include "worker/model/gpt2.h"
 #include "worker/optimizer/adamw.h"
 
 namespace lockstep {
+namespace {
+
+v1::Vote VoteOn(const v1::StepOrder& order) {
+  v1::Vote vote;
+  vote.set_step(order.step());
+  vote.set_round(order.round());
+  vote.set_loss_scale(order.loss_scale());
+  return vote;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(const v1::ResolvedJob& job, int rank,
                                                          Device& device) {
   auto trainer = absl::WrapUnique(new Trainer(job, rank));
   RETURN_IF_ERROR(trainer->batches_.Open(job));
+  RETURN_IF_ERROR(trainer->validation_.Open(job));
   RETURN_IF_ERROR(trainer->Allocate(device));
   return trainer;
 }
@@ -32,8 +43,9 @@ Trainer::Trainer(const v1::ResolvedJob& job, int rank)
       position_(Position::OfRank(rank, spec_.parallel())),
       timeout_(ToDuration(spec_.faults().step_timeout())),
       state_(job, position_, plan_),
-      batches_(job, position_.data, plan_),
-      executor_(MakeGpt2(job, position_.tensor, state_, plan_), state_, batches_.micro_batches(),
+      batches_(job, Batches::Kind::kTraining, position_.data, plan_),
+      validation_(job, Batches::Kind::kValidation, position_.data, plan_),
+      executor_(Model::Make(job, state_, plan_), state_, batches_.micro_batches(),
                 spec_.parallel().recompute(), plan_),
       local_scan_(state_, GradientScan::Scope::kWhole,
                   state_.IsSharded(Role::kGradients) ? batches_.micro_batches() : 1, plan_),
@@ -47,6 +59,7 @@ absl::Status Trainer::Allocate(Device& device) {
   plan_.Add(workspace_, DType::kByte, 1, device.WorkspaceBytes(executor_.workload()));
   RETURN_IF_ERROR(plan_.Allocate(device));
   ASSIGN_OR_RETURN(stream_, device.NewStream(workspace_));
+  executor_.QueueConstants(*stream_);
   return replicas_.Open(device, *stream_);
 }
 
@@ -72,10 +85,10 @@ absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order,
   const absl::Duration begun = own_clock();
   RETURN_IF_ERROR(batches_.Load(order.step(), order.loss_scale(), *stream_));
   local_scan_.QueueReset(*stream_);
-  executor_.QueueStep({batches_, groups, replicas_, *stream_, [&](int unit, int micro_batch) {
-                         QueueDrills(order.step(), unit);
-                         local_scan_.QueueUnit(unit, micro_batch, *stream_);
-                       }});
+  executor_.QueueStep({batches_, groups, replicas_, *stream_}, [&](int unit, int micro_batch) {
+    QueueDrills(order.step(), unit);
+    local_scan_.QueueUnit(unit, micro_batch, *stream_);
+  });
   local_scan_.QueueDownload(*stream_);
   if (position_.last_stage()) batches_.QueueLossDownload(*stream_);
   // The last reduction goes on meanwhile, so this wait leaves the device no less busy.
@@ -86,7 +99,8 @@ absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order,
 absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const Groups& groups) {
   ASSIGN_OR_RETURN(const absl::Duration computing, RunPasses(order, groups));
   // Where nothing is reduced, the one scan serves for both.
-  const bool reduced = position_.data.size > 1 || groups.mirror->axis().size > 1;
+  const bool reduced =
+      position_.data.size > 1 || groups.mirror->axis().size > 1 || groups.kv->axis().size > 1;
   if (reduced) {
     replicas_.Finish();
     for (int unit = 0; unit < state_.units(); ++unit) reduced_scan_.QueueUnit(unit, 0, *stream_);
@@ -94,24 +108,14 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const 
     RETURN_IF_ERROR(stream_->Wait(absl::Now() + timeout_));
   }
 
-  v1::Vote vote;
-  vote.set_step(order.step());
-  vote.set_round(order.round());
-  vote.set_loss_scale(order.loss_scale());
-  const double loss_sum = position_.last_stage() ? batches_.LossSum() : 0;
-  vote.set_nonfinite_loss(!std::isfinite(loss_sum));
-  if (position_.last_stage() &&
-      position_.tensor.index == 0) {  // The others of its group saw the same tokens.
-    vote.set_loss_sum(loss_sum);
-    vote.set_tokens(batches_.tokens());
-  }
+  v1::Vote vote = VoteOn(order);
+  AddLoss(batches_, vote);
   const GradientScan& applied = reduced ? reduced_scan_ : local_scan_;
   applied.AddNorms(order.loss_scale(), vote);
   local_scan_.NameNonfinite(*vote.mutable_nonfinite_before_reduction());
   applied.NameNonfinite(*vote.mutable_nonfinite_after_reduction());
   (vote.nonfinite_before_reduction().empty() ? applied : local_scan_)
       .NameNans(*vote.mutable_holding_nan());
-  if (std::isnan(loss_sum)) vote.add_holding_nan("loss");
   vote.set_compute_seconds(absl::ToDoubleSeconds(computing));
 
   for (const v1::Drill& drill : spec_.inject()) {
@@ -121,6 +125,29 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const 
   }
   if (order.audit()) RETURN_IF_ERROR(audit_.AddDigests(*stream_, vote));
   return vote;
+}
+
+absl::StatusOr<v1::Vote> Trainer::Validate(const v1::StepOrder& order, const Groups& groups) {
+  v1::Vote vote = VoteOn(order);
+  const int64_t most = spec_.validation().batches();
+  for (int64_t batch = 1; batch <= validation_.count() && (most == 0 || batch <= most); ++batch) {
+    RETURN_IF_ERROR(validation_.Load(batch, 0, *stream_));
+    executor_.QueueEvaluation({validation_, groups, replicas_, *stream_});
+    if (position_.last_stage()) validation_.QueueLossDownload(*stream_);
+    RETURN_IF_ERROR(stream_->Wait(absl::Now() + timeout_));
+    AddLoss(validation_, vote);
+  }
+  return vote;
+}
+
+void Trainer::AddLoss(const Batches& batches, v1::Vote& vote) const {
+  if (!position_.last_stage()) return;
+  const double sum = batches.LossSum();
+  if (std::isnan(sum) && !vote.nonfinite_loss()) vote.add_holding_nan("loss");
+  if (!std::isfinite(sum)) vote.set_nonfinite_loss(true);
+  if (position_.tensor.index > 0) return;  // The first of its group saw the same tokens.
+  vote.set_loss_sum(vote.loss_sum() + sum);
+  vote.set_tokens(vote.tokens() + batches.supervised());
 }
 
 void Trainer::Apply(const v1::Decision& decision) {

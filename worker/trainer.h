@@ -31,6 +31,8 @@ class Trainer {
   // of the vote, and no error.
   absl::StatusOr<v1::Vote> ComputeVote(const v1::StepOrder& order, const Groups& groups);
 
+  absl::StatusOr<v1::Vote> Validate(const v1::StepOrder& order, const Groups& groups);
+
   // Rehearses a corruption, in the steps to come.
   void ArmBitFlips() { flips_armed_ = true; }
 
@@ -47,6 +49,7 @@ class Trainer {
   Trainer(const v1::ResolvedJob& job, int rank);
 
   absl::Status Allocate(Device& device);
+  void AddLoss(const Batches& batches, v1::Vote& vote) const;
   void QueueDrills(int64_t step, int unit);
   absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order, const Groups& groups);
 
@@ -61,6 +64,7 @@ class Trainer {
   MemoryPlan plan_;
   ModelState state_;
   Batches batches_;
+  Batches validation_;
   Executor executor_;
   GradientScan local_scan_;
   GradientScan reduced_scan_;

@@ -6,6 +6,7 @@ cc_library(
         "cross_entropy.cc",
         "device.cc",
         "embedding.cc",
+        "gate_and_rotate.cc",
         "gemm.cc",
         "kernels.h",
         "linear.cc",

@@ -17,27 +17,31 @@ namespace {
 
 constexpr int64_t kChunk = kAttentionChunk;
 
-// One head of one sequence: where it lies in the op's tensors, and its inputs in fp32.
-class Head {
+// A task's view of one sequence: where its heads lie in the op's tensors, and scratch for them in
+// fp32.
+class Sequence {
  public:
-  Head(const op::Attention& op, int64_t task, Scratch scratch)
+  Sequence(const op::Attention& op, int64_t index, Scratch scratch)
       : length(op.length),
-        width(op.y.cols() / op.heads),
+        width(op.head_width()),
         scale(1 / std::sqrt(static_cast<float>(width))),
-        log_sum_exp(static_cast<float*>(op.log_sum_exp.data()) + task * length),
-        first_row_(task / op.heads * length),
-        first_col_(task % op.heads * width),
-        part_width_(op.y.cols()),
+        op_(op),
+        index_(index),
         scratch_(scratch) {}
 
-  // `part` is 0 for queries, 1 for keys and 2 for values.
-  Block Read(const Tensor& tensor, int part = 0) {
-    const Block widened = NewMatrix();
-    Convert(Locate(tensor, part), widened, length, width);
-    return widened;
+  // In qkv, a head's keys and values are at these places among the heads.
+  int64_t KeysOf(int64_t head) const { return op_.heads + head / op_.group(); }
+  int64_t ValuesOf(int64_t head) const { return KeysOf(head) + op_.heads / op_.group(); }
+  float* LogSumExp(int64_t head) const {
+    return static_cast<float*>(op_.log_sum_exp.data()) + (index_ * op_.heads + head) * length;
   }
-  void Write(Block values, const Tensor& tensor, int part = 0) const {
-    Convert(values, Locate(tensor, part), length, width);
+
+  Block Read(const Tensor& tensor, int64_t place, Block into) const {
+    Convert(Locate(tensor, place), into, length, width);
+    return into;
+  }
+  void Write(Block values, const Tensor& tensor, int64_t place) const {
+    Convert(values, Locate(tensor, place), length, width);
   }
 
   Block NewMatrix() { return TakeBlock(scratch_, length, width); }
@@ -46,14 +50,14 @@ class Head {
   const int64_t length;
   const int64_t width;
   const float scale;
-  float* const log_sum_exp;
 
  private:
-  Block Locate(const Tensor& tensor, int part) const {
-    return Block(tensor).At(first_row_, part * part_width_ + first_col_);
+  Block Locate(const Tensor& tensor, int64_t place) const {
+    return Block(tensor).At(index_ * length, place * width);
   }
 
-  int64_t first_row_, first_col_, part_width_;
+  const op::Attention& op_;
+  int64_t index_;
   Scratch scratch_;
 };
 
@@ -90,68 +94,72 @@ void SoftmaxBackward(float* scores, float* gradient, int64_t visible, int64_t ke
   std::fill(gradient + visible, gradient + keys, 0);
 }
 
-void Forward(const op::Attention& op, Head head) {
-  const Block q = head.Read(op.qkv, 0);
-  const Block k = head.Read(op.qkv, 1);
-  const Block v = head.Read(op.qkv, 2);
-  const Block y = head.NewMatrix();
-  const Block p = head.NewScores();
-  for (int64_t first = 0; first < head.length; first += kChunk) {
-    const int64_t queries = std::min(kChunk, head.length - first);
+void Forward(const op::Attention& op, Sequence s, int64_t head) {
+  const Block q = s.Read(op.qkv, head, s.NewMatrix());
+  const Block k = s.Read(op.qkv, s.KeysOf(head), s.NewMatrix());
+  const Block v = s.Read(op.qkv, s.ValuesOf(head), s.NewMatrix());
+  const Block y = s.NewMatrix();
+  const Block p = s.NewScores();
+  for (int64_t first = 0; first < s.length; first += kChunk) {
+    const int64_t queries = std::min(kChunk, s.length - first);
     const int64_t keys = first + queries;
-    Gemm({q.At(first)}, Transposed(k), p, queries, keys, head.width, head.scale, 0);
-    for (int64_t i = 0; i < queries; ++i) {
-      head.log_sum_exp[first + i] = Softmax(p.At(i).as<float>(), first + i + 1, keys);
-    }
-    Gemm({p}, {v}, y.At(first), queries, head.width, keys, 1, 0);
+    Gemm({q.At(first)}, Transposed(k), p, queries, keys, s.width, s.scale, 0);
+    for (int64_t i = 0; i < queries; ++i)
+      s.LogSumExp(head)[first + i] = Softmax(p.At(i).as<float>(), first + i + 1, keys);
+    Gemm({p}, {v}, y.At(first), queries, s.width, keys, 1, 0);
   }
-  head.Write(y, op.y);
+  s.Write(y, op.y, head);
 }
 
-void Backward(const op::AttentionBackward& op, Head head) {
-  const Block q = head.Read(op.forward.qkv, 0);
-  const Block k = head.Read(op.forward.qkv, 1);
-  const Block v = head.Read(op.forward.qkv, 2);
-  const Block d_y = head.Read(op.d_y);
-  const Block d_q = head.NewMatrix();
-  const Block d_k = head.NewMatrix();
-  const Block d_v = head.NewMatrix();
-  const Block p = head.NewScores();
-  const Block d_scores = head.NewScores();
-  // The last chunk goes first: it sees every key, so it sets all of d_k and d_v.
-  for (int64_t first = (head.length - 1) / kChunk * kChunk; first >= 0; first -= kChunk) {
-    const int64_t queries = std::min(kChunk, head.length - first);
-    const int64_t keys = first + queries;
-    const float keep = keys == head.length ? 0 : 1;
-    Gemm({q.At(first)}, Transposed(k), p, queries, keys, head.width, head.scale, 0);
-    Gemm({d_y.At(first)}, Transposed(v), d_scores, queries, keys, head.width, 1, 0);
-    for (int64_t i = 0; i < queries; ++i) {
-      SoftmaxBackward(p.At(i).as<float>(), d_scores.At(i).as<float>(), first + i + 1, keys,
-                      head.log_sum_exp[first + i]);
+// All the heads that share the keys and values of `first_head`, since they add to one gradient.
+void Backward(const op::AttentionBackward& op, Sequence s, int64_t first_head) {
+  const Tensor& qkv = op.forward.qkv;
+  const Block k = s.Read(qkv, s.KeysOf(first_head), s.NewMatrix());
+  const Block v = s.Read(qkv, s.ValuesOf(first_head), s.NewMatrix());
+  const Block q = s.NewMatrix(), d_y = s.NewMatrix();
+  const Block d_q = s.NewMatrix(), d_k = s.NewMatrix(), d_v = s.NewMatrix();
+  const Block p = s.NewScores(), d_scores = s.NewScores();
+  float keep = 0;
+  for (int64_t head = first_head; head < first_head + op.forward.group(); ++head) {
+    s.Read(qkv, head, q);
+    s.Read(op.d_y, head, d_y);
+    // The last chunk goes first: it sees every key, so it sets all of d_k and d_v.
+    for (int64_t first = (s.length - 1) / kChunk * kChunk; first >= 0; first -= kChunk, keep = 1) {
+      const int64_t queries = std::min(kChunk, s.length - first);
+      const int64_t keys = first + queries;
+      Gemm({q.At(first)}, Transposed(k), p, queries, keys, s.width, s.scale, 0);
+      Gemm({d_y.At(first)}, Transposed(v), d_scores, queries, keys, s.width, 1, 0);
+      for (int64_t i = 0; i < queries; ++i)
+        SoftmaxBackward(p.At(i).as<float>(), d_scores.At(i).as<float>(), first + i + 1, keys,
+                        s.LogSumExp(head)[first + i]);
+      Gemm({d_scores}, {k}, d_q.At(first), queries, s.width, keys, s.scale, 0);
+      Gemm(Transposed(d_scores), {q.At(first)}, d_k, keys, s.width, queries, s.scale, keep);
+      Gemm(Transposed(p), {d_y.At(first)}, d_v, keys, s.width, queries, 1, keep);
     }
-    Gemm({d_scores}, {k}, d_q.At(first), queries, head.width, keys, head.scale, 0);
-    Gemm(Transposed(d_scores), {q.At(first)}, d_k, keys, head.width, queries, head.scale, keep);
-    Gemm(Transposed(p), {d_y.At(first)}, d_v, keys, head.width, queries, 1, keep);
+    s.Write(d_q, op.d_qkv, head);
   }
-  head.Write(d_q, op.d_qkv, 0);
-  head.Write(d_k, op.d_qkv, 1);
-  head.Write(d_v, op.d_qkv, 2);
+  s.Write(d_k, op.d_qkv, s.KeysOf(first_head));
+  s.Write(d_v, op.d_qkv, s.ValuesOf(first_head));
 }
 
-absl::Status ForEachHead(const op::Attention& op, const Team& team,
-                         absl::FunctionRef<void(Head)> run) {
-  RETURN_IF_ERROR(team.Require(AttentionScratch(op.length, op.y.cols() / op.heads)));
-  team.ForEachTask(op.y.rows() / op.length * op.heads,
-                   [&](int64_t task, Scratch scratch) HWY_ATTR { run(Head(op, task, scratch)); });
+// A task for every `stride`th head of each sequence.
+absl::Status ForHeads(const op::Attention& op, int64_t stride, const Team& team,
+                      absl::FunctionRef<void(Sequence, int64_t head)> run) {
+  RETURN_IF_ERROR(team.Require(AttentionScratch(op.length, op.head_width())));
+  team.ForEachTask(op.y.rows() / op.length * op.heads / stride,
+                   [&](int64_t task, Scratch scratch) HWY_ATTR {
+                     run(Sequence(op, task * stride / op.heads, scratch), task * stride % op.heads);
+                   });
   return absl::OkStatus();
 }
 
 absl::Status Attention(const op::Attention& op, const Team& team) {
-  return ForEachHead(op, team, [&](Head head) HWY_ATTR { Forward(op, head); });
+  return ForHeads(op, 1, team, [&](Sequence s, int64_t head) HWY_ATTR { Forward(op, s, head); });
 }
 
 absl::Status AttentionBackward(const op::AttentionBackward& op, const Team& team) {
-  return ForEachHead(op.forward, team, [&](Head head) HWY_ATTR { Backward(op, head); });
+  return ForHeads(op.forward, op.forward.group(), team,
+                  [&](Sequence s, int64_t head) HWY_ATTR { Backward(op, s, head); });
 }
 
 }  // namespace

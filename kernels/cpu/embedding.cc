@@ -20,7 +20,7 @@ absl::Status Embedding(const op::Embedding& op, const Team& team) {
     const Block word = Block(op.table).At(ids[token] - op.range.first);
     const Block position = Block(op.positions).At(token % op.length);
     ForEachVector(op.y.cols(), [=](Lanes at) HWY_ATTR {
-      Store(hn::Add(Load(word, at), Load(position, at)), y, at);
+      Store(position ? hn::Add(Load(word, at), Load(position, at)) : Load(word, at), y, at);
     });
   });
   return absl::OkStatus();
@@ -41,7 +41,7 @@ absl::Status EmbeddingBackward(const op::EmbeddingBackward& op, const Team& team
                     [=](int64_t i, Lanes at)
                         HWY_ATTR { return Load(d_y.At(order[first + i]), at); });
     }
-    for (int64_t position = 0; position < op.length; ++position) {
+    for (int64_t position = 0; op.d_positions && position < op.length; ++position) {
       AddColumnSums(tokens / op.length, cols, Block(op.d_positions).At(position, col),
                     [&](int64_t sequence, Lanes at)
                         HWY_ATTR { return Load(d_y.At(sequence * op.length + position), at); });

@@ -20,9 +20,9 @@ struct Statistics {
 };
 
 // Two passes: the mean of squares less the squared mean would cancel when the mean is large.
-Statistics StatisticsOf(Block row, int64_t width, float epsilon) {
+Statistics StatisticsOf(Block row, int64_t width, float epsilon, bool centred) {
   Vec sum = Splat(0);
-  ForEachVector(width, [&](Lanes at) HWY_ATTR { sum = hn::Add(sum, Load(row, at)); });
+  ForEachVector(centred ? width : 0, [&](Lanes at) HWY_ATTR { sum = hn::Add(sum, Load(row, at)); });
   const float mean = Total(sum) / width;
   Vec squares = Splat(0);
   ForEachVector(width, [&](Lanes at) HWY_ATTR {
@@ -47,13 +47,15 @@ absl::Status ResidualNorm(const op::ResidualNorm& op, const Team& team) {
       x = sum;
     }
     if (!op.gain) return;
-    const Statistics statistics = StatisticsOf(x, width, op.epsilon);
+    const Statistics statistics = StatisticsOf(x, width, op.epsilon, static_cast<bool>(op.shift));
     static_cast<Statistics*>(op.statistics.data())[row] = statistics;
     const Block gain = op.gain;
     const Block shift = op.shift;
     const Block y = Block(op.y).At(row);
     ForEachVector(width, [=](Lanes at) HWY_ATTR {
-      Store(hn::MulAdd(statistics.Normalize(Load(x, at)), Load(gain, at), Load(shift, at)), y, at);
+      Store(hn::MulAdd(statistics.Normalize(Load(x, at)), Load(gain, at),
+                       shift ? Load(shift, at) : Splat(0)),
+            y, at);
     });
   });
   return absl::OkStatus();
@@ -72,7 +74,7 @@ void NormBackwardRow(const op::NormBackward& op, int64_t row, Statistics statist
     sum_g = hn::Add(sum_g, g);
     sum_gn = hn::MulAdd(g, Within(at, statistics.Normalize(Load(x, at))), sum_gn);
   });
-  const float mean_g = Total(sum_g) / width;
+  const float mean_g = op.d_shift ? Total(sum_g) / width : 0;
   const float mean_gn = Total(sum_gn) / width;
   const Block d_residual = Block(op.d_residual).At(row);
   const Block d_x = Block(op.d_x).At(row);
@@ -94,6 +96,7 @@ absl::Status NormBackward(const op::NormBackward& op, const Team& team) {
         op.x.rows(), cols, Block(op.d_gain).At(0, col), [=](int64_t row, Lanes at) HWY_ATTR {
           return hn::Mul(Load(d_y.At(row), at), statistics[row].Normalize(Load(x.At(row), at)));
         });
+    if (!op.d_shift) return;
     AddColumnSums(op.x.rows(), cols, Block(op.d_shift).At(0, col),
                   [=](int64_t row, Lanes at) HWY_ATTR { return Load(d_y.At(row), at); });
   });

@@ -12,38 +12,51 @@ struct HeadMap {
         joined_width(joined.cols()),
         apart_width(apart.cols()),
         packs_per_head(static_cast<unsigned>(CeilDiv(heads.head_width, kPack))),
-        packs(static_cast<unsigned>(joined.cols() / heads.head_width) * packs_per_head) {}
+        slots(static_cast<unsigned>(joined.cols() / heads.head_width)),
+        group(slots == heads.heads
+                  ? 1
+                  : static_cast<unsigned>(2 * heads.heads / (slots - heads.heads))) {}
 
-  // Calls visit(offset of the head's row when joined, the same when apart, column).
+  // Calls visit(offset of the head's row when joined, that of its first copy when apart, copies,
+  // column).
   template <typename Visit>
   __device__ void ForEachPack(Visit visit) const {
     const auto heads = static_cast<unsigned>(shape.heads);
     const auto length = static_cast<unsigned>(shape.length);
-    for (unsigned pack = threadIdx.x; pack < packs; pack += kThreads) {
+    for (unsigned pack = threadIdx.x; pack < slots * packs_per_head; pack += kThreads) {
       const unsigned slot = pack / packs_per_head;
+      const unsigned repeated = slot < heads ? slot : heads + (slot - heads) * group;
       const int64_t matrix =
-          (slot / heads * shape.sequences + blockIdx.x / length) * heads + slot % heads;
+          (repeated / heads * shape.sequences + blockIdx.x / length) * heads + repeated % heads;
       visit(blockIdx.x * joined_width + slot * shape.head_width,
-            (matrix * length + blockIdx.x % length) * apart_width, pack % packs_per_head * kPack);
+            (matrix * length + blockIdx.x % length) * apart_width, slot < heads ? 1 : group,
+            pack % packs_per_head * kPack);
     }
   }
 
+  __device__ int64_t matrix_size() const { return shape.length * apart_width; }
+
   Heads shape;
   int64_t joined_width, apart_width;
-  unsigned packs_per_head, packs;
+  unsigned packs_per_head, slots, group;
 };
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) SplitHeads(HeadMap map, const T* joined, T* apart) {
-  map.ForEachPack([&](int64_t from, int64_t to, int64_t col) {
-    Store(Load(joined + from, col, map.shape.head_width), apart + to, col, map.apart_width);
+  map.ForEachPack([&](int64_t from, int64_t to, unsigned copies, int64_t col) {
+    const Pack values = Load(joined + from, col, map.shape.head_width);
+    for (unsigned copy = 0; copy < copies; ++copy)
+      Store(values, apart + to + copy * map.matrix_size(), col, map.apart_width);
   });
 }
 
 template <typename T, typename Wide>
 __global__ void __launch_bounds__(kThreads) JoinHeads(HeadMap map, const Wide* apart, T* joined) {
-  map.ForEachPack([&](int64_t to, int64_t from, int64_t col) {
-    Store(Load(apart + from, col, map.shape.head_width), joined + to, col, map.shape.head_width);
+  map.ForEachPack([&](int64_t to, int64_t from, unsigned copies, int64_t col) {
+    Pack sum = {};
+    for (unsigned copy = 0; copy < copies; ++copy)
+      sum = sum + Load(apart + from + copy * map.matrix_size(), col, map.shape.head_width);
+    Store(sum, joined + to, col, map.shape.head_width);
   });
 }
 

@@ -18,12 +18,13 @@ __global__ void __launch_bounds__(kThreads)
   if (token >= tokens.count) return;
   const int32_t id = tokens.ids[token];
   const int64_t width = tokens.width;
-  const T* position = positions + token % tokens.length * width;
   for (int64_t col = Lane() * kPack; col < width; col += kStrip) {
-    const Pack sum = tokens.range.Contains(id)
-                         ? Load(table + (id - tokens.range.first) * width, col, width) +
-                               Load(position, col, width)
-                         : Pack{};
+    Pack sum = {};
+    if (tokens.range.Contains(id)) {
+      sum = Load(table + (id - tokens.range.first) * width, col, width);
+      if (positions != nullptr)
+        sum = sum + Load(positions + token % tokens.length * width, col, width);
+    }
     Store(sum, y + token * width, col, width);
   }
 }
@@ -80,6 +81,7 @@ void Launch(Queue& queue, const op::EmbeddingBackward& op) {
   WithTypes(op.d_y.dtype(), op.d_table.dtype(), [&]<typename T, typename Sum>(T, Sum) {
     LaunchBlocks(queue, tokens.count * strips, AddToTable<T, Sum>, tokens, As<int32_t>(op.order),
                  strips, As<T>(op.d_y), As<Sum>(op.d_table));
+    if (!op.d_positions) return;
     LaunchBlocks(queue, CeilDiv(size, kThreads * kPack), AddToPositions<T, Sum>, As<T>(op.d_y),
                  tokens.count / op.length, size, As<Sum>(op.d_positions));
   });

@@ -11,6 +11,9 @@ namespace lockstep::cuda {
 
 // The ops that need no workspace.
 void Launch(Queue& queue, const op::GeluBackward& op);
+void Launch(Queue& queue, const op::SwiGlu& op);
+void Launch(Queue& queue, const op::SwiGluBackward& op);
+void Launch(Queue& queue, const op::Rotate& op);
 void Launch(Queue& queue, const op::ResidualNorm& op);
 void Launch(Queue& queue, const op::Embedding& op);
 void Launch(Queue& queue, const op::EmbeddingBackward& op);
@@ -29,9 +32,9 @@ void LaunchAddColumnSums(Queue& queue, Tensor values, Tensor sums, Tensor partia
 void Launch(Queue& queue, const op::NormBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::Scan& op, Tensor partials);
 
-// Attention's products want each head's matrix in one piece. `joined` is [sequences * length,
-// parts * heads * head_width], and `apart` is [parts * sequences * heads * length, at least
-// head_width].
+// Attention's products want each head's matrix in one piece. `joined` is attention's qkv or y, and
+// `apart` is [3 or 1 * sequences * heads * length, at least head_width]. There a KV head is
+// repeated for each head that shares it, and joining adds those up.
 void LaunchSplitHeads(Queue& queue, Heads shape, Tensor joined, Tensor apart);
 void LaunchJoinHeads(Queue& queue, Heads shape, Tensor apart, Tensor joined);  // Also from fp32.
 

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) ResidualNorm(ForwardArguments<T> a) 
 
   // A second pass: the mean of squares less the squared mean would cancel when the mean is large.
   const T* input = (a.branch != nullptr ? a.sum : a.x) + start;
-  const float mean = AcrossWarp(total) / a.width;
+  const float mean = a.shift != nullptr ? AcrossWarp(total) / a.width : 0;
   float squares = 0;
   for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
     const Pack x = Load(input, col, a.width, mean);
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) ResidualNorm(ForwardArguments<T> a) 
   for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
     Pack y = Load(input, col, a.width);
     const Pack gain = Load(a.gain, col, a.width);
-    const Pack shift = Load(a.shift, col, a.width);
+    const Pack shift = a.shift != nullptr ? Load(a.shift, col, a.width) : Pack{};
     LOCKSTEP_FOR_PACK(i) y.at[i] = (y.at[i] - mean) * inverse_deviation * gain.at[i] + shift.at[i];
     Store(y, a.y + start, col, a.width);
   }
@@ -58,6 +58,7 @@ struct BackwardArguments {
   const float* statistics;
   T* d_x;
   int64_t rows, width;
+  bool centred;
 
   __device__ Pack Normalized(int64_t row, int64_t col) const {
     const float mean = statistics[2 * row];
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) NormBackward(BackwardArguments<T> a)
       sum_gn += g.at[i] * n.at[i];
     }
   }
-  const float mean_g = AcrossWarp(sum_g) / a.width;
+  const float mean_g = a.centred ? AcrossWarp(sum_g) / a.width : 0;
   const float mean_gn = AcrossWarp(sum_gn) / a.width;
   for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
     const Pack n = a.Normalized(row, col);
@@ -141,13 +142,14 @@ void Launch(Queue& queue, const op::NormBackward& op, Tensor partials) {
                                             As<float>(op.statistics),
                                             As<T>(op.d_x),
                                             op.x.rows(),
-                                            op.x.cols()};
+                                            op.x.cols(),
+                                            static_cast<bool>(op.d_shift)};
     LaunchBlocks(queue, bands.blocks(), NormPartials<T>, arguments, bands, As<float>(d_gains),
                  As<float>(d_shifts));
     LaunchBlocks(queue, CeilDiv(op.x.rows(), kWarps), NormBackward<T>, arguments);
   });
   LaunchAddPartials(queue, d_gains, op.d_gain);
-  LaunchAddPartials(queue, d_shifts, op.d_shift);
+  if (op.d_shift) LaunchAddPartials(queue, d_shifts, op.d_shift);
 }
 
 }  // namespace lockstep::cuda

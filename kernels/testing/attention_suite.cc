@@ -8,6 +8,7 @@ namespace {
 
 struct Shape {
   int64_t sequences, length, heads, width;
+  int64_t group = 1;
 };
 
 struct Reference {
@@ -17,7 +18,8 @@ struct Reference {
 void AttendOneQuery(const Shape& shape, const Matrix& qkv, const Matrix& d_y, int64_t token,
                     int64_t head, Reference& out) {
   const int64_t position = token % shape.length, start = token - position;
-  const int64_t q = head * shape.width, k = q + d_y.cols, v = k + d_y.cols;
+  const int64_t q = head * shape.width, k = d_y.cols + head / shape.group * shape.width,
+                v = k + d_y.cols / shape.group;
   const double scale = 1 / std::sqrt(shape.width);
   std::vector<double> p(position + 1), d_p(position + 1);
   double total = 0;
@@ -44,20 +46,21 @@ void AttendOneQuery(const Shape& shape, const Matrix& qkv, const Matrix& d_y, in
 }
 
 TEST_P(OpTest, AttentionAndItsGradientMatchTheDefinition) {
-  std::vector<Shape> shapes = {{1, 1, 1, 1}, {3, 7, 3, 5}, {2, 32, 2, 24}, {1, 267, 2, 3}};
+  std::vector<Shape> shapes = {{1, 1, 1, 1},   {3, 7, 3, 5},      {2, 32, 2, 24},
+                               {1, 267, 2, 3}, {1, 131, 6, 4, 3}, {2, 5, 2, 9, 2}};
   if (fast()) shapes.push_back({2, 300, 2, 64});
   for (const Shape shape : shapes) {
     const int64_t tokens = shape.sequences * shape.length, width = shape.heads * shape.width;
-    const Matrix qkv = Random(tokens, 3 * width), d_y = Random(tokens, width);
+    const Matrix qkv = Random(tokens, width + 2 * width / shape.group), d_y = Random(tokens, width);
     const op::Attention forward = {
         Put(qkv), shape.length, shape.heads, Output(tokens, width),
         Output(shape.sequences * shape.heads, shape.length, DType::kF32)};
-    const op::AttentionBackward backward = {forward, Put(d_y), Output(tokens, 3 * width)};
+    const op::AttentionBackward backward = {forward, Put(d_y), Output(tokens, qkv.cols)};
     Run(forward);
     Run(backward);
 
     Reference want = {
-        {tokens, width}, {shape.sequences * shape.heads, shape.length}, {tokens, 3 * width}};
+        {tokens, width}, {shape.sequences * shape.heads, shape.length}, {tokens, qkv.cols}};
     for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t head = 0; head < shape.heads; ++head)
         AttendOneQuery(shape, qkv, d_y, token, head, want);
@@ -67,7 +70,7 @@ TEST_P(OpTest, AttentionAndItsGradientMatchTheDefinition) {
     EXPECT_TRUE(Matches(forward.y, want.y, slack));
     EXPECT_TRUE(
         Matches(forward.log_sum_exp, want.log_sum_exp, SumSlack(shape.length + shape.width)));
-    EXPECT_TRUE(Matches(backward.d_qkv, want.d_qkv, slack));
+    EXPECT_TRUE(Matches(backward.d_qkv, want.d_qkv, slack * std::sqrt(shape.group)));
   }
 }
 

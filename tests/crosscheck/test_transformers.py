@@ -26,10 +26,59 @@ def test_random_shapes_match(tmp_path, seed):
         "n_positions": length + draw.choice([0, 3]),
         "tie_word_embeddings": draw.choice([True, False]),
     }
+    check_config(tmp_path, config, length, {"tensor": tensor, "data": data}, micro)
+
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "parallel"),
+    [
+        (
+            {"rope_scaling": LLAMA3, "rope_theta": 500.0, "tie_word_embeddings": True},
+            {"pipeline": 2},
+        ),
+        ({"rope_parameters": LLAMA3 | {"rope_theta": 500.0}, "head_dim": 22}, {"tensor": 6}),
+        (
+            {"rope_scaling": {"type": "linear", "factor": 4.0}, "num_key_value_heads": 6},
+            {"tensor": 3},
+        ),
+        (
+            {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
+            {"tensor": 2, "data": 3, "zero": 2},
+        ),
+        ({"model_type": "qwen2", "tie_word_embeddings": True}, {"tensor": 2}),
+        ({"model_type": "mistral", "sliding_window": 70}, {}),
+    ],
+)
+def test_the_llama_family_matches(tmp_path, changes, parallel):
+    config = {
+        "model_type": "llama",
+        "num_hidden_layers": 2,
+        "hidden_size": 60,
+        "intermediate_size": 37,
+        "vocab_size": 131,
+    }
+    config |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    check_config(tmp_path, config | changes, 70, parallel, 1)
+    report = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "fp32/export", output_loading_info=True
+    )[1]
+    assert not any(report.values()), report
+
+
+def check_config(tmp_path, config, length, parallel, micro):
     job = json.loads((REFERENCE / "odd/job.json").read_text())
     job["data"] |= {"train": str(REFERENCE / "words.txt"), "sequence_length": length}
-    job["batch"] = {"global": 2 * data * micro, "micro": micro}
-    job["parallel"] = {"tensor": tensor, "data": data}
+    job["batch"] = {"global": 2 * parallel.get("data", 1) * micro, "micro": micro}
+    job["parallel"] = parallel
     job["optimizer"] |= {"clip_norm": 1.0, "schedule": "cosine", "lr": 0.003, "eps": 1e-3}
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text(json.dumps(config))
@@ -40,11 +89,11 @@ def test_random_shapes_match(tmp_path, seed):
         assert_matches_case(run, tmp_path, precision)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "odd"])
+@pytest.mark.parametrize("name", ["gpt2", "odd", "llama"])
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 def test_an_export_loads_whole(tmp_path, name, dtype):
     run = Run(tmp_path / "run", REFERENCE / name / "job.json").train()
-    lockstep("export", run.folder, tmp_path / "out", "--dtype", dtype)
+    lockstep("export", run.folder, tmp_path / "out", "--dtype", dtype, "--file-size=100kB")
     model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values()), report
     assert (

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <filesystem>
@@ -196,6 +197,8 @@ ncclResult_t Collective(const std::shared_ptr<Communicator>& comm, cudaStream_t 
     const auto add = envelope.type == ncclFloat16    ? AddRounded<__half>
                      : envelope.type == ncclBfloat16 ? AddRounded<__nv_bfloat16>
                                                      : AddRounded<float>;
+    // Communicators with other members start their ring at other ranks.
+    std::ranges::rotate(*terms, terms->begin() + comm->shared->gpu_plus_one[0] % comm->size);
     std::memcpy(to, terms->front().data(), bytes);
     for (size_t rank = 1; rank < terms->size(); ++rank)
       add(static_cast<char*>(to), (*terms)[rank].data(), envelope.count);

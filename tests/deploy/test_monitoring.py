@@ -45,6 +45,7 @@ def test_every_dashboard_query_has_data_from_a_live_run(run, spawn, tmp_path):
         "loss_scale.growth_interval=10",
         "checkpoint.every_steps=50",
     ]
+    job += ["data.validation=../words.txt", "validation={every_steps: 40, batches: 1}"]
     train = spawn("lockstep", *run.arguments(*job), "--metrics-listen", metrics)
 
     def ask(path, **parameters):

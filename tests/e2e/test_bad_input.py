@@ -113,11 +113,6 @@ def test_weights_in_another_format_are_not_mistaken_for_none(refusal, case):
     assert "pytorch_model.bin: Lockstep reads weights only from safetensors" in refusal()
 
 
-def test_text_for_a_model_with_a_tokenizer(refusal, case):
-    (case / "model/tokenizer.json").write_text("{}")
-    assert "the model has a tokenizer" in refusal()
-
-
 def test_files_as_they_are_really_saved_train_as_clean_ones(tmp_path, case):
     for file in (tmp_path / "words.txt", case / "job.json", case / "model/config.json"):
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))

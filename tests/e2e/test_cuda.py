@@ -53,7 +53,7 @@ def test_the_reference_case_matches(train, precision, layout):
         "{tensor: 2, pipeline: 2, data: 2}",
         "{pipeline: 3, data: 2, zero: 1, recompute: true}",
         "{data: 2, zero: 2}",
-        "{tensor: 2, data: 2, zero: 3}",
+        "{tensor: 2, data: 4, zero: 3}",
     ],
 )
 def test_sharded_layouts_match(train, layout):
@@ -61,7 +61,31 @@ def test_sharded_layouts_match(train, layout):
         "precision=fp16", f"parallel={layout}", "loss_scale.initial=1024", "batch.micro=2", gpus=8
     )
     assert "staged" not in run.result.stderr
+    assert not run.events("audit_failed")
     assert_matches_case(run, REFERENCE / "gpt2", "fp16")
+
+
+@needs_toolkit
+@pytest.mark.parametrize(
+    ("precision", "layout"),
+    [
+        ("fp32", "{}"),
+        ("fp16", "{tensor: 4}"),
+        ("bf16", "{tensor: 2, pipeline: 2, data: 2, zero: 1}"),
+    ],
+)
+def test_llama_matches(train, precision, layout):
+    settings = [
+        f"precision={precision}",
+        f"parallel={layout}",
+        "loss_scale.initial=1024",
+        "batch.micro=2",
+        "data.validation=../words.txt",
+        "validation.batches=1",
+    ]
+    run = train(*settings, case="llama", gpus=8)
+    assert_matches_case(run, REFERENCE / "llama", precision)
+    assert run.history()[-1]["validation_loss"] < run.history()[0]["loss"]
 
 
 @needs_toolkit

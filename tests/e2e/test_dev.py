@@ -16,7 +16,7 @@ def test_the_demo_learns_through_real_overflows(tmp_path):
     assert rows[-1]["loss"] < 0.7 * rows[0]["loss"]
 
 
-def test_an_installation_needs_only_itself_and_the_c_and_cuda_libraries(run, tmp_path):
+def test_an_installation_needs_only_itself_and_the_c_and_cuda_libraries(tokenized, tmp_path):
     subprocess.run([TOP / "dev", "install", "first"], cwd=tmp_path, check=True, capture_output=True)
     prefix = (tmp_path / "first").rename(tmp_path / "moved here")
     toolkit = os.environ.get("LOCKSTEP_CUDA_ROOT") or "/lib"
@@ -24,5 +24,6 @@ def test_an_installation_needs_only_itself_and_the_c_and_cuda_libraries(run, tmp
         for line in subprocess.check_output(["ldd", program], text=True).splitlines():
             path = line.partition(" => ")[2]
             assert not path or path.startswith((str(prefix), "/lib", "/usr/lib", toolkit)), line
+    run = Run(tmp_path / "run", tokenized.parent / "job.json")
     subprocess.run([prefix / "bin/lockstep", *run.arguments("parallel.data=2")], check=True, env={})
     assert len(run.history()) == 14

@@ -53,10 +53,10 @@ def test_the_layout_matches_pytorch(run, layout):
     assert not run.recoveries()
 
 
-@pytest.mark.parametrize("layout", [(3, 2, 1), (3, 1, 2, 3)], ids=str)
+@pytest.mark.parametrize("layout", [(3, 2, 1), (3, 1, 5, 3)], ids=str)
 def test_odd_sizes_and_an_untied_head_match_pytorch(tmp_path, layout):
     run = Run(tmp_path, REFERENCE / "odd/job.json").train(
-        parallel(*layout), "precision=fp16", "gradient_dtype=model"
+        parallel(*layout), "precision=fp16", "gradient_dtype=model", "batch.micro=1"
     )
     assert_matches_case(run, REFERENCE / "odd", "fp16")
 
@@ -120,7 +120,7 @@ def test_a_rank_whose_shards_are_all_padding_still_votes(tmp_path):
         ),
         ((2, 1, 1), 1, "h.0.ln_2.weight", 7, "on rank 0 differs from its copy on rank 1"),
         ((1, 3, 1), 2, "wte.weight", 7, "on rank 0 differs from its copy on rank 2"),
-        ((1, 1, 2, 2), 1, "wpe.weight", 8, "on rank 0 differs from its copy on rank 1"),
+        ((1, 1, 2, 2), 1, "wpe.weight", 7, "on rank 0 differs from its copy on rank 1"),
     ],
 )
 def test_an_audit_finds_one_flipped_bit_and_the_run_recovers(
@@ -136,7 +136,7 @@ def test_an_audit_finds_one_flipped_bit_and_the_run_recovers(
         "checkpoint.every_steps=6",
         f"inject={json.dumps(drills)}",
     )
-    assert f"the audit of step 8 failed: transformer.{tensor} {message}" in run.result.stderr
+    assert f"the audit of step {7 if layout[3:] else 8} failed: transformer.{tensor} {message}" in run.result.stderr
     assert [cause for cause, _ in run.recoveries()] == ["audit_failed"]
     assert_matches_case(run, REFERENCE / "gpt2", "fp32")
 

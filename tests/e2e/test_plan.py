@@ -1,16 +1,17 @@
 """lockstep plan, against the ZeRO paper and against what workers really use."""
 
 import json
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.harness import REFERENCE, Run, children_of, lockstep, set_flags
+from tests.harness import REFERENCE, Run, children_of, lockstep, peak_bytes, set_flags, wait_until
 
 # 7.5B parameters, as in figure 1 of "ZeRO: Memory Optimizations Toward Training Trillion Parameter Models".
 LARGE = {"model_type": "gpt2", "n_layer": 36, "n_embd": 4096, "n_head": 32, "vocab_size": 60000}
+
+
+MEDIUM = {"model_type": "gpt2", "n_layer": 8, "n_embd": 1024, "n_head": 16, "vocab_size": 256, "n_positions": 32}
 
 
 def model(tmp_path, config):
@@ -59,33 +60,37 @@ def test_layouts_fit_and_come_with_the_least_communication_first(tmp_path):
             layout["memory_bytes"],
         )
         assert layout["memory_bytes"] <= 24e9
+    table = lockstep("plan", REFERENCE / "gpt2/job.json", *set_flags(job), "--devices=8", "--memory=24GB").stdout
+    assert [row.split()[0] for row in table.splitlines()[1:]] == [str(one["tensor"]) for one in layouts]
     assert "The smallest needs" in plan(job, "--devices=2", "--memory=1GiB", expect=2)
     assert "with its unit" in plan(job, "--memory=80", expect=2)
 
 
-def peak_bytes(pid):
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+def test_recompute_saves_activations_and_the_fullest_rank_may_be_any(tmp_path):
+    job = [model(tmp_path, LARGE), "data.sequence_length=1024"]
+    assert plan([*job, "parallel.recompute=true"])["activation_bytes"] < plan(job)["activation_bytes"] / 5
+    # Replicas take turns to write the units, and the second gets two blocks.
+    job = [model(tmp_path, MEDIUM | {"n_layer": 5}), "parallel.data=4"]
+    assert plan(job)["rank"] == 1
+    assert "is rank 1" in lockstep("plan", REFERENCE / "gpt2/job.json", *set_flags(job)).stdout
+
+
+def test_a_zero_3_rank_loads_only_its_shards(run, tmp_path, spawn):
+    job = [model(tmp_path, MEDIUM), "device=cpu", "precision=bf16", "parallel={data: 4, zero: 3}"]
+    spawn("lockstep-coordinator", *run.coordinator_arguments("127.0.0.1:0", *job))
+    address = run.endpoints()["listen"]
+    lockstep("pause", "--coordinator", address)
+    workers = [spawn("lockstep-worker", "--coordinator", address) for _ in range(5)]
+    wait_until(lambda: run.events("start") and len(run.events("join")) == 5)
+    idle, *peaks = sorted(peak_bytes(worker.pid) for worker in workers)
+    planned = plan(job)
+    assert max(peaks) - idle < 1.1 * (planned["model_state_bytes"] - planned["gradient_bytes"])
 
 
 @pytest.mark.parametrize("zero", range(4))
 def test_workers_use_what_the_plan_says(tmp_path, spawn, zero):
     """A model of 101M parameters on 4 ranks. The idle worker is a standby, which never gets a rank."""
-    config = {
-        "model_type": "gpt2",
-        "n_layer": 8,
-        "n_embd": 1024,
-        "n_head": 16,
-        "vocab_size": 256,
-        "n_positions": 32,
-    }
-    job = [
-        model(tmp_path, config),
-        "device=cpu",
-        "precision=bf16",
-        "batch.global=4",
-        "steps=99",
-        "inject=[]",
-    ]
+    job = [model(tmp_path, MEDIUM), "device=cpu", "precision=bf16", "batch.global=4", "steps=99", "inject=[]"]
     job += [
         "faults.heartbeat_timeout=1m",
         "audit.every_steps=0",

@@ -17,6 +17,7 @@ std::string Job(int ranks, std::string_view policy) {
   return absl::StrCat(
       "{steps: ", kSteps, ", precision: fp16, parallel: {data: ", ranks,
       "}, checkpoint: {every_steps: 4, keep: 2},",
+      " data: {validation: v}, validation: {every_steps: 5},",
       " loss_scale: {initial: 128, growth_interval: 2, policy: ", policy, "},",
       " faults: {heartbeat_timeout: 2s, grace_period: 2s, step_timeout: 2m, max_restarts: 1000}}");
 }
@@ -38,6 +39,7 @@ void CheckEnding(World& world, int ranks) {
   EXPECT_EQ(stored.state.totals().steps(), kSteps);
   Weights expected;
   for (const auto& [step, row] : world.record.steps()) {
+    EXPECT_EQ(row.has_validation_loss(), step % 5 == 0 || step == kSteps);
     if (row.decision().apply()) expected.Apply(row.decision());
   }
   const v1::Checkpoint& last = *stored.checkpoints.checkpoints().rbegin();

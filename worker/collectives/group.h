@@ -91,8 +91,10 @@ struct Groups {
   std::shared_ptr<Group> pipeline = std::make_shared<SoloGroup>();
   std::shared_ptr<Group> mirror =
       std::make_shared<SoloGroup>();  // The two stages with a tied tensor.
+  std::shared_ptr<Group> kv =
+      std::make_shared<SoloGroup>();  // The tensor-parallel ranks with one KV head.
 
-  std::array<std::shared_ptr<Group>, 4> all() const { return {tensor, data, pipeline, mirror}; }
+  std::array<std::shared_ptr<Group>, 5> all() const { return {tensor, data, pipeline, mirror, kv}; }
 };
 
 // The table through which the ranks of one generation find each other.

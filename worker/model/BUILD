@@ -15,8 +15,16 @@ cc_library(
 )
 
 cc_library(
-    name = "gpt2",
-    srcs = ["gpt2.cc"],
-    hdrs = ["gpt2.h"],
+    name = "model",
+    srcs = [
+        "ends.cc",
+        "gpt2.cc",
+        "llama.cc",
+        "model.cc",
+    ],
+    hdrs = [
+        "model.h",
+        "shared.h",
+    ],
     deps = [":unit"],
 )

@@ -46,14 +46,11 @@ class Unit {
   // The last unit has no `y`.
   virtual void Forward(const Pass& pass, Tensor y) const = 0;
 
+  // With no backward pass to follow. The last unit writes the losses.
+  virtual void Evaluate(const Pass& pass, Tensor y) const { Forward(pass, y); }
+
   // Adds to `gradients`, and turns `flow` from the gradient of y into the gradient of x.
   virtual void Backward(const Pass& pass, ModelState::View gradients, Tensor flow) const = 0;
-};
-
-struct Model {
-  std::vector<std::unique_ptr<Unit>> units;  // One for each unit of the parameter table.
-  TensorShape boundary;
-  Workload workload;
 };
 
 }  // namespace lockstep

@@ -17,7 +17,7 @@ cc_library(
     ],
     deps = [
         "//worker/data:batches",
-        "//worker/model:unit",
+        "//worker/model",
     ],
 )
 

@@ -32,8 +32,8 @@ absl::Status Audit::AddDigests(std::initializer_list<Role> roles, int unit, Stre
   for (size_t i = 0; i < contents.parameters.size(); ++i) {
     const Parameter& parameter = *contents.parameters[i];
     const op::Segment& segment = contents.segments[i];
-    const bool has_copies = (!sharded && position.data.size > 1) ||
-                            (!parameter.split && position.tensor.size > 1) || parameter.mirrored;
+    const bool has_copies =
+        (!sharded && position.data.size > 1) || parameter.copies > 1 || parameter.mirrored;
     if (!has_copies) continue;
     absl::crc32c_t crc{0};
     for (const Role role : roles) {
@@ -52,7 +52,7 @@ absl::Status Audit::AddDigests(std::initializer_list<Role> roles, int unit, Stre
     v1::Digest& digest = *vote.add_digests();
     digest.set_tensor(parameter.id);
     digest.set_part(RandomKey(static_cast<int>(first_role))
-                        .For(parameter.split ? position.tensor.index : 0)
+                        .For(position.tensor.index / parameter.copies)
                         .For(start)
                         .Bits(segment.size));
     digest.set_crc32c(static_cast<uint32_t>(crc));

@@ -32,9 +32,10 @@ Executor::Executor(Model model, const ModelState& state, int micro_batches, bool
 
 // Each send is paired with a receive from the same neighbour, so neither waits for the other to go
 // first.
-void Executor::QueueStep(const Step& step) {
+void Executor::QueueStep(const Step& step, Hook before_reduction) {
   const auto input = [&](int micro) { return micro < micro_batches_ ? At(micro, 0).x : Tensor(); };
   step.replicas.BeginStep(step.groups);
+  step.replicas.ZeroGradients();
   Exchange(step, -1, Tensor(), input(0));
   for (int micro = 0; micro < ahead_; ++micro) {
     Forward(step, micro);
@@ -45,8 +46,21 @@ void Executor::QueueStep(const Step& step) {
     const bool more = micro + ahead_ < micro_batches_;
     if (more) Forward(step, micro + ahead_);
     Exchange(step, 1, more ? output_ : Tensor(), flow_);
-    Backward(step, micro);
+    Backward(step, micro, before_reduction);
     Exchange(step, -1, flow_, input(micro + ahead_ + 1));
+  }
+}
+
+void Executor::QueueEvaluation(const Step& step) const {
+  step.replicas.BeginStep(step.groups);
+  for (int micro = 0; micro < micro_batches_; ++micro) {
+    Exchange(step, -1, Tensor(), At(micro, 0).x);
+    for (int unit = 0; unit < state_.units(); ++unit) {
+      step.replicas.FetchWeights(unit, unit + 1);
+      model_.units[unit]->Evaluate(PassOver(step, step.batches.At(micro), micro, unit),
+                                   OutputOf(micro, unit));
+    }
+    Exchange(step, 1, output_, Tensor());
   }
 }
 
@@ -61,7 +75,7 @@ Pass Executor::PassOver(const Step& step, const MicroBatch& batch, int micro, in
 
 void Executor::RunUnitForward(const Step& step, int micro, int unit) {
   model_.units[unit]->Forward(PassOver(step, step.batches.At(micro), micro, unit),
-                              unit + 1 < state_.units() ? At(micro, unit + 1).x : output_);
+                              OutputOf(micro, unit));
   if (Recomputes(unit)) recomputed_for_ = {micro, unit};
 }
 
@@ -73,7 +87,7 @@ void Executor::Forward(const Step& step, int micro) {
 }
 
 // A tied head adds to the embedding's gradient, and the embedding's turn comes last.
-void Executor::Backward(const Step& step, int micro) {
+void Executor::Backward(const Step& step, int micro, Hook before_reduction) {
   for (int unit = state_.units() - 1; unit >= 0; --unit) {
     step.replicas.FetchWeights(unit, unit - 1);
     if (Recomputes(unit) && recomputed_for_ != std::pair(micro, unit))
@@ -82,7 +96,7 @@ void Executor::Backward(const Step& step, int micro) {
     model_.units[unit]->Backward(PassOver(step, step.batches.At(micro), micro, unit),
                                  state_.Unit(Role::kGradients, unit), flow_);
     if (micro + 1 < micro_batches_ && !step.replicas.ReducesEachMicroBatch(unit)) continue;
-    step.before_reduction(unit, micro);
+    before_reduction(unit, micro);
     step.replicas.Reduce(unit);
   }
 }

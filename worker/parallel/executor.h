@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "worker/data/batches.h"
-#include "worker/model/unit.h"
+#include "worker/model/model.h"
 #include "worker/parallel/replicas.h"
 
 namespace lockstep {
@@ -20,8 +20,6 @@ class Executor {
     const Groups& groups;
     Replicas& replicas;
     Stream& stream;
-    // Called when a unit's own gradients are about to be reduced.
-    absl::FunctionRef<void(int unit, int micro_batch)> before_reduction;
   };
 
   // With `recompute`, a block keeps only its input, and runs forward again before it runs backward.
@@ -30,7 +28,14 @@ class Executor {
 
   const Workload& workload() const { return model_.workload; }
 
-  void QueueStep(const Step& step);
+  void QueueConstants(Stream& stream) const { model_.QueueConstants(stream); }
+
+  // `before_reduction` is called when a unit's own gradients are about to be reduced.
+  using Hook = absl::FunctionRef<void(int unit, int micro_batch)>;
+  void QueueStep(const Step& step, Hook before_reduction);
+
+  // Only the losses.
+  void QueueEvaluation(const Step& step) const;
 
  private:
   // Of one unit and micro-batch.
@@ -45,10 +50,13 @@ class Executor {
   const Activations& At(int micro, int unit) const {
     return in_flight_[micro % in_flight_.size()][unit];
   }
+  Tensor OutputOf(int micro, int unit) const {
+    return unit + 1 < state_.units() ? At(micro, unit + 1).x : output_;
+  }
   Pass PassOver(const Step& step, const MicroBatch& batch, int micro, int unit) const;
   void RunUnitForward(const Step& step, int micro, int unit);
   void Forward(const Step& step, int micro);
-  void Backward(const Step& step, int micro);
+  void Backward(const Step& step, int micro, Hook before_reduction);
   // With the stage before (-1) or after (1), if there is one. Either tensor may be absent.
   void Exchange(const Step& step, int direction, Tensor send, Tensor receive) const;
 

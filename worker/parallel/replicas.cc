@@ -23,6 +23,9 @@ absl::Status Replicas::Open(Device& device, Stream& compute) {
 void Replicas::BeginStep(const Groups& groups) {
   groups_ = &groups;
   gathered_.assign(gathered_.size(), false);
+}
+
+void Replicas::ZeroGradients() {
   state_.Zero(Role::kGradients, *compute_);
   for (int unit = 0; unit < state_.units(); ++unit) {
     if (state_.IsSharded(Role::kGradients) && !ReducesEachMicroBatch(unit))
@@ -62,6 +65,12 @@ void Replicas::BeforeBackward(int unit) {
 }
 
 void Replicas::Reduce(int unit) {
+  for (const Parameter* parameter : state_.InWhole(unit).parameters) {
+    if (parameter->partial)
+      groups_->kv->AllReduce(
+          *compute_,
+          state_.Whole(Role::kGradients, unit).Elements(parameter->offset, parameter->size()));
+  }
   if (state_.position().data.size == 1) return;
   FollowCompute();
   const Tensor whole = state_.Whole(Role::kGradients, unit);
@@ -94,6 +103,22 @@ void Replicas::Finish() {
             *compute_,
             state_.Whole(Role::kGradients, unit).Elements(parameter->offset, parameter->size()));
     }
+  }
+  if (state_.position().data.size <= 2) return;
+  for (int unit = 0; unit < state_.units(); ++unit) TakeFirstCopies(unit);
+}
+
+// The copies of a tensor within a tensor-parallel group were each reduced over a ring of their own, and
+// rings need not add in one order. So all take the first one's gradient, as its sum with zeros.
+void Replicas::TakeFirstCopies(int unit) {
+  const Axis tensor = state_.position().tensor;
+  const auto& [parameters, segments] = state_.InShard(unit);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const int copies = parameters[i]->copies;
+    if (copies == 1) continue;
+    const Tensor gradient = state_.Shard(Role::kGradients, unit).Elements(segments[i].offset, segments[i].size);
+    if (tensor.index % copies != 0) compute_->Run(op::Fill{gradient, 0});
+    (copies == tensor.size ? groups_->tensor : groups_->kv)->AllReduce(*compute_, gradient);
   }
 }
 

@@ -17,8 +17,9 @@ class Replicas {
   // `compute` must outlive this object.
   absl::Status Open(Device& device, Stream& compute);
 
-  // Starts from zero gradients, and from weights of which only the shards are sure to be current.
+  // Starts from weights of which only the shards are sure to be current.
   void BeginStep(const Groups& groups);
+  void ZeroGradients();
 
   // Before a pass over `unit`. It also sends for the weights of `next`, if there is such a unit.
   void FetchWeights(int unit, int next);
@@ -35,6 +36,7 @@ class Replicas {
 
  private:
   void Gather(int unit);
+  void TakeFirstCopies(int unit);
   void FollowCompute();
   void MakeComputeWaitFor(const Event& event);
 

@@ -19,7 +19,13 @@ spec:
       volumeMounts:
         - {name: record, mountPath: /record}
         - {name: shared, mountPath: /shared}
+        {{- range .Values.volumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
   volumes:
+    {{- range .Values.volumes }}
+    - {{ toJson . }}
+    {{- end }}
     {{- range list "record" "shared" }}
     - name: {{ . }}
       persistentVolumeClaim:

@@ -1,0 +1,85 @@
+#include "job/job_paths.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+
+#include "absl/strings/str_replace.h"
+#include "base/status_macros.h"
+#include "job/token_files.h"
+#include "utf8_validity.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A shell leaves the tilde of `--set key=~/path` alone, and so does YAML.
+std::string ExpandHome(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
+}
+
+// A file of exactly that name, or else the matches of a glob, in byte order.
+std::vector<std::string> Expand(const fs::path& folder, const std::string& pattern) {
+  if (std::error_code ignored; fs::exists(folder / pattern, ignored)) return {pattern};
+  const fs::path literal_folder = absl::StrReplaceAll(
+      folder.string(), {{"\\", "\\\\"}, {"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}});
+  glob_t found = {};
+  glob((literal_folder / pattern).c_str(), GLOB_NOSORT, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  std::ranges::sort(paths);
+  return paths;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Absolute(const JobFile& file, std::string_view key,
+                                     const fs::path& written) {
+  std::error_code error;
+  const fs::path whole = file.folder / ExpandHome(written);
+  // The last part keeps its name: in a model cache, each file is a link to a nameless blob.
+  std::string path = fs::weakly_canonical(whole.parent_path(), error) / whole.filename();
+  if (error)
+    return file.places.Refuse(key, "is ", whole.string(), ": ", error.message(),
+                              ". Check the path.");
+  if (!utf8_range::IsStructurallyValid(path))
+    return file.places.Refuse(key, "leads to a path that is not UTF-8. Rename it.");
+  return path;
+}
+
+absl::StatusOr<std::vector<std::string>> ListDataFiles(
+    const JobFile& file, std::string_view key,
+    const google::protobuf::RepeatedPtrField<std::string>& patterns) {
+  std::vector<std::string> paths;
+  for (const std::string& pattern : patterns) {
+    const fs::path named = file.folder / ExpandHome(pattern);
+    std::vector<std::string> matches = Expand(file.folder, ExpandHome(pattern));
+    if (matches.empty()) matches = Expand(file.folder, ExpandHome(pattern) + ".bin");
+    if (matches.empty())
+      return file.places.Refuse(
+          key, "names ", named.string(),
+          ", and there is no such file. A relative path starts at the job file's folder.");
+    std::set<std::string> seen;  // A glob may match each of a dataset's files.
+    for (const std::string& match : matches) {
+      ASSIGN_OR_RETURN(std::string path,
+                       Absolute(file, key, TokenFileOf(file.folder / match).value_or(match)));
+      if (seen.insert(path).second) paths.push_back(std::move(path));
+    }
+  }
+  return paths;
+}
+
+std::optional<fs::path> FindTokenizer(const fs::path& folder) {
+  for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
+                           "merges.txt", "tokenizer_config.json", "spiece.model",
+                           "sentencepiece.bpe.model", "encoder.json", "vocab.bpe"}) {
+    if (std::error_code ignored; fs::exists(folder / name, ignored)) return folder / name;
+  }
+  return std::nullopt;
+}
+
+}  // namespace lockstep

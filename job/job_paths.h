@@ -1,0 +1,24 @@
+// The files that a job names.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "job/job_file.h"
+
+namespace lockstep {
+
+absl::StatusOr<std::string> Absolute(const JobFile& file, std::string_view key,
+                                     const std::filesystem::path& written);
+
+// The absolute paths that the patterns under `key` match, in order. A dataset appears as its .bin
+// file.
+absl::StatusOr<std::vector<std::string>> ListDataFiles(
+    const JobFile& file, std::string_view key,
+    const google::protobuf::RepeatedPtrField<std::string>& patterns);
+
+// One of a model folder's tokenizer files, if it has any.
+std::optional<std::filesystem::path> FindTokenizer(const std::filesystem::path& folder);
+
+}  // namespace lockstep

@@ -1,0 +1,116 @@
+"""lockstep prepare, with a tokenizer whose result can be written down."""
+
+import gzip
+import json
+import random
+
+import numpy as np
+import pytest
+
+from tests.harness import Run, lockstep
+from tests.token_files import mask, megatron_index
+
+TEXT = "abc\n\nПривет 世界 🙂\u2028ab\n"
+ROWS = '{"text": "Привет ab"}\n{"prompt": "q\\n", "completion": "ab!"}\n'
+
+
+def document(text):
+    return [256, *(258 if byte == 0 else byte for byte in text.replace("ab", "\0").encode()), 257]
+
+
+@pytest.fixture
+def prepare(tokenized, tmp_path):
+    def call(name, contents, expect=0):
+        (tmp_path / name).write_bytes(contents)
+        done = lockstep(
+            "prepare",
+            tmp_path / name,
+            "--model",
+            tokenized,
+            "--out",
+            tmp_path / "out/d",
+            "--force",
+            expect=expect,
+        )
+        files = {file.suffix: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+        assert not (expect and files)
+        return done.stderr if expect else files
+
+    return call
+
+
+def as_saved(text):
+    clean = text.encode()
+    return [
+        clean,
+        b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n"),
+        clean[:-1],
+        b"\n" + clean + b"\n\n",
+        gzip.compress(clean),
+    ]
+
+
+def test_text_however_it_was_saved(prepare):
+    expected = {
+        ".bin": np.uint16(document(TEXT)).tobytes(),
+        ".idx": megatron_index([len(document(TEXT))], np.uint16),
+    }
+    assert [prepare("a.txt", contents) for contents in as_saved(TEXT)] == [expected] * 5
+
+
+def test_rows_however_they_were_saved_and_only_completions_are_supervised(prepare):
+    first, second = document("Привет ab"), document("q\nab!")
+    expected = {
+        ".bin": np.uint16(first + second).tobytes(),
+        ".idx": megatron_index([len(first), len(second)], np.uint16),
+        ".mask": mask([1] * len(first) + [0, 0, 0, 1, 1, 1]),
+    }
+    variants = [*as_saved(ROWS), ROWS.replace("}\n", "}\n \n").replace("text", "Text").encode()]
+    assert [prepare("a.JSONL", contents) for contents in variants] == [expected] * 6
+    assert ".mask" not in prepare("a.jsonl.gz", gzip.compress(b'{"text": "x"}'))
+
+
+def test_cutting_a_long_text_changes_no_token(prepare):
+    text = "x" + "".join(random.Random(1).choices(["a", "b", "ab", "世", "\n"], k=700_000)) + "x\n"
+    assert prepare("long.txt", text.encode())[".bin"] == np.uint16(document(text)).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.txt", TEXT.encode("utf-16"), "a.txt: is in UTF-16"),
+        ("a.txt", "plain".encode("utf-16-le"), "a.txt:1: has a NUL byte, so it is in UTF-16"),
+        (
+            "a.txt",
+            "ok\ncafé".encode("cp1252"),
+            "a.txt:2: has the byte 0xe9, so it is not UTF-8, but perhaps Latin-1",
+        ),
+        ("a.txt", b"\r\n", "a.txt: is empty"),
+        ("a.gz", gzip.compress(TEXT.encode(), mtime=0)[:-9], "a.gz: is a damaged gzip archive"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl:3: is not JSON"),
+        ("a.jsonl", b'{"prompt": "a"}', 'a.jsonl:1: has no string "completion"'),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "a.jsonl:1: has half of a surrogate pair"),
+        ("a.jsonl", b"[" * 100_000, "a.jsonl:1: is not JSON: it is nested too deeply"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_bad_input_is_named_and_leaves_no_file(prepare, name, contents, message):
+    assert message in prepare(name, contents, expect=2)
+
+
+def test_train_prepares_text_once_and_the_daemons_never_do(tokenized, tmp_path, spawn):
+    run = Run(tmp_path / "run 'x' [1]", tokenized.parent / "job.json")
+    job = ["data.validation=../words.txt", "optimizer.schedule=constant"]
+    assert run.train(*job).result.stderr.count("prepared") == 1
+    assert "prepared" not in run.train(*job, "steps=15").result.stderr
+    assert (run.export() / "tokenizer.json").read_bytes() == (
+        tokenized / "tokenizer.json"
+    ).read_bytes()
+    result = json.loads(
+        lockstep("eval", run.job, "--run-dir", run.folder, "--json", "--set", job[0]).stdout
+    )
+    assert result["loss"] == run.history()[-1]["validation_loss"]
+
+    coordinator = spawn("lockstep-coordinator", *run.coordinator_arguments("127.0.0.1:0"))
+    assert "`lockstep prepare`" in coordinator.communicate(timeout=30)[1]
+    assert coordinator.returncode == 2
