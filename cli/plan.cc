@@ -40,7 +40,8 @@ void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, int64_t memor
                       {"buffer_bytes", bytes[Use::kBuffers] + bytes[Use::kHost]},
                       {"host_bytes", bytes[Use::kHost]},
                       {"total_bytes", bytes.total()},
-                      {"checkpoint_bytes", checkpoint}, {"fits", hardware.Needs(bytes) <= memory}}
+                      {"checkpoint_bytes", checkpoint},
+                      {"fits", hardware.Needs(bytes) <= memory}}
               << "\n";
     return;
   }
@@ -94,7 +95,8 @@ absl::Status PrintLayouts(const v1::ResolvedJob& job, int devices, Hardware hard
                    {"idle", idle}});
     absl::StrAppendFormat(&table, "%6d %9d %5d %5d %10s %6d %10s %12s %4.0f%%\n", parallel.tensor(),
                           parallel.pipeline(), parallel.data(), parallel.zero(),
-                          parallel.recompute() ? "yes" : "no", micro, Size(bytes), Size(sent), 100 * idle);
+                          parallel.recompute() ? "yes" : "no", micro, Size(bytes), Size(sent),
+                          100 * idle);
   }
   std::cout << (json ? all.dump() + "\n" : table);
   return absl::OkStatus();

@@ -91,10 +91,13 @@ v1::StepOrder Course::Next() const {
   // Also just before a planned checkpoint, which would otherwise keep a corruption for good.
   const auto due = [&](int64_t period) { return period > 0 && order.step() % period == 0; };
   const int64_t period = spec_.audit().every_steps();
-  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) || order.step() == spec_.steps()));
+  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) ||
+                                 order.step() == spec_.steps()));
   // Under ZeRO the next step's gather would overwrite a flipped bit, or spread it to every copy.
   for (const v1::Drill& drill : spec_.inject()) {
-    if (drill.value() == v1::Drill::VALUE_FLIP && drill.step() == order.step() && spec_.parallel().zero() > 0) order.set_audit(true);
+    if (drill.value() == v1::Drill::VALUE_FLIP && drill.step() == order.step() &&
+        spec_.parallel().zero() > 0)
+      order.set_audit(true);
   }
   return order;
 }

@@ -18,8 +18,10 @@ int64_t RoundUp(int64_t value, int64_t multiple) {
 
 class TableBuilder {
  public:
-  // `first_rank` is the table of the first rank of the tensor-parallel group, unless this is that rank.
- TableBuilder(const Position& position, const ParameterTable* first_rank) : position_(position), first_rank_(first_rank) {}
+  // `first_rank` is the table of the first rank of the tensor-parallel group, unless this is that
+  // rank.
+  TableBuilder(const Position& position, const ParameterTable* first_rank)
+      : position_(position), first_rank_(first_rank) {}
 
   // The units of other stages are built too, so that ids are the same on every rank.
   void BeginUnit(UnitLayout::Kind kind, bool on_this_stage) {
@@ -146,8 +148,12 @@ class TableBuilder {
     UnitLayout& unit = table_.back();
     const Parameter* before = joined ? &unit.parameters.back() : nullptr;
     p.offset = joined ? before->offset + before->size() : RoundUp(unit.size, kAlignedElements);
-    // Room for the largest share, so that all tensor-parallel ranks cut their shards at the same places.
-    const int64_t room = first_rank_ != nullptr && wanted_ ? (*first_rank_)[table_.size() - 1].parameters[unit.parameters.size()].size() : p.size();
+    // Room for the largest share, so that all tensor-parallel ranks cut their shards at the same
+    // places.
+    const int64_t room =
+        first_rank_ != nullptr && wanted_
+            ? (*first_rank_)[table_.size() - 1].parameters[unit.parameters.size()].size()
+            : p.size();
     unit.size = (joined ? unit.size : p.offset) + room;
     unit.parameters.push_back(std::move(p));
   }
@@ -248,7 +254,8 @@ ParameterTable MakeParameterTable(const v1::ModelConfig& model, const Position& 
   const Range layers = ShareOf(model.layers(), position.pipeline);
   Position first = position;
   first.tensor.index = 0;
-  const ParameterTable first_rank = position.tensor.index > 0 ? MakeParameterTable(model, first) : ParameterTable();
+  const ParameterTable first_rank =
+      position.tensor.index > 0 ? MakeParameterTable(model, first) : ParameterTable();
   TableBuilder table(position, first_rank.empty() ? nullptr : &first_rank);
   table.BeginUnit(UnitLayout::kEmbedding, position.first_stage());
   table.Embedding(llama ? "model.embed_tokens.weight" : "transformer.wte.weight", model);

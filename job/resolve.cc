@@ -121,19 +121,22 @@ absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
     std::vector<std::string> names;
     for (const UnitLayout& unit : MakeParameterTable(job.model(), position)) {
       for (const Parameter& parameter : unit.parameters) {
-        const bool has_copy = position.zero < 3 && (position.data.size > 1 || parameter.copies > 1 || parameter.mirrored);
+        const bool has_copy = position.zero < 3 && (position.data.size > 1 ||
+                                                    parameter.copies > 1 || parameter.mirrored);
         if (!parameter.tie && (has_copy || !flip)) names.push_back(parameter.name);
       }
     }
     if (names.empty() || (flip && file.spec.audit().every_steps() == 0)) {
-      return file.places.Refuse(absl::StrCat("inject[", i, "].value"), "is flip, which no audit would find: audits are off, or rank ",
+      return file.places.Refuse(absl::StrCat("inject[", i, "].value"),
+                                "is flip, which no audit would find: audits are off, or rank ",
                                 drill.rank(), " has no copy of another's weights. Remove it.");
     }
     if (drill.tensor().empty()) drill.set_tensor(names[key.Bits(drill.step()) % names.size()]);
     if (std::ranges::find(names, drill.tensor()) == names.end()) {
       return file.places.Refuse(absl::StrCat("inject[", i, "].tensor"), "is ", drill.tensor(),
                                 ", which rank ", drill.rank(),
-                                flip ? " has no copy of" : " does not have", ". Use a name such as ", names.front(), ".");
+                                flip ? " has no copy of" : " does not have",
+                                ". Use a name such as ", names.front(), ".");
     }
   }
   return absl::OkStatus();

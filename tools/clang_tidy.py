@@ -12,7 +12,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-GCC_ONLY_FLAGS = ("-fno-canonical-system-headers", "-frandom-seed=", "-MD")
+GCC_ONLY_FLAGS = ("-includeprecompiled.h", "-fno-canonical-system-headers", "-frandom-seed=", "-MD")
 FLAGS_WITH_A_FILE = ("-MF", "-o", "-c")
 
 

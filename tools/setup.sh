@@ -69,6 +69,19 @@ create_tokenizer_python() {
 
 tokenizer_python() { ensure tokenizers tools/requirements-prepare.txt create_tokenizer_python; }
 
+# GCC takes the variant that suits its flags, and with none reads the header as text.
+precompile_headers() {
+  local compile=("$LOCKSTEP_ENV/bin/x86_64-conda-linux-gnu-g++" -std=c++20 -DNDEBUG -fPIC -ffp-contract=off
+    -fno-canonical-system-headers -I. -isystem "$LOCKSTEP_ENV/include" -x c++-header "$2" -o)
+  mkdir -p "$1/precompiled.h.gch"
+  cp "$2" "$1"
+  "${compile[@]}" "$1/precompiled.h.gch/opt" -O2 &
+  "${compile[@]}" "$1/precompiled.h.gch/asan" -g1 -fno-omit-frame-pointer -fsanitize=address,undefined \
+    -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute -fno-sanitize-recover=all &
+  "${compile[@]}" "$1/precompiled.h.gch/tests"
+  wait
+}
+
 # Prints the folder of the CUDA toolkit that LOCKSTEP_CUDA asks for, or nothing.
 find_cuda() {
   local wanted=${LOCKSTEP_CUDA:-auto} nvcc root
@@ -93,7 +106,8 @@ set_up_toolchain() {
   LOCKSTEP_ENV=$(ensure env tools/environment.yml create_conda_environment)
   LOCKSTEP_GLOO=${LOCKSTEP_GLOO:-$(ensure gloo tools/debian-packages.txt unpack_debian_packages)}
   LOCKSTEP_CUDA_ROOT=$(find_cuda)
-  export LOCKSTEP_ENV LOCKSTEP_GLOO LOCKSTEP_CUDA_ROOT
+  LOCKSTEP_HEADERS=$(ensure "headers-${LOCKSTEP_ENV##*-}" tools/precompiled.h precompile_headers)
+  export LOCKSTEP_HEADERS LOCKSTEP_ENV LOCKSTEP_GLOO LOCKSTEP_CUDA_ROOT
 }
 
 # Prints the path of a Python that has PyTorch and transformers.

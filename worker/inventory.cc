@@ -16,13 +16,15 @@ RankInventory FullestRank(const v1::ResolvedJob& job, Hardware hardware) {
   const int64_t head = ShareOf(job.model().layers(), {last, last + 1}).count + (last == 0 ? 1 : 0);
   const int last_stage = last * parallel.data();
   RankInventory fullest;
-  for (const int replica :
-       std::set{0, 1 % parallel.data(), last_stage, last_stage + static_cast<int>(head % parallel.data())}) {
+  for (const int replica : std::set{0, 1 % parallel.data(), last_stage,
+                                    last_stage + static_cast<int>(head % parallel.data())}) {
     const int rank = replica * parallel.tensor();
     auto [bytes, workload] = Trainer::Plan(job, rank);
     bytes[Use::kBuffers] += hardware.gpu ? cuda::WorkspaceBytes(workload)
                                          : cpu::WorkspaceBytes(workload, hardware.threads);
-    if (std::pair(hardware.Needs(bytes), bytes.total()) > std::pair(hardware.Needs(fullest.bytes), fullest.bytes.total())) fullest = {rank, bytes};
+    if (std::pair(hardware.Needs(bytes), bytes.total()) >
+        std::pair(hardware.Needs(fullest.bytes), fullest.bytes.total()))
+      fullest = {rank, bytes};
   }
   return fullest;
 }

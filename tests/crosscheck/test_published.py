@@ -89,7 +89,9 @@ def test_fine_tuning_tracks_pytorch_and_the_export_generates(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_megatron_reads_what_prepare_wrote_and_it_is_what_transformers_gives(megatron, tmp_path, name):
+def test_megatron_reads_what_prepare_wrote_and_it_is_what_transformers_gives(
+    megatron, tmp_path, name
+):
     pages = [page.read_text() for page in sorted(MANUAL.glob("*.md"))]
     (tmp_path / "rows.jsonl").write_text(
         "".join(json.dumps({"text": page}) + "\n" for page in pages)

@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <filesystem>

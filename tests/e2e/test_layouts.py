@@ -136,7 +136,10 @@ def test_an_audit_finds_one_flipped_bit_and_the_run_recovers(
         "checkpoint.every_steps=6",
         f"inject={json.dumps(drills)}",
     )
-    assert f"the audit of step {7 if layout[3:] else 8} failed: transformer.{tensor} {message}" in run.result.stderr
+    assert (
+        f"the audit of step {7 if layout[3:] else 8} failed: transformer.{tensor} {message}"
+        in run.result.stderr
+    )
     assert [cause for cause, _ in run.recoveries()] == ["audit_failed"]
     assert_matches_case(run, REFERENCE / "gpt2", "fp32")
 

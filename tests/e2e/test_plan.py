@@ -11,7 +11,14 @@ from tests.harness import REFERENCE, Run, children_of, lockstep, peak_bytes, set
 LARGE = {"model_type": "gpt2", "n_layer": 36, "n_embd": 4096, "n_head": 32, "vocab_size": 60000}
 
 
-MEDIUM = {"model_type": "gpt2", "n_layer": 8, "n_embd": 1024, "n_head": 16, "vocab_size": 256, "n_positions": 32}
+MEDIUM = {
+    "model_type": "gpt2",
+    "n_layer": 8,
+    "n_embd": 1024,
+    "n_head": 16,
+    "vocab_size": 256,
+    "n_positions": 32,
+}
 
 
 def model(tmp_path, config):
@@ -60,15 +67,22 @@ def test_layouts_fit_and_come_with_the_least_communication_first(tmp_path):
             layout["memory_bytes"],
         )
         assert layout["memory_bytes"] <= 24e9
-    table = lockstep("plan", REFERENCE / "gpt2/job.json", *set_flags(job), "--devices=8", "--memory=24GB").stdout
-    assert [row.split()[0] for row in table.splitlines()[1:]] == [str(one["tensor"]) for one in layouts]
+    table = lockstep(
+        "plan", REFERENCE / "gpt2/job.json", *set_flags(job), "--devices=8", "--memory=24GB"
+    ).stdout
+    assert [row.split()[0] for row in table.splitlines()[1:]] == [
+        str(one["tensor"]) for one in layouts
+    ]
     assert "The smallest needs" in plan(job, "--devices=2", "--memory=1GiB", expect=2)
     assert "with its unit" in plan(job, "--memory=80", expect=2)
 
 
 def test_recompute_saves_activations_and_the_fullest_rank_may_be_any(tmp_path):
     job = [model(tmp_path, LARGE), "data.sequence_length=1024"]
-    assert plan([*job, "parallel.recompute=true"])["activation_bytes"] < plan(job)["activation_bytes"] / 5
+    assert (
+        plan([*job, "parallel.recompute=true"])["activation_bytes"]
+        < plan(job)["activation_bytes"] / 5
+    )
     # Replicas take turns to write the units, and the second gets two blocks.
     job = [model(tmp_path, MEDIUM | {"n_layer": 5}), "parallel.data=4"]
     assert plan(job)["rank"] == 1
@@ -90,7 +104,14 @@ def test_a_zero_3_rank_loads_only_its_shards(run, tmp_path, spawn):
 @pytest.mark.parametrize("zero", range(4))
 def test_workers_use_what_the_plan_says(tmp_path, spawn, zero):
     """A model of 101M parameters on 4 ranks. The idle worker is a standby, which never gets a rank."""
-    job = [model(tmp_path, MEDIUM), "device=cpu", "precision=bf16", "batch.global=4", "steps=99", "inject=[]"]
+    job = [
+        model(tmp_path, MEDIUM),
+        "device=cpu",
+        "precision=bf16",
+        "batch.global=4",
+        "steps=99",
+        "inject=[]",
+    ]
     job += [
         "faults.heartbeat_timeout=1m",
         "audit.every_steps=0",

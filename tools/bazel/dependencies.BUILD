@@ -1,5 +1,5 @@
 load("@bazel_tools//tools/cpp:unix_cc_toolchain_config.bzl", "cc_toolchain_config")
-load(":paths.bzl", "ABSEIL_LIBRARIES", "ENV", "GLOO", "TOOL_PATHS")
+load(":paths.bzl", "ABSEIL_LIBRARIES", "ENV", "GLOO", "HEADERS", "TOOL_PATHS")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -23,6 +23,8 @@ cc_toolchain_config(
         ENV + "/include",
         "-isystem",
         GLOO + "/include",
+        "-isystem",
+        HEADERS,
     ],
     compiler = "gcc",
     cpu = "k8",
@@ -32,6 +34,7 @@ cc_toolchain_config(
         ENV + "/lib",
         ENV + "/x86_64-conda-linux-gnu",
         GLOO,
+        HEADERS,
     ],
     cxx_flags = ["-std=c++20"],
     dbg_compile_flags = ["-g"],

@@ -17,6 +17,7 @@ def _dependencies_impl(ctx):
         "ABSEIL_LIBRARIES": sorted(abseil),
         "ENV": env,
         "GLOO": _folder(ctx, "LOCKSTEP_GLOO"),
+        "HEADERS": _folder(ctx, "LOCKSTEP_HEADERS"),
         "TOOL_PATHS": {tool: tool_prefix + tool for tool in _TOOLS},
     }
     ctx.file("paths.bzl", "".join(["%s = %r\n" % item for item in values.items()]))

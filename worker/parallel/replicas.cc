@@ -108,15 +108,16 @@ void Replicas::Finish() {
   for (int unit = 0; unit < state_.units(); ++unit) TakeFirstCopies(unit);
 }
 
-// The copies of a tensor within a tensor-parallel group were each reduced over a ring of their own, and
-// rings need not add in one order. So all take the first one's gradient, as its sum with zeros.
+// The copies of a tensor within a tensor-parallel group were each reduced over a ring of their own,
+// and rings need not add in one order. So all take the first one's gradient, as its sum with zeros.
 void Replicas::TakeFirstCopies(int unit) {
   const Axis tensor = state_.position().tensor;
   const auto& [parameters, segments] = state_.InShard(unit);
   for (size_t i = 0; i < parameters.size(); ++i) {
     const int copies = parameters[i]->copies;
     if (copies == 1) continue;
-    const Tensor gradient = state_.Shard(Role::kGradients, unit).Elements(segments[i].offset, segments[i].size);
+    const Tensor gradient =
+        state_.Shard(Role::kGradients, unit).Elements(segments[i].offset, segments[i].size);
     if (tensor.index % copies != 0) compute_->Run(op::Fill{gradient, 0});
     (copies == tensor.size ? groups_->tensor : groups_->kv)->AllReduce(*compute_, gradient);
   }
