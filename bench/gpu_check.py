@@ -20,7 +20,8 @@ from tests.reference_case import differences
 
 TOP = Path(__file__).parents[1]
 CASE = TOP / "tests/reference/gpt2"
-# Dense 16-bit TFLOP/s with fp32 accumulation, by whole words of the card's name. The first match counts.
+# Dense 16-bit TFLOP/s with fp32 accumulation, by whole words of the card's name.
+# The first match counts.
 PEAKS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -200,9 +201,7 @@ def main() -> int:
             check.row(f"PyTorch, {precision}, eager", benchmark.torch, precision, "eager")
         for precision in halves:  # Last, since compiling may use up the time.
             check.row(f"PyTorch, {precision}, compiled", benchmark.torch, precision, "compiled")
-    print(
-        f"{check.failures} failed, on device {arguments.device}, in {time.monotonic() - start:.0f} s"
-    )
+    print(f"{check.failures} failed, on {arguments.device}, in {time.monotonic() - start:.0f} s")
     return 1 if check.failures else 0
 
 

@@ -1,4 +1,4 @@
-"""Seconds from a worker's kill to the end of the first recomputed step, on 2 data-parallel ranks."""
+"""Seconds from a worker's kill to the end of the first recomputed step, on 2 replicas."""
 
 import json
 import os
@@ -117,6 +117,7 @@ def run(programs: Path, rounds: int) -> None:
             seconds = statistics.median(result[index] for result in results)
             ratios = [result[index] / result[0] for result in results]
             print(
-                f"{name:24} {batch:5} {seconds:8.2f} {statistics.median(ratios):6.2f} {min(ratios):5.2f} to {max(ratios):4.2f}",
+                f"{name:24} {batch:5} {seconds:8.2f} {statistics.median(ratios):6.2f}"
+                f" {min(ratios):5.2f} to {max(ratios):4.2f}",
                 flush=True,
             )

@@ -25,7 +25,8 @@ std::string AsYaml(const Json& value) {
 
 // A run of no steps, in a folder of its own, so that it uses the job's layout and touches nothing.
 absl::StatusOr<int> Eval(const CommandLine& line) {
-  std::vector<std::string> overrides = {"validation.batches=0", "faults.step_timeout=1000h"};
+  std::vector<std::string> overrides = {"data.train=unused", "validation.batches=0",
+                                        "faults.step_timeout=1000h"};
   std::ranges::move(line.GetAll("set"), std::back_inserter(overrides));
   ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(line.argument(0), overrides));
   const auto& data = file.spec.data().validation();
@@ -56,6 +57,10 @@ absl::StatusOr<int> Eval(const CommandLine& line) {
   ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(folder));
   ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
   const v1::Validation& result = header.state.validation();
+  if (result.tokens() == 0)
+    return file.places.Refuse(
+        "data.validation",
+        "has no supervised token in a whole sample. Add rows, or lower data.sequence_length.");
   const double perplexity = std::exp(result.loss());
   std::cout << (line.Has("json")
                     ? Json{{"step", step},

@@ -19,11 +19,9 @@ absl::StatusOr<int> Export(const CommandLine& line) {
   ExportOptions options = {*type};
   ASSIGN_OR_RETURN(options.file_bytes, line.GetSize("file-size", options.file_bytes));
   const std::filesystem::path out = line.argument(1);
-  for (const char* name : {"config.json", "model.safetensors", "model.safetensors.index.json"}) {
-    if (std::error_code ignored; !line.Has("force") && std::filesystem::exists(out / name, ignored))
-      return BadInput(out.string(),
-                      ": already holds a model. Name another folder, or replace it with --force.");
-  }
+  if (!line.Has("force") && HoldsModel(out))
+    return BadInput(out.string(),
+                    ": already holds a model. Name another folder, or replace it with --force.");
   ASSIGN_OR_RETURN(const int64_t step, ExportModel(line.argument(0), out, options));
   std::cout << "exported step " << step << " to " << out.string() << " in " << type->flag << "\n";
   return kExitDone;

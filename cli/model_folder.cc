@@ -1,5 +1,7 @@
 #include "cli/model_folder.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <cmath>
 #include <ranges>
@@ -115,18 +117,22 @@ absl::StatusOr<std::set<std::string>> WriteWeights(const Checkpoint& checkpoint,
   return names;
 }
 
+bool IsWeightFile(const std::string& name) {
+  return name == kIndexName || name == "model.safetensors" ||
+         fnmatch("model-[0-9]*-of-[0-9]*[0-9].safetensors", name.c_str(), 0) == 0;
+}
+
 // Those of a model that was there before, which a reader might prefer to ours.
 void RemoveOtherWeights(const fs::path& out, const std::set<std::string>& ours) {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(out, ignored)) {
     const std::string name = entry.path().filename();
-    const bool weights =
-        name == kIndexName || (name.starts_with("model") && name.ends_with(".safetensors"));
-    if (weights && !ours.contains(name)) fs::remove(entry.path(), ignored);
+    if (IsWeightFile(name) && !ours.contains(name)) fs::remove(entry.path(), ignored);
   }
 }
 
-absl::Status CopyCompanions(const fs::path& model, const fs::path& out) {
+// Those of a model that was there before go, if this one has none.
+absl::Status CopyCompanions(const fs::path& model, const fs::path& out, bool replace) {
   std::error_code ignored;
   if (!fs::exists(model, ignored))
     Say(absl::StrCat("warning: ", model.string(),
@@ -134,7 +140,10 @@ absl::Status CopyCompanions(const fs::path& model, const fs::path& out) {
   for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model",
                            "special_tokens_map.json", "added_tokens.json", "vocab.json",
                            "merges.txt", "chat_template.jinja", "generation_config.json"}) {
-    if (!fs::exists(model / name, ignored)) continue;
+    if (!fs::exists(model / name, ignored)) {
+      if (replace && fs::exists(model, ignored)) fs::remove(out / name, ignored);
+      continue;
+    }
     ASSIGN_OR_RETURN(const std::string contents, ReadFile(model / name, kMaxCompanionBytes));
     RETURN_IF_ERROR(WriteFileAtomically(out / name, contents));
   }
@@ -157,14 +166,23 @@ absl::Status WriteConfig(const Checkpoint& checkpoint, std::string_view dtype,
 
 }  // namespace
 
+bool HoldsModel(const fs::path& folder) {
+  std::error_code ignored;
+  return std::ranges::any_of(
+      fs::directory_iterator(folder, ignored), [](const fs::directory_entry& entry) {
+        return entry.path().filename() == "config.json" || IsWeightFile(entry.path().filename());
+      });
+}
+
 absl::StatusOr<int64_t> ExportModel(const fs::path& from, const fs::path& out,
                                     const ExportOptions& options) {
   ASSIGN_OR_RETURN(const Checkpoint checkpoint, NewestWhole(from));
   if (const absl::Status created = CreateFolders(out); !created.ok())
     return BadInput(created.message(), ". Name another folder.");
+  const bool replace = HoldsModel(out);
   ASSIGN_OR_RETURN(const std::set<std::string> names, WriteWeights(checkpoint, options, out));
   RemoveOtherWeights(out, names);
-  RETURN_IF_ERROR(CopyCompanions(checkpoint.manifest.job().spec().model().from(), out));
+  RETURN_IF_ERROR(CopyCompanions(checkpoint.manifest.job().spec().model().from(), out, replace));
   RETURN_IF_ERROR(WriteConfig(checkpoint, options.type.torch, out));
   return checkpoint.manifest.step();
 }

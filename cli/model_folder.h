@@ -20,6 +20,8 @@ struct ExportOptions {
   int64_t file_bytes = 5'000'000'000;  // A file is larger only if one tensor is.
 };
 
+bool HoldsModel(const std::filesystem::path& folder);
+
 // `from` is a run folder, or one checkpoint's own folder. It takes the newest whole checkpoint,
 // replaces any model in `out`, and returns the step.
 absl::StatusOr<int64_t> ExportModel(const std::filesystem::path& from,

@@ -43,7 +43,7 @@ absl::StatusOr<std::string> NameFor(const std::vector<std::string>& files) {
   for (const std::string& path : files) {
     ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
     ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(file));
-    key = key.For(file.size()).For(crc32c);
+    key = key.For(file.size()).For(crc32c).For(file.path().extension().native());
   }
   return absl::StrFormat("%016x", key.Bits(0));
 }
@@ -102,7 +102,10 @@ absl::StatusOr<int> TokenizeForJob(const fs::path& job_file, const fs::path& cac
       const auto end = std::find_if(next, paths.end(), has_tokens);
       const std::vector<std::string> texts(std::exchange(next, end), end);
       std::vector<std::string> all = texts;
-      all.push_back(*tokenizer);
+      for (const fs::path& setting :
+           {*tokenizer, model / "tokenizer_config.json", model / "config.json"}) {
+        if (std::error_code ignored; fs::exists(setting, ignored)) all.push_back(setting);
+      }
       ASSIGN_OR_RETURN(const std::string name, NameFor(all));
       const std::string prefix = fs::absolute(cache) / name;
       if (std::error_code ignored; !fs::exists(prefix + ".bin", ignored)) {

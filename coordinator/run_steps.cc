@@ -94,6 +94,8 @@ void Run::SettleStep() {
     Note(v1::Event::KIND_VALIDATION,
          absl::StrFormat("validation loss %.4f after step %d, over %d tokens",
                          state_.validation().loss(), before, state_.validation().tokens()));
+    if (state_.validation().tokens() == 0)
+      effects_.notices.emplace_back("those batches of data.validation have no supervised token");
   } else if (*verdict == Course::Verdict::kRedone && !course_.catching_up()) {
     Note(v1::Event::KIND_CAUGHT_UP,
          absl::StrCat("caught up with step ", recorded, ", and every vote matched the record"));

@@ -89,7 +89,8 @@ def tiles() -> list[stat.Panel]:
         tile("Step", "last_over_time(lockstep_step[$__range])"),
         tile(
             "Progress",
-            "last_over_time(lockstep_step[$__range]) / last_over_time(lockstep_final_step[$__range])",
+            "last_over_time(lockstep_step[$__range])"
+            " / last_over_time(lockstep_final_step[$__range])",
             "percentunit",
         ),
         tile(

@@ -41,7 +41,7 @@ absl::Status RefuseOtherFormats(const InputFile& file) {
       return BadInput(path, ": reading ", other,
                       " files is not implemented. Use text, JSONL or a token file.");
   }
-  if (extension == ".jsonl")
+  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json")
     return BadInput(path, ": JSONL needs a model with a tokenizer. Use one, or plain text.");
   struct Signature {
     size_t offset;

@@ -99,6 +99,14 @@ v1::ModelConfig ReadLlamaConfig(Config& config, const std::string& model_type) {
   model.set_norm_epsilon(config.Real("rms_norm_eps", 1e-6));
   model.set_initializer_range(config.Real("initializer_range", 0.02));
   model.set_tied_head(config.OneOf("tie_word_embeddings", {false, true}));
+  if (config.Has("pad_token_id")) {
+    const json& id = config.values()["pad_token_id"];
+    if (id.is_number_integer() && id >= -model.vocabulary() && id < model.vocabulary()) {
+      model.set_padding_token((id.get<int>() + model.vocabulary()) % model.vocabulary());
+    } else {
+      config.Refuse("pad_token_id", ". Use a token of the vocabulary, or null.");
+    }
+  }
   if (model.heads() % model.kv_heads() != 0)
     config.Refuse("num_key_value_heads", ", and ", model.kv_heads(), " do not divide the ",
                   model.heads(), " heads. Use a divisor.");

@@ -141,6 +141,12 @@ absl::StatusOr<v1::Fingerprint> InspectTokenFile(const fs::path& bin, int32_t vo
                     shape.tokens, " tokens take ",
                     shape.header_bytes + shape.tokens * shape.token_bytes, kAgain);
   }
+  // Half of each int32 would pass for a token.
+  if (shape.header_bytes == 0 && vocabulary > 1 << 16 && !Beside(bin, ".idx")) {
+    return BadInput(bin.string(),
+                    ": has no .idx beside it, and bare 16-bit tokens cannot hold a vocabulary of ",
+                    vocabulary, ". Copy its .idx too.");
+  }
   if (shape.tokens == 0) return BadInput(bin.string(), ": is empty. Leave it out.");
   const auto check = [&](int64_t offset, std::string_view bytes) {
     for (int64_t i = offset == 0 ? shape.header_bytes / shape.token_bytes : 0;

@@ -71,7 +71,7 @@ class Progress:
 
 
 def decode(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper:
-    """Undoes gzip, a byte order mark and CRLF. A byte that is not UTF-8 becomes a lone surrogate."""
+    """Undoes gzip, a byte order mark and CRLF. A bad byte becomes a lone surrogate."""
     stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
     start = stream.peek(16)
     for mark, name in MARKS:
@@ -90,7 +90,8 @@ def check_text(text: str, path: Path, line: int) -> str:
             return text
         except UnicodeEncodeError as error:
             at = error.start
-            cause = f"has the byte {ord(text[at]) & 0xFF:#x}, so it is not UTF-8, but perhaps Latin-1 or Windows-1252"
+            cause = f"has the byte {ord(text[at]) & 0xFF:#x}, so it is not UTF-8, "
+            cause += "but perhaps Latin-1 or Windows-1252"
     line += text.count("\n", 0, at)
     raise BadInput(f"{path}:{line}: {cause}. Save it as UTF-8.")
 
@@ -118,11 +119,13 @@ def parse_row(line: str, place: str) -> Row:
             f"{place}: is not JSON: {cause}. Put one whole object on each line."
         ) from None
     fields = {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
-    keys = ["prompt", "completion"] if {"prompt", "completion"} & set(fields) else ["text"]
+    is_pair = "completion" in fields or ("prompt" in fields and "text" not in fields)
+    keys = ["prompt", "completion"] if is_pair else ["text"]
     for key in keys:
         if not isinstance(fields.get(key), str):
             raise BadInput(
-                f'{place}: has no string "{key}". A row is {{"text": ...}}, or {{"prompt": ..., "completion": ...}}.'
+                f'{place}: has no string "{key}". '
+                'A row is {"text": ...}, or {"prompt": ..., "completion": ...}.'
             )
     text = "".join(fields[key] for key in keys)
     try:
@@ -139,7 +142,7 @@ def read_rows(stream: IO[str], path: Path) -> Iterator[list[Row]]:
     for number, line in enumerate(iter(lambda: stream.readline(LONGEST_ROW + 1), ""), 1):
         if len(line) > LONGEST_ROW:
             raise BadInput(
-                f"{path}:{number}: is longer than the limit, {LONGEST_ROW} characters. Split that row."
+                f"{path}:{number}: is over the limit of {LONGEST_ROW} characters. Split it."
             )
         # Files that were joined with cat keep their byte order marks.
         line = check_text(line, path, number).lstrip("\ufeff").strip()
@@ -160,13 +163,12 @@ class Encoder:
             from tokenizers import Tokenizer
         except ImportError:
             raise BadInput(
-                f"{sys.executable} lacks the tokenizers library. Use what ./dev install gives, or set LOCKSTEP_PYTHON."
+                f"{sys.executable} lacks the tokenizers library. "
+                "Use what ./dev install gives, or set LOCKSTEP_PYTHON."
             ) from None
         file = folder / "tokenizer.json"
         if not file.is_file():
-            raise BadInput(
-                f"{file}: is missing. Download it, or write it with the tokenizer's save_pretrained."
-            )
+            raise BadInput(f"{file}: is missing. Download it, or write it with save_pretrained.")
         spec = read_json(file)
         try:
             whole = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
@@ -206,10 +208,11 @@ class Encoder:
                 if row.prompt_length
                 else 0
             )
-            yield (
-                [*self.opening, *encoding.ids, self.end],
-                len(self.opening) + prompt if row.prompt_length else 0,
-            )
+            # A chat template may have written these two already.
+            ids = encoding.ids
+            opening = [] if ids[: len(self.opening)] == self.opening else self.opening
+            end = [] if self.end in ids[max(prompt, len(ids) - 2) :] else [self.end]
+            yield [*opening, *ids, *end], len(opening) + prompt if row.prompt_length else 0
 
     def long_text(self, blocks: Iterable[str]) -> Iterator[list[int]]:
         """One document, in pieces. Windows overlap, and each starts where a token does."""

@@ -24,7 +24,7 @@ LENGTH, BATCH, STEPS, RATE = 64, 2, 10, 3e-5
 
 @pytest.fixture(scope="module")
 def megatron():
-    """Its dataset module. The package's own __init__ is passed over, since it needs an older PyTorch."""
+    """Its dataset module. The package's __init__ needs an older PyTorch, and is passed over."""
     for name in ("megatron.core", "megatron.core.datasets"):
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
     return importlib.import_module("megatron.core.datasets.indexed_dataset")
@@ -55,7 +55,9 @@ def torch_losses(folder, tokens):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_fine_tuning_tracks_pytorch_and_the_export_generates(tmp_path, name):
-    folder, text = download(name), MANUAL / "recovery.md"
+    folder, text = download(name), tmp_path / "rows.jsonl"
+    rows = (MANUAL / "recovery.md").read_text().split("\n\n")
+    text.write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
     job = {
         "model": {"from": folder},
         "data": {"train": str(text), "sequence_length": LENGTH, "shuffle": False},
@@ -67,7 +69,8 @@ def test_fine_tuning_tracks_pytorch_and_the_export_generates(tmp_path, name):
     }
     (tmp_path / "job.json").write_text(json.dumps(job))
     run = Run(tmp_path / "run", tmp_path / "job.json").train()
-    tokens = AutoTokenizer.from_pretrained(folder)(text.read_text()).input_ids
+    theirs = AutoTokenizer.from_pretrained(folder)
+    tokens = [token for ids in theirs(rows).input_ids for token in (*ids, theirs.eos_token_id)]
     errors = [
         abs(row["loss"] - loss)
         for row, loss in zip(run.history(), torch_losses(folder, tokens), strict=True)

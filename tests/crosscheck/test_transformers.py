@@ -55,7 +55,7 @@ LLAMA3 = {
             {"tensor": 2, "data": 3, "zero": 2},
         ),
         ({"model_type": "qwen2", "tie_word_embeddings": True}, {"tensor": 2}),
-        ({"model_type": "mistral", "sliding_window": 70}, {}),
+        ({"model_type": "mistral", "sliding_window": 70, "pad_token_id": 32}, {}),
     ],
 )
 def test_the_llama_family_matches(tmp_path, changes, parallel):

@@ -66,6 +66,11 @@ def test_every_dashboard_query_has_data_from_a_live_run(run, spawn, tmp_path):
             return []
         return [value for one in series if math.isfinite(value := float(one["value"][1]))]
 
+    def wait_for_data(expression):
+        print(expression)
+        enough = len if "clamp_min" in expression else any  # No worker is missing.
+        wait_until(lambda: enough(values(expression)), 20)
+
     wait_until(lambda: values("lockstep_checkpoint_step > 0"))
     os.kill(list(children_of(train))[1], signal.SIGKILL)
     wait_until(lambda: run.events("recovery"))
@@ -73,11 +78,7 @@ def test_every_dashboard_query_has_data_from_a_live_run(run, spawn, tmp_path):
     board = json.loads(DASHBOARD.read_text())
     queries = [target["expr"] for panel in board["panels"] for target in panel["targets"]]
     for expression in [*queries, *(one["expr"] for one in board["annotations"]["list"])]:
-        print(expression)
-        wait_until(
-            lambda: any(values(expression)) or ("clamp_min" in expression and values(expression)),
-            20,
-        )  # noqa: B023
+        wait_for_data(expression)
     assert ask("label/job/values", **{"match[]": "lockstep_step"}) == ["lockstep"]
     assert min(values("lockstep_grad_norm_max - lockstep_grad_norm")) > 0
 

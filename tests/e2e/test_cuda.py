@@ -1,5 +1,6 @@
-"""The CUDA worker's real source, on the host harness and the library doubles. No GPU is involved."""
+"""The CUDA worker's real source, on the host harness and the doubles. No GPU is involved."""
 
+import itertools
 import os
 import re
 import shutil
@@ -114,7 +115,7 @@ def test_a_steady_step_allocates_nothing_waits_twice_and_reduces_during_backward
         assert [call for call in calls if call.startswith("wait")] == ["wait 1"] * 2
         reductions = [index for index, call in enumerate(calls) if call == "all-reduce 2"]
         assert len(reductions) == 6  # The head, four blocks and the embedding.
-        for earlier, later in zip(reductions[:4], reductions[1:5], strict=True):
+        for earlier, later in itertools.pairwise(reductions[:5]):
             assert "matmul 1" in calls[earlier:later]
 
 

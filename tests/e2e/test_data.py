@@ -104,7 +104,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, spawn):
 
 
 def test_the_loss_is_the_mean_over_the_global_batchs_supervised_tokens(tmp_path):
-    """All of step 1 is in one sample, so it equals a batch of that sample alone. Step 2 has nothing."""
+    """All of step 1 is in one sample, so it equals a batch of that sample alone."""
     write_megatron(tmp_path / "d", WORDS)
     (tmp_path / "d.mask").write_bytes(mask([0] + [1] * 24 + [0] * (len(WORDS) - 25)))
     job = [

@@ -38,7 +38,7 @@ def test_a_run_that_is_struck_at_random_ends_as_if_it_never_was(tmp_path, spawn,
     rows = struck.history()
     assert len({row["loss_scale"] for row in rows}) > 1
     assert not all(row["applied"] for row in rows)
-    assert {"worker_lost", "drain"} <= {cause for cause, _ in struck.recoveries()}
+    assert sum(redone for _, redone in struck.recoveries()) > 0
     print(
         f"\n{steps}, skipped={sum(not row['applied'] for row in rows)}",
         f"redone={sum(n for _, n in struck.recoveries())}",

@@ -39,6 +39,15 @@ def test_every_layout_matches_pytorch(run, precision, layout):
     assert not run.recoveries()
 
 
+def test_the_padding_token_learns_nothing_as_an_input(run, tmp_path):
+    file = shutil.copytree(CASE / "model", tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"pad_token_id": ord(" ")}))
+    name = "model.embed_tokens.weight"
+    after = run.train(f"model.from={file.parent}", "optimizer.weight_decay=0").weights()[name]
+    moved = (after != load_file(CASE / "model/model.safetensors")[name]).any(axis=1)
+    assert (moved[ord(" ")], moved[ord("a")]) == (False, True)
+
+
 def test_weights_in_many_files_with_leftovers_and_no_prefix(run, tmp_path):
     folder = shutil.copytree(
         CASE / "model", tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
@@ -60,7 +69,9 @@ def test_a_large_export_is_split_and_replaces_a_whole_one(run, tmp_path):
     (folder / "generation_config.json").write_text("{}")
     weights = run.train(f"model.from={folder}", "steps=1").weights()
     out = run.folder / "export"
+    (out / "model_best.safetensors").write_text("mine")
     lockstep("export", run.folder, out, "--force", "--file-size=100kB")
+    (out / "model_best.safetensors").unlink()
     index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
     assert {file.name for file in out.glob("*.safetensors")} == set(index.values())
     assert len(set(index.values())) == 3

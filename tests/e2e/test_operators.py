@@ -42,7 +42,7 @@ def test_commands_hold_save_and_end_a_run_and_change_no_bit(run, spawn, tmp_path
 
     paused = ask(run, "pause")
     assert (paused["state"], paused["last_checkpoint"]["step"]) == ("paused", paused["step"])
-    os.kill(list(children_of(train))[0], signal.SIGKILL)
+    os.kill(next(iter(children_of(train))), signal.SIGKILL)
     wait_until(run.recoveries)
     assert ask(run, "status")["state"] == "paused"
     assert len(run.history()) == paused["step"]

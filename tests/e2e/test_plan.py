@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import REFERENCE, Run, children_of, lockstep, peak_bytes, set_flags, wait_until
 
-# 7.5B parameters, as in figure 1 of "ZeRO: Memory Optimizations Toward Training Trillion Parameter Models".
+# 7.5B parameters, as in figure 1 of the ZeRO paper.
 LARGE = {"model_type": "gpt2", "n_layer": 36, "n_embd": 4096, "n_head": 32, "vocab_size": 60000}
 
 
@@ -103,7 +103,7 @@ def test_a_zero_3_rank_loads_only_its_shards(run, tmp_path, spawn):
 
 @pytest.mark.parametrize("zero", range(4))
 def test_workers_use_what_the_plan_says(tmp_path, spawn, zero):
-    """A model of 101M parameters on 4 ranks. The idle worker is a standby, which never gets a rank."""
+    """A model of 101M parameters on 4 ranks. The idle worker is a standby."""
     job = [
         model(tmp_path, MEDIUM),
         "device=cpu",
@@ -127,7 +127,8 @@ def test_workers_use_what_the_plan_says(tmp_path, spawn, zero):
     planned = plan(job)
     used = [peak - idle for peak in peaks]
     print(
-        f"\nzero {zero}: planned {planned['total_bytes'] >> 20} MiB, used {[size >> 20 for size in used]}, idle {idle >> 20}"
+        f"\nzero {zero}: planned {planned['total_bytes'] >> 20} MiB,"
+        f" used {[size >> 20 for size in used]}, idle {idle >> 20}"
     )
     assert used == pytest.approx([planned["total_bytes"]] * 4, rel=0.1)
     train.kill()

@@ -10,7 +10,7 @@ import pytest
 from tests.harness import Run, lockstep
 from tests.token_files import mask, megatron_index
 
-TEXT = "abc\n\nПривет 世界 🙂\u2028ab\n"
+TEXT = "abc\n\nЖизнь 世界 🙂\u2028ab\n"
 ROWS = '{"text": "Привет ab"}\n{"prompt": "q\\n", "completion": "ab!"}\n'
 
 
@@ -68,6 +68,22 @@ def test_rows_however_they_were_saved_and_only_completions_are_supervised(prepar
     variants = [*as_saved(ROWS), ROWS.replace("}\n", "}\n \n").replace("text", "Text").encode()]
     assert [prepare("a.JSONL", contents) for contents in variants] == [expected] * 6
     assert ".mask" not in prepare("a.jsonl.gz", gzip.compress(b'{"text": "x"}'))
+
+
+def test_a_row_that_has_its_special_tokens_does_not_get_them_twice(prepare, tokenized):
+    file = tokenized / "tokenizer.json"
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {
+        "special": True
+    }
+    added = [
+        flags | {"id": 256 + index, "content": text} for index, text in enumerate(["<s>", "</s>"])
+    ]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"added_tokens": added}))
+    files = prepare("a.jsonl", b'{"prompt": "<s>q", "completion": "r</s>"}')
+    assert (files[".bin"], files[".mask"]) == (
+        np.uint16(document("qr")).tobytes(),
+        mask([0, 0, 1, 1]),
+    )
 
 
 def test_cutting_a_long_text_changes_no_token(prepare):

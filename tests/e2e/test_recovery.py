@@ -1,5 +1,6 @@
 """What each kind of failure costs."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.harness import PROGRAMS, Run, children_of, free_address, wait_until
+from tests.harness import PROGRAMS, Run, children_of, free_address, lockstep, wait_until
 
 JOB = ["steps=1000000", "parallel.data=2", "precision=fp16", "loss_scale.growth_interval=7"]
 JOB += ["optimizer.schedule=constant", "faults.heartbeat_timeout=1s", "checkpoint.every_steps=0"]
@@ -63,7 +64,9 @@ def test_a_standby_takes_a_killed_workers_rank_and_the_survivor_stays(run, spawn
     train = spawn("lockstep", *run.arguments(*JOB), "--standbys", "1")
     run.wait_for_step(10)
     wait_until(lambda: len(run.events("join")) == 3)
-    victim, survivor, standby = (event["worker"]["pid"] for event in run.events("join"))
+    status = json.loads(lockstep("status", "--json", "--run-dir", run.folder).stdout)
+    victim, survivor = (rank["pid"] for rank in status["ranks"])
+    (standby,) = {event["worker"]["pid"] for event in run.events("join")} - {victim, survivor}
     os.kill(victim, signal.SIGKILL)
     (recovery,) = wait_until(lambda: run.events("recovery"))
     wait_until(lambda: run.events("caught_up"))

@@ -10,6 +10,7 @@ namespace lockstep {
 
 Batches::Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& plan)
     : kind_(kind),
+      padding_token_(job.model().has_padding_token() ? job.model().padding_token() : -1),
       length_(job.spec().data().sequence_length()),
       global_(job.spec().batch().global()),
       micro_tokens_(job.spec().batch().micro() * length_),
@@ -45,8 +46,9 @@ absl::Status Batches::Load(int64_t step, double loss_scale, Stream& stream) {
       row(kTargets)[i * length_ + t] = mask_[t] != 0 ? sample_[t + 1] : -1;
     supervised_ += length_ - std::ranges::count(mask_, 0);
   }
+  std::ranges::replace_copy(row(kIds), row(kLearningIds).begin(), padding_token_, -1);
   for (int64_t first = 0; first < losses_.size(); first += micro_tokens_) {
-    const std::span<int32_t> ids = row(kIds).subspan(first, micro_tokens_);
+    const std::span<int32_t> ids = row(kLearningIds).subspan(first, micro_tokens_);
     const std::span<int32_t> order = row(kOrder).subspan(first, micro_tokens_);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, {}, [&](int32_t token) { return std::pair(ids[token], token); });
@@ -74,6 +76,7 @@ MicroBatch Batches::At(int index) const {
   const int64_t first = index * micro_tokens_;
   const auto part = [&](Row row) { return tokens_.Rows(row, 1).Elements(first, micro_tokens_); };
   return {.ids = part(kIds),
+          .learning_ids = part(kLearningIds),
           .targets = part(kTargets),
           .order = part(kOrder),
           .losses = losses_.Elements(first, micro_tokens_),

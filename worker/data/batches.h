@@ -35,7 +35,7 @@ class Batches {
   int64_t count() const { return (samples_ + global_ - 1) / global_; }  // In one epoch.
 
  private:
-  enum Row : uint8_t { kIds, kTargets, kOrder, kRows };
+  enum Row : uint8_t { kIds, kLearningIds, kTargets, kOrder, kRows };
 
   const DataFiles& FilesOf(const v1::ResolvedJob& job) const {
     return kind_ == Kind::kTraining ? job.train_files() : job.validation_files();
@@ -44,6 +44,7 @@ class Batches {
 
   const Kind kind_;
   Corpus corpus_;
+  const int32_t padding_token_;
   const int64_t length_;
   const int64_t global_;
   const int64_t micro_tokens_;

@@ -25,7 +25,7 @@ class Embedding final : public Unit {
   }
 
   void Backward(const Pass& pass, ModelState::View gradients, Tensor flow) const override {
-    pass.stream.Run(op::EmbeddingBackward{.ids = pass.batch.ids,
+    pass.stream.Run(op::EmbeddingBackward{.ids = pass.batch.learning_ids,
                                           .order = pass.batch.order,
                                           .length = shared_.length,
                                           .range = shared_.vocabulary,

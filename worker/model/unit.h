@@ -13,6 +13,7 @@ namespace lockstep {
 
 struct MicroBatch {
   Tensor ids;
+  Tensor learning_ids;  // The same, with -1 for the padding token.
   Tensor targets;
   Tensor order;              // As op::EmbeddingBackward wants it.
   Tensor losses;             // The last unit writes them, one for each token.
