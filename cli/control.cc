@@ -55,8 +55,8 @@ absl::StatusOr<int> Control(const CommandLine& line) {
       return absl::UnavailableError(
           "the command stands, but has not yet taken effect. See `lockstep status`.");
     absl::SleepFor(kPoll);
-    absl::StatusOr<v1::RunStatus> newer = client.GetStatus();
-    if (newer.ok()) status = *std::move(newer);
+    const absl::StatusOr<v1::RunStatus> newer = client.GetStatus();
+    if (newer.ok()) status = *newer;
     if (!newer.ok() && kKind == v1::CommandRequest::KIND_STOP) {
       Say("the coordinator took the command, and has gone. Its log says how the run ended.");
       std::cout << (line.Has("json") ? ToJson(status).dump() + "\n" : "");

@@ -122,7 +122,8 @@ void Supervisor::KillWhatHangs() {
   const auto watch = [&](std::string_view program, pid_t pid, absl::Duration& silence,
                          const google::protobuf::Duration& limit) {
     const absl::Duration patience = std::max(ToDuration(limit) / 2, kLeastPatience);
-    if ((silence += elapsed) <= patience) return;
+    silence += elapsed;
+    if (silence <= patience) return;
     progress_.OnMessage(absl::StrCat("lockstep: killing ", program, " (pid ", pid,
                                      "), which has hung for ", absl::FormatDuration(patience)));
     children_.Signal(pid, SIGKILL);

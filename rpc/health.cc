@@ -36,8 +36,8 @@ class GrpcHealth final : public Health {
     if (server_ == nullptr) return false;
     watcher_ = std::thread([this] {
       while (!done_.try_acquire_for(std::chrono::seconds(1)))
-        server_->GetHealthCheckService()->SetServingStatus(stalled_ < 0 ||
-                                                           ++stalled_ < kLongestStallSeconds);
+        server_->GetHealthCheckService()->SetServingStatus(
+            stalled_.fetch_add(stalled_ < 0 ? 0 : 1) < kLongestStallSeconds);
     });
     return true;
   }

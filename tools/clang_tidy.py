@@ -7,26 +7,31 @@ configuration changes.
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-GCC_ONLY_FLAGS = ("-includeprecompiled.h", "-fno-canonical-system-headers", "-frandom-seed=", "-MD")
+PRECOMPILED = "-includeprecompiled.h"
+# With one level of optimisation, one precompiled header suits every file.
+DROPPED_FLAGS = ("-fno-canonical-system-headers", "-frandom-seed=", "-MD", "-O0", "-O1")
 FLAGS_WITH_A_FILE = ("-MF", "-o", "-c")
 
 
 def compile_commands(actions: list[dict[str, list[str]]]) -> dict[str, list[str]]:
     """The compiler and its flags for each source file that is not generated."""
+    external = Path("bazel-out").resolve().parents[2] / "external"
     commands = {}
     for action in actions:
         words = action["arguments"]
         source = words[words.index("-c") + 1]
         if not source.startswith("bazel-out/"):
             commands[source] = [
-                word
+                re.sub("^external(?=/)", lambda _: str(external), word)
                 for before, word in zip(["", *words], words, strict=False)
-                if not word.startswith(GCC_ONLY_FLAGS)
+                if not word.startswith(DROPPED_FLAGS)
                 and word not in FLAGS_WITH_A_FILE
                 and before not in FLAGS_WITH_A_FILE
             ]
@@ -34,20 +39,20 @@ def compile_commands(actions: list[dict[str, list[str]]]) -> dict[str, list[str]
 
 
 def fingerprint(source: str, command: list[str]) -> str:
-    rule = subprocess.run([*command, "-M", source], capture_output=True, text=True, check=True)
+    rule = subprocess.check_output(
+        [*(word for word in command if word != PRECOMPILED), "-M", source], text=True
+    )
     # Absolute paths are the toolchain's, whose folder is named by its version.
-    ours = sorted({word for word in rule.stdout.split()[1:] if word[0] not in "/\\"})
+    ours = sorted({word for word in rule.split()[1:] if word[0] not in "/\\"})
     digest = hashlib.sha256(" ".join(command).encode())
     for file in [".clang-tidy", *ours]:
         digest.update(Path(file).read_bytes())
     return digest.hexdigest()
 
 
-def check(source: str, command: list[str], env: Path, linters: Path) -> bool:
-    marker = linters / "passed" / fingerprint(source, command)
-    if marker.exists():
-        return True
-    toolchain = [
+def clang_flags(command: list[str], env: Path) -> list[str]:
+    return [
+        *(word for word in command[1:] if word != PRECOMPILED),
         "--target=x86_64-conda-linux-gnu",
         f"--gcc-toolchain={env}",
         f"--sysroot={env}/x86_64-conda-linux-gnu/sysroot",
@@ -56,8 +61,15 @@ def check(source: str, command: list[str], env: Path, linters: Path) -> bool:
         # One instruction set is enough, where the build compiles each kernel for several.
         "-DHWY_COMPILE_ONLY_STATIC",
     ]
+
+
+def check(source: str, command: list[str], env: Path, linters: Path, header: str) -> bool:
+    marker = linters / "passed" / fingerprint(source, command)
+    if marker.exists():
+        return True
+    flags = clang_flags(command, env) + (["-include-pch", header] if PRECOMPILED in command else [])
     result = subprocess.run(
-        [linters / "bin/clang-tidy", "--quiet", source, "--", *command[1:], *toolchain],
+        [linters / "bin/clang-tidy", "--quiet", source, "--", *flags],
         capture_output=True,
         text=True,
         check=False,
@@ -72,8 +84,19 @@ def check(source: str, command: list[str], env: Path, linters: Path) -> bool:
 def main(env: Path, linters: Path) -> int:
     (linters / "passed").mkdir(exist_ok=True)
     commands = compile_commands(json.load(sys.stdin)["actions"])
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(lambda file: check(file, commands[file], env, linters), commands))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+    ):
+        header = f"{folder}/precompiled.pch"
+        flags = ["-xc++-header", "-fpch-instantiate-templates", "tools/precompiled.h", "-o", header]
+        subprocess.run(
+            [linters / "bin/clang++-22", *clang_flags(commands["job/json.cc"], env), *flags],
+            check=True,
+        )
+        results = list(
+            pool.map(lambda file: check(file, commands[file], env, linters, header), commands)
+        )
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
     return 0 if results and all(results) else 1
 

@@ -236,7 +236,8 @@ void CoordinatorLink::KeepTime() {
     const absl::Duration tick = std::min(kTick, period);
     ended_.wait_for(lock, absl::ToChronoNanoseconds(tick));
     EnforceDeadlinesLocked(tick);
-    if ((since_heartbeat += tick) < period && (signals_ == 0 || said_leaving_)) continue;
+    since_heartbeat += tick;
+    if (since_heartbeat < period && (signals_ == 0 || said_leaving_)) continue;
     since_heartbeat = absl::ZeroDuration();
     lock.unlock();
     SendHeartbeat();
@@ -250,7 +251,9 @@ void CoordinatorLink::KeepTime() {
 }
 
 void CoordinatorLink::EnforceDeadlinesLocked(absl::Duration tick) {
-  if ((silence_ += tick) > outage_) {
+  silence_ += tick;
+  stream_silence_ += tick;
+  if (silence_ > outage_) {
     const std::string how_long = absl::FormatDuration(outage_);
     GiveUpLocked(faults_ ? absl::StrCat("the coordinator has been silent for ", how_long,
                                         " (faults.coordinator_outage)")
@@ -261,13 +264,14 @@ void CoordinatorLink::EnforceDeadlinesLocked(absl::Duration tick) {
   // A connection can die with no sign. A new one is made before the coordinator gives us up.
   const absl::Duration patience =
       faults_ ? ToDuration(faults_->heartbeat_timeout()) * 3 / 4 : kWaitForWelcome;
-  if (channel_ != nullptr && (stream_silence_ += tick) > patience) channel_->Cancel();
+  if (channel_ != nullptr && stream_silence_ > patience) channel_->Cancel();
 
   if (signals_ == 0) return;
   const bool nothing_to_save = conversation_.dismissed() || progress_.phase() == v1::PHASE_WAITING;
   if (!faults_ || (channel_ == nullptr && nothing_to_save))
     return GiveUpLocked("stopped by a signal");
-  if ((since_signal_ += tick) > ToDuration(faults_->grace_period()))
+  since_signal_ += tick;
+  if (since_signal_ > ToDuration(faults_->grace_period()))
     GiveUpLocked("stopped by a signal, with no checkpoint in faults.grace_period");
 }
 

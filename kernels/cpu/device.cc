@@ -57,7 +57,7 @@ class CpuDevice final : public Device {
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory) override {
     // Linux grants more than there is, and kills the process when it is used.
-    if ((allocated_ += bytes) > memory_)
+    if (allocated_.fetch_add(bytes) + bytes > memory_)
       return absl::ResourceExhaustedError(
           absl::StrFormat("its share of this host is %.2f GiB", memory_ * 0x1p-30));
     // Huge pages spare the optimizer's passes and the GEMMs' strided reads most TLB misses.

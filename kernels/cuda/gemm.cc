@@ -24,8 +24,9 @@ using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
 // Sets an attribute of any kind of descriptor. The type of `value` must be the attribute's.
 absl::Status Set(auto setter, const auto& descriptor, auto attribute, auto value) {
-  return Check(setter(descriptor.get(), attribute, &value,
-                      sizeof value));  // NOLINT(bugprone-sizeof-expression)
+  const void* address = static_cast<const void*>(&value);
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a value may be a pointer.
+  return Check(setter(descriptor.get(), attribute, address, sizeof value));
 }
 
 cudaDataType TypeOf(DType dtype) {

@@ -97,7 +97,9 @@ void Resume(unsigned thread) {
     running->stack.resize(kStackWords);
     void** end = running->stack.data() + kStackWords;
     end[-2] = reinterpret_cast<void*>(Serve);  // Above six registers, and aligned as after a call.
-    running->context = {end - 8, running->stack.data(), kStackWords * sizeof(void*)};
+    running->context = {static_cast<void*>(end - 8),
+                        static_cast<const void*>(running->stack.data()),
+                        kStackWords * sizeof(void*)};
   }
   thread_index = {thread, 0, 0};
   Switch(scheduler, running->context);

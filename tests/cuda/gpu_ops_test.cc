@@ -14,10 +14,12 @@ std::unique_ptr<cuda::Gpu> OpenOrNull(DType precision) {
   return gpu.ok() ? *std::move(gpu) : nullptr;
 }
 
-const Backend kGpu = {"gpu", [] { return OpenOrNull(std::get<DType>(OpTest::GetParam())); },
-                      /*fast=*/true};
+Backend Gpu() {
+  return {"gpu", [] { return OpenOrNull(std::get<DType>(OpTest::GetParam())); }, /*fast=*/true};
+}
+
 INSTANTIATE_TEST_SUITE_P(Hardware, OpTest,
-                         testing::Combine(testing::Values(kGpu), OpTest::Precisions()),
+                         testing::Combine(testing::Values(Gpu()), OpTest::Precisions()),
                          OpTest::Name);
 
 // All of NCCL that one GPU can show: connecting, queueing and aborting.

@@ -15,6 +15,8 @@ constexpr int kPatience = 30;
 constexpr int kGracePeriod = 40;
 constexpr int kLongestFreeze = 80;
 
+bool StaysFrozen(int& ticks) { return std::exchange(ticks, std::max(ticks - 1, 0)) > 0; }
+
 }  // namespace
 
 bool Cluster::RunToTheEnd() {
@@ -44,7 +46,7 @@ void Cluster::RunWorker(Slot& slot) {
   if (slot.worker == nullptr && world_.OneIn(10))
     slot.worker = std::make_unique<ModelWorker>(world_, ++incarnations_);
   if (slot.worker != nullptr) StrikeWorker(slot);
-  if (slot.worker == nullptr || (slot.frozen > 0 && slot.frozen-- > 0)) return;
+  if (slot.worker == nullptr || StaysFrozen(slot.frozen)) return;
   if (slot.leaving && ++*slot.leaving > kGracePeriod) return Kill(slot);
 
   if (slot.connection == nullptr && run_ && world_.OneIn(3)) {
@@ -109,7 +111,7 @@ void Cluster::Kill(Slot& slot) {
 void Cluster::RunCoordinator() {
   if (!run_ && world_.OneIn(10)) run_.emplace(world_.record.Open(), now_);
   if (world_.Fault(400)) coordinator_frozen_ = static_cast<int>(world_.random() % kLongestFreeze);
-  if (!run_ || (coordinator_frozen_ > 0 && coordinator_frozen_-- > 0)) return;
+  if (!run_ || StaysFrozen(coordinator_frozen_)) return;
 
   run_->Tick(now_);
   if (world_.Fault(400)) run_->OnStopSignal();

@@ -28,7 +28,11 @@ struct World {
   World(uint64_t seed, const std::string& job) : random(seed), record({job}) {}
 
   bool OneIn(int chances) { return random() % chances == 0; }
-  bool Fault(int chances) { return faults_left > 0 && OneIn(chances) && faults_left-- > 0; }
+  bool Fault(int chances) {
+    const bool strikes = faults_left > 0 && OneIn(chances);
+    if (strikes) --faults_left;
+    return strikes;
+  }
 
   std::mt19937_64 random;
   int faults_left = 0;
