@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.harness import REFERENCE, Run, assert_matches_case, lockstep
 
@@ -27,6 +27,7 @@ def megatron():
     """Its dataset module. The package's __init__ needs an older PyTorch, and is passed over."""
     for name in ("megatron.core", "megatron.core.datasets"):
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+    importlib.import_module("megatron.core.parallel_state")  # First, for a cycle of imports.
     return importlib.import_module("megatron.core.datasets.indexed_dataset")
 
 
@@ -36,7 +37,14 @@ def download(name):
     )
 
 
+def published_tokenizer(folder):
+    """AutoTokenizer's class for SmolLM2 leaves out the file's rule for splitting digits."""
+    end = AutoTokenizer.from_pretrained(folder).eos_token
+    return PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json", eos_token=end)
+
+
 def torch_losses(folder, tokens):
+    assert len(tokens) > STEPS * BATCH * LENGTH
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     groups = [
         {"params": [one], "weight_decay": 0.1 * (one.dim() > 1)} for one in model.parameters()
@@ -56,7 +64,9 @@ def torch_losses(folder, tokens):
 @pytest.mark.parametrize("name", MODELS)
 def test_fine_tuning_tracks_pytorch_and_the_export_generates(tmp_path, name):
     folder, text = download(name), tmp_path / "rows.jsonl"
-    rows = (MANUAL / "recovery.md").read_text().split("\n\n")
+    rows = [
+        row for page in sorted(MANUAL.glob("*.md")) for row in page.read_text().split("\n\n") if row
+    ]
     text.write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
     job = {
         "model": {"from": folder},
@@ -69,7 +79,7 @@ def test_fine_tuning_tracks_pytorch_and_the_export_generates(tmp_path, name):
     }
     (tmp_path / "job.json").write_text(json.dumps(job))
     run = Run(tmp_path / "run", tmp_path / "job.json").train()
-    theirs = AutoTokenizer.from_pretrained(folder)
+    theirs = published_tokenizer(folder)
     tokens = [token for ids in theirs(rows).input_ids for token in (*ids, theirs.eos_token_id)]
     errors = [
         abs(row["loss"] - loss)
@@ -109,7 +119,7 @@ def test_megatron_reads_what_prepare_wrote_and_it_is_what_transformers_gives(
         "--out",
         tmp_path / "d",
     )
-    tokenizer = AutoTokenizer.from_pretrained(download(name))
+    tokenizer = published_tokenizer(download(name))
     dataset = megatron.IndexedDataset(str(tmp_path / "d"))
     assert list(dataset.document_indices) == list(range(len(pages) + 2))
     for index, text in enumerate([*pages, "".join(pages) * 12]):
