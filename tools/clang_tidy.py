@@ -67,7 +67,10 @@ def check(source: str, command: list[str], env: Path, linters: Path, header: str
     marker = linters / "passed" / fingerprint(source, command)
     if marker.exists():
         return True
-    flags = clang_flags(command, env) + (["-include-pch", header] if PRECOMPILED in command else [])
+    flags = clang_flags(command, env)
+    # Clang refuses a header that was precompiled without OpenMP in a file that has it.
+    if PRECOMPILED in command and "-fopenmp" not in command:
+        flags += ["-include-pch", header]
     result = subprocess.run(
         [linters / "bin/clang-tidy", "--quiet", source, "--", *flags],
         capture_output=True,

@@ -61,6 +61,7 @@ struct Pack {
   float at[kPack];
 };
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name of a new variable.
 #define LOCKSTEP_FOR_PACK(i) _Pragma("unroll") for (int i = 0; i < kPack; ++i)
 
 template <typename T>
