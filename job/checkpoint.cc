@@ -22,6 +22,33 @@ std::string Opening(std::string_view rest) {
                          static_cast<uint32_t>(absl::ComputeCrc32c(rest)));
 }
 
+absl::Status CheckShard(const fs::path& folder, const v1::Shard& shard) {
+  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(folder / shard.file()));
+  if (file.size() != shard.bytes()) {
+    return BadInput(file.path().string(), ": is damaged: it has ", file.size(),
+                    " bytes, and was written with ", shard.bytes(), ".");
+  }
+  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(file));
+  if (crc32c == shard.crc32c()) return absl::OkStatus();
+  return BadInput(file.path().string(), ": is damaged: its checksum differs from the manifest's.");
+}
+
+absl::Status AddPieces(const fs::path& path, TensorStore& store) {
+  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries, safetensors::ReadHeader(file));
+  for (const safetensors::Entry& entry : entries) {
+    const std::vector<std::string> parts = absl::StrSplit(entry.name, absl::ByAnyChar("@,"));
+    uint32_t row = 0;
+    uint32_t col = 0;
+    if (parts.size() != 3 || !absl::SimpleAtoi(parts[1], &row) ||
+        !absl::SimpleAtoi(parts[2], &col) || entry.shape.size() != 2 || entry.dtype != "F32") {
+      return BadInput(path.string(), ": is damaged: ", entry.name, " is not a piece of a tensor.");
+    }
+    store.Add(parts[0], row, col, path, entry);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::string StoredName(std::string_view role, std::string_view parameter) {
@@ -64,37 +91,19 @@ absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& folder) {
 
 absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(const fs::path& folder, Axis reader) {
   ASSIGN_OR_RETURN(v1::Manifest manifest, ReadManifest(folder));
-  for (int turn = reader.index; turn < manifest.shards_size(); turn += reader.size) {
-    const v1::Shard& shard = manifest.shards(turn);
-    ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(folder / shard.file()));
-    if (file.size() != shard.bytes()) {
-      return BadInput(file.path().string(), ": is damaged: it has ", file.size(),
-                      " bytes, and was written with ", shard.bytes(), ".");
-    }
-    ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(file));
-    if (crc32c != shard.crc32c())
-      return BadInput(file.path().string(),
-                      ": is damaged: its checksum differs from the manifest's.");
-  }
+  for (int turn = reader.index; turn < manifest.shards_size(); turn += reader.size)
+    RETURN_IF_ERROR(CheckShard(folder, manifest.shards(turn)));
   return manifest;
 }
 
 absl::StatusOr<TensorStore> OpenShards(const fs::path& folder, const v1::Manifest& manifest) {
   TensorStore store;
   for (const v1::Shard& shard : manifest.shards()) {
-    ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(folder / shard.file()));
-    ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries, safetensors::ReadHeader(file));
-    for (const safetensors::Entry& entry : entries) {
-      const std::vector<std::string> parts = absl::StrSplit(entry.name, absl::ByAnyChar("@,"));
-      uint32_t row = 0;
-      uint32_t col = 0;
-      if (parts.size() != 3 || !absl::SimpleAtoi(parts[1], &row) ||
-          !absl::SimpleAtoi(parts[2], &col) || entry.shape.size() != 2 || entry.dtype != "F32") {
-        return BadInput(file.path().string(), ": is damaged: ", entry.name,
-                        " is not a piece of a tensor.");
-      }
-      store.Add(parts[0], row, col, file.path(), entry);
-    }
+    const absl::Status added = AddPieces(folder / shard.file(), store);
+    if (added.ok()) continue;
+    // The rank that checks this shard may report later. The cause must not depend on who is first.
+    RETURN_IF_ERROR(CheckShard(folder, shard));
+    return added;
   }
   return store;
 }
