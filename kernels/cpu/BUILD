@@ -10,12 +10,15 @@ cc_library(
         "gemm.cc",
         "kernels.h",
         "linear.cc",
+        "multiply.cc",
+        "native.cc",
         "norm.cc",
         "optimizer.cc",
         "team.cc",
     ],
     hdrs = [
         "device.h",
+        "native.h",
         "sum.h",
     ],
     copts = ["-fopenmp"],
@@ -44,6 +47,7 @@ cc_library(
     hdrs = [
         "convert.h",
         "gemm.h",
+        "multiply.h",
         "team.h",
         "workspace.h",
     ],

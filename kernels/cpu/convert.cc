@@ -1,9 +1,9 @@
 // Ops that move values without arithmetic, and the sum for reductions.
 #include "kernels/cpu/convert.h"
 
+#include <bit>
 #include <cstring>
 
-#include "hwy/cache_control.h"
 #include "kernels/cpu/sum.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -18,30 +18,17 @@ namespace {
 // Every GEMM operand passes through here, so each pair of types gets a loop with no branch.
 template <typename From, typename To>
 void ConvertRows(Block from, Block to, int64_t rows, int64_t cols) {
-  constexpr int64_t kRowsAhead = 4;
-  constexpr int64_t kLine = 64 / sizeof(From);
-  for (int64_t row = 0; row < rows; ++row) {
-    // The rows of a block are too short and too far apart for the hardware's prefetcher.
-    for (int64_t col = 0; col < cols && row + kRowsAhead < rows; col += kLine) {
-      hwy::Prefetch(from.At(row + kRowsAhead, col).as<From>());
-    }
-    const From* source = from.At(row).as<From>();
-    To* target = to.At(row).as<To>();
+  const From* source = from.as<From>();
+  To* target = to.as<To>();
+  for (int64_t row = 0; row < rows; ++row, source += from.stride(), target += to.stride())
     ForEachVector(cols, [=](Lanes at) HWY_ATTR { Store(Load(source, at), target, at); });
-  }
-}
-
-template <typename From>
-void ConvertFrom(Block from, Block to, int64_t rows, int64_t cols) {
-  if (to.dtype() == DType::kF16) return ConvertRows<From, hwy::float16_t>(from, to, rows, cols);
-  if (to.dtype() == DType::kBF16) return ConvertRows<From, hwy::bfloat16_t>(from, to, rows, cols);
-  ConvertRows<From, float>(from, to, rows, cols);
 }
 
 void ConvertBlock(Block from, Block to, int64_t rows, int64_t cols) {
-  if (from.dtype() == DType::kF16) return ConvertFrom<hwy::float16_t>(from, to, rows, cols);
-  if (from.dtype() == DType::kBF16) return ConvertFrom<hwy::bfloat16_t>(from, to, rows, cols);
-  ConvertFrom<float>(from, to, rows, cols);
+  WithType(from.dtype(), [&]<typename From>(From) HWY_ATTR {
+    WithType(to.dtype(),
+             [&]<typename To>(To) HWY_ATTR { ConvertRows<From, To>(from, to, rows, cols); });
+  });
 }
 
 void Sum(std::span<const Tensor> terms, Tensor sum) {
@@ -55,7 +42,10 @@ void Sum(std::span<const Tensor> terms, Tensor sum) {
 absl::Status Fill(const op::Fill& op, const Team& team) {
   team.ForEachRange(op.tensor.size(), Team::kElementsPerTask,
                     [&](int64_t first, int64_t count) HWY_ATTR {
-                      const Block part = op.tensor.Elements(first, count);
+                      const Tensor part = op.tensor.Elements(first, count);
+                      // This way the lines are not read before they are written.
+                      if (std::bit_cast<uint32_t>(op.value) == 0)
+                        return void(std::memset(part.data(), 0, part.bytes()));
                       const Vec value = Splat(op.value);
                       ForEachVector(count, [&](Lanes at) HWY_ATTR { Store(value, part, at); });
                     });

@@ -26,7 +26,7 @@ class Block {
   }
 
   // The corner moved down and right. An absent block stays absent.
-  Block At(int64_t row, int64_t col = 0) const {
+  [[gnu::always_inline]] Block At(int64_t row, int64_t col = 0) const {
     if (data_ == nullptr) return *this;
     return {as<std::byte>() + (row * stride_ + col) * SizeOf(dtype_), dtype_, stride_};
   }

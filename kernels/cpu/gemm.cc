@@ -3,80 +3,87 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/log/check.h"
-#include "oneapi/dnnl/dnnl.h"
+#include "kernels/cpu/native.h"
 
 namespace lockstep::cpu {
 namespace {
 
-// The length of the fewest, nearly equal pieces that cover `size`, in whole cache lines.
-int64_t PieceLength(int64_t size, int64_t limit) {
-  return Scratch::Footprint(CeilDiv(size, CeilDiv(size, limit)));
+// The length of `pieces` nearly equal pieces that cover `size`, in whole units.
+int64_t PieceLength(int64_t size, int64_t pieces, int64_t unit) {
+  return CeilDiv(CeilDiv(size, pieces), unit) * unit;
 }
 
-// A piece of a factor, in fp32 and with a padded stride.
-Factor Piece(Factor factor, int64_t row, int64_t col, int64_t rows, int64_t cols,
-             Scratch& scratch) {
-  if (factor.transposed) {
-    std::swap(row, col);
-    std::swap(rows, cols);
-  }
-  const Block widened = TakeBlock(scratch, rows, cols);
-  Convert(factor.block.At(row, col), widened, rows, cols);
-  return {widened, factor.transposed};
+void Expect(Factor factor, int64_t rows, int64_t cols, Lookahead& lookahead) {
+  if (factor.transposed) std::swap(rows, cols);
+  lookahead.Add(factor.block, rows, cols);
 }
 
 }  // namespace
 
-void Gemm(Factor a, Factor b, Block c, int64_t m, int64_t n, int64_t k, float alpha, float beta) {
-  CHECK_EQ(dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, alpha,
-                      a.block.as<float>(), a.block.stride(), b.block.as<float>(), b.block.stride(),
-                      beta, c.as<float>(), c.stride()),
-           dnnl_success);
+// Larger tiles widen each value fewer times. So they are cut only until the threads get equal
+// shares.
+TiledProduct::TiledProduct(Factor a, Factor b, int64_t m, int64_t n, int64_t k, int threads)
+    : a_(a), b_(b), m_(m), n_(n), k_(k), depth_(PieceLength(k, CeilDiv(k, kMaxDepth), 16)) {
+  constexpr int64_t kTilesToEvenOut = 8;
+  // oneDNN may order its sums by a tile's shape, so there the real number must not matter.
+  if (HasNativeProduct(a.block.dtype())) threads = 16;
+  for (int64_t down = CeilDiv(m, kMaxRows), across = CeilDiv(n, kMaxCols);;) {
+    tile_rows_ = PieceLength(m, down, kPatchRows);
+    tile_cols_ = PieceLength(n, across, Panels::kWidest);
+    if (tiles() % threads == 0 || tiles() >= kTilesToEvenOut * threads) return;
+    if (tile_rows_ <= kStripRows && tile_cols_ <= Panels::kWidest) return;
+
+    ++(tile_rows_ >= tile_cols_ || tile_cols_ <= Panels::kWidest ? down : across);
+  }
 }
 
-TiledProduct::TiledProduct(Factor a, Factor b, int64_t m, int64_t n, int64_t k)
-    : a_(a),
-      b_(b),
-      m_(m),
-      n_(n),
-      k_(k),
-      tile_rows_(PieceLength(m, kMaxRows)),
-      tile_cols_(PieceLength(n, kMaxCols)),
-      depth_(PieceLength(k, kMaxDepth)) {}
-
-TiledProduct::Tile TiledProduct::Compute(int64_t index, Scratch scratch) const {
-  Tile tile = Locate(index);
-  tile.values = TakeBlock(scratch, tile.rows, tile.cols);
-  Multiply(tile, /*add=*/false, scratch);
-  return tile;
-}
-
-void TiledProduct::Store(int64_t index, Block out, bool add, Scratch scratch) const {
-  Tile tile = Locate(index);
-  const Block target = out.At(tile.row, tile.col);
-  const bool in_place = out.dtype() == DType::kF32;
-  tile.values = in_place ? target : TakeBlock(scratch, tile.rows, tile.cols);
-  if (!in_place && add) Convert(target, tile.values, tile.rows, tile.cols);
-  Multiply(tile, add, scratch);
-  if (!in_place) Convert(tile.values, target, tile.rows, tile.cols);
-}
-
-TiledProduct::Tile TiledProduct::Locate(int64_t index) const {
+void TiledProduct::Compute(int64_t index, Outputs outputs, Scratch scratch,
+                           absl::FunctionRef<void(const Strip&)> finish) const {
   const int64_t across = CeilDiv(n_, tile_cols_);
-  const int64_t row = index / across * tile_rows_;
-  const int64_t col = index % across * tile_cols_;
-  return {row, col, std::min(tile_rows_, m_ - row), std::min(tile_cols_, n_ - col), Tensor()};
-}
+  const int64_t top = index / across * tile_rows_, bottom = std::min(top + tile_rows_, m_);
+  const int64_t col = index % across * tile_cols_, cols = std::min(tile_cols_, n_ - col);
+  const Block sums = TakeBlock(scratch, bottom - top, cols);
+  if (MultiplyNatively(a_.At(top, 0), b_.At(0, col), sums, bottom - top, cols, k_))
+    return finish({top, col, bottom - top, cols, sums});
 
-void TiledProduct::Multiply(const Tile& tile, bool add, Scratch scratch) const {
+  const Panels b = Panels::Take(scratch, depth_, cols);
+  // A transposed strip must be wide enough to use the cache lines that it is read in.
+  const int64_t height = a_.transposed ? kStripRows : kPatchRows;
+  const bool one_slice = k_ <= depth_;  // Then every strip can use the same rows of `sums`.
+
   for (int64_t first = 0; first < k_; first += depth_) {
     const int64_t depth = std::min(depth_, k_ - first);
-    Scratch pieces = scratch;
-    const Factor a = Piece(a_, tile.row, first, tile.rows, depth, pieces);
-    const Factor b = Piece(b_, first, tile.col, depth, tile.cols, pieces);
-    Gemm(a, b, tile.values, tile.rows, tile.cols, depth, 1, add || first > 0 ? 1 : 0);
+    const bool last = first + depth == k_;
+    Pack(b_.At(first, col), b, depth, cols);
+    for (int64_t row = top; row < bottom; row += height) {
+      const int64_t rows = std::min(height, bottom - row);
+      const int64_t next_rows = std::min(height, bottom - row - rows);
+      const Strip strip = {row, col, rows, cols, one_slice ? sums : sums.At(row - top)};
+      Lookahead lookahead;
+      if (last) {
+        lookahead.Add(outputs.first.At(row, col), rows, cols);
+        lookahead.Add(outputs.second.At(row, col), rows, cols);
+      }
+      if (next_rows > 0) {
+        Expect(a_.At(row + rows, first), next_rows, depth, lookahead);
+        if (!one_slice) lookahead.Add(strip.values.At(rows), next_rows, cols);
+      }
+      Multiply(
+          {Widen(row, rows, first, depth, scratch), b, strip.values, rows, cols, depth, first > 0},
+          lookahead);
+      if (last) finish(strip);
+    }
   }
+}
+
+Factor TiledProduct::Widen(int64_t row, int64_t rows, int64_t first, int64_t depth,
+                           Scratch scratch) const {
+  const Factor piece = a_.At(row, first);
+  if (!piece.transposed && piece.block.dtype() == DType::kF32) return piece;
+  if (piece.transposed) std::swap(rows, depth);
+  const Block widened = TakeBlock(scratch, rows, depth);
+  Convert(piece.block, widened, rows, depth);
+  return {widened, piece.transposed};
 }
 
 }  // namespace lockstep::cpu

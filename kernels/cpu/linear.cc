@@ -27,48 +27,68 @@ HWY_INLINE Vec GeluSlope(Vec x) {
   return hn::MulAdd(x, slope_of_gate, gate);
 }
 
-// The bias and the activation are applied as a tile is stored, while it is still in cache.
+using Strip = TiledProduct::Strip;
+
+// The bias and the activation are applied as a strip is stored.
 absl::Status Linear(const op::Linear& op, const Team& team) {
   RETURN_IF_ERROR(team.Require(TiledProduct::kScratch));
   const TiledProduct product({op.x}, {op.weight, op.layout == op::WeightLayout::kOutIn},
-                             op.x.rows(), op.y.cols(), op.x.cols());
-  team.ForEachTask(product.tiles(), [&](int64_t index, Scratch scratch) HWY_ATTR {
-    if (!op.bias && !op.activated) return product.Store(index, op.y, /*add=*/false, scratch);
-    const TiledProduct::Tile tile = product.Compute(index, scratch);
-    const Block bias = Block(op.bias).At(0, tile.col);
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const float* values = tile.values.At(row).as<float>();
-      const Block y = Block(op.y).At(tile.row + row, tile.col);
-      const Block activated = Block(op.activated).At(tile.row + row, tile.col);
-      ForEachVector(tile.cols, [=](Lanes at) HWY_ATTR {
+                             op.x.rows(), op.y.cols(), op.x.cols(), team.threads());
+  const auto store = [&]<typename T>(const Strip& strip, T) HWY_ATTR {
+    const T* bias = Block(op.bias).At(0, strip.col).as<T>();
+    for (int64_t row = 0; row < strip.rows; ++row) {
+      const float* values = strip.values.At(row).as<float>();
+      T* y = Block(op.y).At(strip.row + row, strip.col).as<T>();
+      T* activated = Block(op.activated).At(strip.row + row, strip.col).as<T>();
+      ForEachVector(strip.cols, [=](Lanes at) HWY_ATTR {
         const Vec stored =
             Store(bias ? hn::Add(Load(values, at), Load(bias, at)) : Load(values, at), y, at);
         if (activated) Store(hn::Mul(stored, GeluGate(stored)), activated, at);
       });
     }
+  };
+  team.ForEachTask(product.tiles(), [&](int64_t index, Scratch scratch) HWY_ATTR {
+    product.Compute(index, {op.y, op.activated}, scratch, [&](const Strip& strip) HWY_ATTR {
+      WithType(op.y.dtype(), [&](auto type) HWY_ATTR { store(strip, type); });
+    });
   });
   return absl::OkStatus();
 }
 
-// The three gradients are independent, so they share one round of tasks, the longest first.
+void AddStrip(const Strip& strip, Block sum) {
+  for (int64_t row = 0; row < strip.rows; ++row) {
+    const float* values = strip.values.At(row).as<float>();
+    const Block to = sum.At(strip.row + row, strip.col);
+    ForEachVector(strip.cols, [=](Lanes at) HWY_ATTR { AddTo(Load(values, at), to, at); });
+  }
+}
+
+// The three gradients are independent, so they share one round of tasks, the shortest last.
 absl::Status LinearBackward(const op::LinearBackward& op, const Team& team) {
   RETURN_IF_ERROR(team.Require(TiledProduct::kScratch));
   const int64_t tokens = op.x.rows();
   const int64_t in = op.x.cols();
   const int64_t out = op.d_y.cols();
   const bool in_out = op.layout == op::WeightLayout::kInOut;
-  const TiledProduct d_weight = in_out ? TiledProduct(Transposed(op.x), {op.d_y}, in, out, tokens)
-                                       : TiledProduct(Transposed(op.d_y), {op.x}, out, in, tokens);
-  const TiledProduct d_x({op.d_y}, {op.weight, in_out}, tokens, in, out);
+  const TiledProduct d_weight(Transposed(in_out ? op.x : op.d_y), {in_out ? op.d_y : op.x},
+                              op.d_weight.rows(), op.d_weight.cols(), tokens, team.threads());
+  const TiledProduct d_x({op.d_y}, {op.weight, in_out}, tokens, in, out, team.threads());
   const int64_t strips = op.d_bias ? CeilDiv(out, kStripWidth) : 0;
 
   team.ForEachTask(
-      d_weight.tiles() + d_x.tiles() + strips, [&](int64_t task, Scratch scratch) HWY_ATTR {
-        if (task < d_weight.tiles())
-          return d_weight.Store(task, op.d_weight, /*add=*/true, scratch);
-        task -= d_weight.tiles();
-        if (task < d_x.tiles()) return d_x.Store(task, op.d_x, /*add=*/false, scratch);
-        const int64_t col = (task - d_x.tiles()) * kStripWidth;
+      d_x.tiles() + d_weight.tiles() + strips, [&](int64_t task, Scratch scratch) HWY_ATTR {
+        if (task < d_x.tiles()) {
+          return d_x.Compute(task, {op.d_x}, scratch, [&](const Strip& strip) HWY_ATTR {
+            Convert(strip.values, Block(op.d_x).At(strip.row, strip.col), strip.rows, strip.cols);
+          });
+        }
+        task -= d_x.tiles();
+        if (task < d_weight.tiles()) {
+          return d_weight.Compute(task, {op.d_weight}, scratch, [&](const Strip& strip) HWY_ATTR {
+            AddStrip(strip, op.d_weight);
+          });
+        }
+        const int64_t col = (task - d_weight.tiles()) * kStripWidth;
         const Block d_y = Block(op.d_y).At(0, col);
         AddColumnSums(tokens, std::min(kStripWidth, out - col), Block(op.d_bias).At(0, col),
                       [=](int64_t row, Lanes at) HWY_ATTR { return Load(d_y.At(row), at); });

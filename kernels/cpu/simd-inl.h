@@ -10,8 +10,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 
-#include "hwy/contrib/math/math-inl.h"
 #include "hwy/highway.h"
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/kernels.h"
@@ -119,8 +119,16 @@ HWY_INLINE Vec Store(Vec v, T* row, Lanes lanes) {
   }
 }
 
-// The same for a type known at run time. The branch goes one way for a whole op, so it is always
-// predicted, and each kernel is compiled once rather than once for each mix of types.
+// Calls body(T()) for the type T of `dtype`, for the loops that are worth a copy for each.
+template <typename Body>
+HWY_INLINE void WithType(DType dtype, Body body) {
+  if (dtype == DType::kF16) return body(hwy::float16_t());
+  if (dtype == DType::kBF16) return body(hwy::bfloat16_t());
+  body(0.0F);
+}
+
+// Load and Store for a type known at run time. The branch goes one way for a whole op, so it is
+// always predicted, and each kernel is compiled once rather than once for each mix of types.
 HWY_INLINE Vec Load(Block row, Lanes lanes) {
   if (row.dtype() == DType::kF16) return Load(row.as<hwy::float16_t>(), lanes);
   if (row.dtype() == DType::kBF16) return Load(row.as<hwy::bfloat16_t>(), lanes);
@@ -137,9 +145,24 @@ HWY_INLINE void AddTo(Vec v, Block row, Lanes lanes) {
   Store(hn::Add(Load(row, lanes), v), row, lanes);
 }
 
-// Highway's Exp turns NaN into 0, and is undefined far above the point where fp32 overflows.
+// e^x = 2^n e^r, with n whole and |r| at most ln(2) / 2, to about one unit in the last place.
+// Unlike Highway's Exp it keeps a NaN, and it gives 0 in place of a subnormal, which would slow
+// down every later multiplication. It also takes half the instructions.
 HWY_INLINE Vec Exp(Vec x) {
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(Tag(), hn::Min(x, Splat(100))));
+  // Adding this leaves the biased exponent of 2^n in the lowest bits.
+  const Vec rounder = Splat(0x1.8p23F + 127);
+  const Vec rounded = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), rounder);
+  const Vec n = hn::Sub(rounded, rounder);
+  // ln(2) in two parts, the first so short that its product with n is exact.
+  const Vec r = hn::NegMulAdd(n, Splat(1.4286068e-6F), hn::NegMulAdd(n, Splat(0x1.62e4p-1F), x));
+  Vec series = Splat(0.0013814559F);  // A minimax fit, with a relative error of 3e-9.
+  HWY_UNROLL(6)
+  for (const float term : {0.008368736F, 0.04166839F, 0.16666521F, 0.49999994F, 1.0F, 1.0F})
+    series = hn::MulAdd(series, r, Splat(term));
+  const Vec power =
+      hn::BitCast(Tag(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), rounded)));
+  return hn::IfThenElse(hn::Gt(x, Splat(87)), hn::Inf(Tag()),
+                        hn::IfThenZeroElse(hn::Lt(x, Splat(-87)), hn::Mul(series, power)));
 }
 
 // The largest of `size` values; -inf if there are none. A NaN may be passed over.

@@ -23,9 +23,6 @@ Scratch Team::ScratchOf(int thread) const {
 }
 
 void Team::ForEachTask(int64_t tasks, absl::FunctionRef<void(int64_t, Scratch)> run) const {
-  // Keeps oneDNN on the thread of the task that calls it. Its own way of sharing out a product
-  // depends on the number of threads, and so would the result.
-  omp_set_num_threads(1);
   if (threads_ == 1 || tasks == 1) {
     for (int64_t task = 0; task < tasks; ++task) run(task, ScratchOf(0));
     return;

@@ -32,8 +32,8 @@ class Scratch {
   std::span<float> free_;
 };
 
-// Ops cut their work into tasks by shape alone, and no task reads what another writes. So which
-// thread runs a task, and how many threads there are, changes no bit.
+// The order of an op's sums depends on its shapes alone, and no task reads what another writes. So
+// which thread runs a task, and how many threads there are, changes no bit.
 class Team {
  public:
   Team(int threads, Tensor workspace);
@@ -41,6 +41,8 @@ class Team {
   static int64_t WorkspaceBytes(int threads, int64_t floats_per_thread) {
     return threads * Scratch::Footprint(floats_per_thread) * SizeOf(DType::kF32);
   }
+
+  int threads() const { return threads_; }
 
   // Fails unless each thread has this much scratch.
   absl::Status Require(int64_t floats) const;

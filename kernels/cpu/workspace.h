@@ -10,10 +10,12 @@ namespace lockstep::cpu {
 
 inline constexpr int64_t kAttentionChunk = 64;
 
-// These two are for one thread, in floats. Attention's backward pass needs most: q, k, v, d_y and
-// three gradients, and two chunks of scores.
+// These two are for one thread, in floats. Attention's backward pass needs most: the keys, the
+// values and their gradients, the keys again as panels, two chunks of scores, and five of queries.
 constexpr int64_t AttentionScratch(int64_t length, int64_t head_width) {
-  return 7 * length * PaddedStride(head_width) + 2 * kAttentionChunk * PaddedStride(length);
+  const int64_t stride = PaddedStride(head_width);
+  return length * (4 * stride + 2 * kAttentionChunk) + Panels::Floats(length, head_width) +
+         5 * kAttentionChunk * (stride + Panels::kWidest);
 }
 
 // One double for each task.

@@ -49,9 +49,9 @@ struct LinearShape {
 };
 // Ragged and aligned, and with each dimension in turn longer than any tile.
 std::vector<LinearShape> LinearShapes(bool large) {
-  std::vector<LinearShape> shapes = {{1, 1, 1},   {7, 5, 3},   {16, 32, 48},
-                                     {531, 9, 6}, {5, 531, 7}, {3, 10, 531}};
-  if (large) shapes.push_back({2048, 256, 384});
+  std::vector<LinearShape> shapes = {{1, 1, 1},    {7, 5, 3},   {16, 32, 48},
+                                     {1061, 9, 6}, {5, 531, 7}, {3, 10, 531}};
+  if (large) shapes.insert(shapes.end(), {{2048, 256, 384}, {401, 419, 457}});
   return shapes;
 }
 
