@@ -30,7 +30,8 @@ TiledProduct::TiledProduct(Factor a, Factor b, int64_t m, int64_t n, int64_t k, 
   for (int64_t down = CeilDiv(m, kMaxRows), across = CeilDiv(n, kMaxCols);;) {
     tile_rows_ = PieceLength(m, down, kPatchRows);
     tile_cols_ = PieceLength(n, across, Panels::kWidest);
-    if (tiles() % threads == 0 || tiles() >= kTilesToEvenOut * threads) return;
+    const int64_t equal_tiles = n % tile_cols_ == 0 ? tiles() : CeilDiv(m, tile_rows_);
+    if (equal_tiles % threads == 0 || tiles() >= kTilesToEvenOut * threads) return;
     if (tile_rows_ <= kStripRows && tile_cols_ <= Panels::kWidest) return;
 
     ++(tile_rows_ >= tile_cols_ || tile_cols_ <= Panels::kWidest ? down : across);
