@@ -1,7 +1,9 @@
 // The interface of a back end: memory, streams and events.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -39,6 +41,10 @@ class Stream {
 
   virtual void Run(const Op& op) = 0;
 
+  // Queues work for the host, such as a transfer. It is given a stream to wait on, run ops on and
+  // fail, in place of this one. It must own all that it uses, apart from tensors' memory.
+  virtual void RunOnHost(std::function<void(Stream&)> work) { work(*this); }
+
   // Marks the work queued so far.
   virtual void Record(Event& event) = 0;
   // Holds later work back until the work that `event` last marked is done.
@@ -51,8 +57,15 @@ class Stream {
   void Fail(const absl::Status& status) { status_.Update(status); }
   const absl::Status& status() const { return status_; }
 
+  // How long the stream's user has been blocked on other ranks. Waits for a device do not count.
+  void CountBlocked(std::chrono::steady_clock::time_point since) {
+    blocked_ += absl::FromChrono(std::chrono::steady_clock::now() - since);
+  }
+  absl::Duration blocked() const { return blocked_; }
+
  private:
   absl::Status status_;
+  absl::Duration blocked_;
 };
 
 // Bounds on the ops that a stream will run, from which a device sizes its workspace.
@@ -84,6 +97,9 @@ class Device {
   // `workspace` is the caller's: aligned device memory that this stream alone uses as scratch, and
   // that outlives it. An op that needs more than there is fails the stream.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor workspace) = 0;
+
+  // For collectives, op::Copy and op::Add, which go on while another stream computes.
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewSideStream() { return NewStream(Tensor()); }
 
   virtual absl::StatusOr<std::unique_ptr<Event>> NewEvent() = 0;
 };

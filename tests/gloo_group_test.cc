@@ -76,6 +76,30 @@ TEST_F(GlooGroupTest, ScattersGathersAndPassesAround) {
   });
 }
 
+// Rank 1 joins only after rank 0's call has returned, so a call that blocked would never return.
+TEST_F(GlooGroupTest, ASideStreamReducesWhileItsUserGoesOn) {
+  Connect(2, absl::Hours(1));
+  const std::unique_ptr<Device> device = cpu::NewDevice(1);
+  ASSERT_OK_AND_ASSIGN(const auto side, device->NewSideStream());
+  ASSERT_OK_AND_ASSIGN(const auto arrived, device->NewEvent());
+  std::vector<float> first(100'000, 1), second(first.size(), 2), total(first.size(), 10);
+  groups_[0]->AllReduce(*side, View(first));
+  side->Run(op::Add{View(first), View(total)});
+  side->Record(*arrived);
+  groups_[1]->AllReduce(*streams_[1], View(second));
+  streams_[0]->WaitFor(*arrived);
+  EXPECT_THAT(total, Each(13));
+
+  groups_[0]->AllReduce(*side, View(first));
+  side->Run(op::Add{View(first), View(total)});
+  side->Record(*arrived);
+  groups_[0]->Abort();
+  streams_[0]->WaitFor(*arrived);
+  EXPECT_TRUE(absl::IsAborted(streams_[0]->status()));
+  EXPECT_TRUE(absl::IsAborted(side->Wait(absl::Now() + absl::Hours(1))));
+  EXPECT_THAT(total, Each(13));
+}
+
 // With no timeout to speak of, a wait that is not ended makes the test itself time out.
 TEST_F(GlooGroupTest, AbortEndsAWaitForASilentPeer) {
   Connect(2, absl::Hours(1));

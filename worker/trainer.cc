@@ -78,9 +78,8 @@ absl::Status Trainer::LoadCheckpoint(const std::string& folder, int64_t step) {
 absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order,
                                                   const Groups& groups) {
   const auto own_clock = [&] {
-    absl::Duration time = absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
-    for (const auto& group : groups.all()) time -= group->blocked();
-    return time;
+    return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()) -
+           stream_->blocked() - replicas_.blocked();
   };
   const absl::Duration begun = own_clock();
   RETURN_IF_ERROR(batches_.Load(order.step(), order.loss_scale(), *stream_));

@@ -14,6 +14,8 @@ cc_library(
         "native.cc",
         "norm.cc",
         "optimizer.cc",
+        "streams.cc",
+        "streams.h",
         "team.cc",
     ],
     hdrs = [

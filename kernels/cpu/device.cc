@@ -12,28 +12,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "hwy/targets.h"
-#include "kernels/cpu/gemm.h"
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/streams.h"
+#include "kernels/cpu/workspace.h"
 
 namespace lockstep::cpu {
 namespace {
-
-class CpuStream final : public Stream {
- public:
-  explicit CpuStream(Team team) : team_(team) {}
-
-  void Run(const Op& op) override {
-    if (status().ok()) Fail(std::visit([&](const auto& one) { return cpu::Run(one, team_); }, op));
-  }
-
-  // Work is done as it is queued, so there is never any to wait for.
-  void Record(Event&) override {}
-  void WaitFor(const Event&) override {}
-  absl::Status Wait(absl::Time) override { return status(); }
-
- private:
-  Team team_;
-};
 
 // The machine's memory, or its cgroup's limit if that is less.
 int64_t UsableMemory() {
@@ -77,10 +60,12 @@ class CpuDevice final : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor workspace) override {
-    return std::make_unique<CpuStream>(Team(threads_, workspace));
+    return NewDirectStream(Team(threads_, workspace));
   }
 
-  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override { return std::make_unique<Event>(); }
+  absl::StatusOr<std::unique_ptr<Stream>> NewSideStream() override { return NewThreadStream(); }
+
+  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override { return NewStreamEvent(); }
 
  private:
   int threads_;

@@ -76,27 +76,53 @@ class GlooGroup final : public Group {
         context_(std::move(context)),
         inbox_(kInboxBytes / sizeof(float)) {}
 
-  void AllReduce(Stream& stream, Tensor tensor) override {
-    if (axis().size == 2 || tensor.bytes() <= kSmallBytes)
-      return Reduce(stream, [&](int) { return tensor; });
-    const auto share = [&](int index) {
-      const Range range = ShareOf(tensor.size(), {index, axis().size});
-      return tensor.Elements(range.first, range.count);
-    };
-    Reduce(stream, share);
-    Gather(stream, share);
+  void AllReduce(Stream& queue, Tensor tensor) override {
+    queue.RunOnHost([this, tensor](Stream& stream) {
+      if (axis().size == 2 || tensor.bytes() <= kSmallBytes)
+        return Reduce(stream, [&](int) { return tensor; });
+      const auto share = [&](int index) {
+        const Range range = ShareOf(tensor.size(), {index, axis().size});
+        return tensor.Elements(range.first, range.count);
+      };
+      Reduce(stream, share);
+      Gather(stream, share);
+    });
   }
 
-  void ReduceScatter(Stream& stream, Tensor tensor) override {
-    Reduce(stream, [&](int index) { return PartOf(tensor, index); });
+  void ReduceScatter(Stream& queue, Tensor tensor) override {
+    queue.RunOnHost([this, tensor](Stream& stream) {
+      Reduce(stream, [&](int index) { return PartOf(tensor, index); });
+    });
   }
 
-  void AllGather(Stream& stream, Tensor tensor) override {
-    Gather(stream, [&](int index) { return PartOf(tensor, index); });
+  void AllGather(Stream& queue, Tensor tensor) override {
+    queue.RunOnHost([this, tensor](Stream& stream) {
+      Gather(stream, [&](int index) { return PartOf(tensor, index); });
+    });
   }
 
-  void SendReceive(Stream& stream, std::span<const Transfer> sends,
+  void SendReceive(Stream& queue, std::span<const Transfer> sends,
                    std::span<const Transfer> receives) override {
+    queue.RunOnHost([this, out = std::vector(sends.begin(), sends.end()),
+                     in = std::vector(receives.begin(), receives.end())](Stream& stream) {
+      Exchange(stream, out, in);
+    });
+  }
+
+  void Abort() override {
+    const std::scoped_lock lock(mutex_);
+    aborted_ = true;
+    for (const auto& buffer : live_) {
+      buffer->abortWaitRecv();
+      buffer->abortWaitSend();
+    }
+  }
+
+ private:
+  using Parts = absl::FunctionRef<Tensor(int index)>;
+
+  void Exchange(Stream& stream, std::span<const Transfer> sends,
+                std::span<const Transfer> receives) {
     if (!stream.Wait(absl::Now() + absl::FromChrono(timeout_)).ok()) return;
     CountExchange();
     const auto begun = std::chrono::steady_clock::now();
@@ -113,24 +139,10 @@ class GlooGroup final : public Group {
       stream.Fail(
           absl::AbortedError(absl::StrCat("lost a peer in group ", name_, ": ", error.what())));
     }
-    blocked_ += absl::FromChrono(std::chrono::steady_clock::now() - begun);
+    stream.CountBlocked(begun);
     const std::scoped_lock lock(mutex_);
     live_.clear();
   }
-
-  absl::Duration blocked() const override { return blocked_; }
-
-  void Abort() override {
-    const std::scoped_lock lock(mutex_);
-    aborted_ = true;
-    for (const auto& buffer : live_) {
-      buffer->abortWaitRecv();
-      buffer->abortWaitSend();
-    }
-  }
-
- private:
-  using Parts = absl::FunctionRef<Tensor(int index)>;
 
   // Each rank gets the sum of all ranks' copies of its part. No part is longer than the first.
   void Reduce(Stream& stream, Parts part) {
@@ -166,7 +178,7 @@ class GlooGroup final : public Group {
       sends_.push_back({peer, to_send(peer)});
       receives_.push_back({peer, to_receive(peer)});
     }
-    SendReceive(stream, sends_, receives_);
+    Exchange(stream, sends_, receives_);
   }
 
   // Starts the transfers, and returns how many of `live_`, from the front, are receives.
@@ -207,7 +219,6 @@ class GlooGroup final : public Group {
   std::vector<Tensor> terms_;
   std::vector<Transfer> sends_;
   std::vector<Transfer> receives_;
-  absl::Duration blocked_;
 
   std::mutex mutex_;  // Held to change the next two, and by other threads to read them.
   bool aborted_ = false;

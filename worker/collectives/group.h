@@ -16,7 +16,8 @@ namespace lockstep {
 
 // Every operation is queued on a stream, works in place, and reports an error by failing the
 // stream, with ABORTED if a peer is lost. As under NCCL, all ranks issue their operations in one
-// order, across groups, from one thread. A group that has failed stays failed.
+// order, across groups, from one thread. A group is used on one stream, and outlives its work. One
+// that has failed stays failed.
 class Group {
  public:
   struct Transfer {
@@ -46,9 +47,6 @@ class Group {
 
   // From any thread: how many exchanges this rank has begun.
   int64_t progress() const { return progress_; }
-
-  // How long this rank's thread has been blocked in exchanges. Waits on a device do not count.
-  virtual absl::Duration blocked() const { return absl::ZeroDuration(); }
 
  protected:
   Tensor PartOf(const Tensor& tensor, int index) const {

@@ -73,7 +73,6 @@ class StagedGroup final : public Group {
   }
 
   void Abort() override { host_->Abort(); }
-  absl::Duration blocked() const override { return host_->blocked(); }
 
  private:
   Tensor Staging(DType dtype) const {

@@ -8,7 +8,7 @@ namespace lockstep {
 
 absl::Status Replicas::Open(Device& device, Stream& compute) {
   compute_ = &compute;
-  ASSIGN_OR_RETURN(traffic_, device.NewStream(Tensor()));
+  ASSIGN_OR_RETURN(traffic_, device.NewSideStream());
   ASSIGN_OR_RETURN(handover_, device.NewEvent());
   arrivals_.resize(state_.units());
   for (std::unique_ptr<Event>& event : arrivals_) {

@@ -34,6 +34,8 @@ class Replicas {
   // shards.
   void Finish();
 
+  absl::Duration blocked() const { return traffic_->blocked(); }
+
  private:
   void Gather(int unit);
   void TakeFirstCopies(int unit);
