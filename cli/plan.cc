@@ -57,7 +57,7 @@ void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, int64_t memor
       {"moments", bytes[Use::kMoments]},
       {"activations", bytes[Use::kActivations]},
       {"buffers", bytes[Use::kBuffers]},
-      {"host buffers, for checkpoints", bytes[Use::kHost]},
+      {"host buffers", bytes[Use::kHost]},
       {hardware.gpu ? "in all, on the GPU" : "in all", hardware.Needs(bytes)}};
   for (const auto& [name, size] : rows)
     std::cout << absl::StrFormat("  %-30s %10s\n", name, Size(size));

@@ -89,6 +89,9 @@ class Device {
   // How much this rank can count on allocating. It does not depend on what is free just now.
   virtual int64_t MemoryBytes() const = 0;
 
+  // Whether the program may read device memory directly, when no queued work writes it.
+  virtual bool IsHost() const { return false; }
+
   // The contents are unspecified. Fails with RESOURCE_EXHAUSTED.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory memory) = 0;
 

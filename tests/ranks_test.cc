@@ -1,4 +1,9 @@
 // What only a look inside every rank can show: that copies agree, and that a skip changes nothing.
+#include <sys/stat.h>
+
+#include <future>
+#include <iterator>
+
 #include "coordinator/decide.h"
 #include "job/resolve.h"
 #include "kernels/cpu/device.h"
@@ -43,6 +48,11 @@ class Ranks : public testing::TestWithParam<std::string> {
   }
 
   void Step() {
+    Vote();
+    Apply();
+  }
+
+  void Vote() {
     v1::StepOrder order;
     order.set_step(last_.decision().step() + 1);
     order.set_loss_scale(last_.scaler().scale());
@@ -51,7 +61,26 @@ class Ranks : public testing::TestWithParam<std::string> {
       votes[rank] = trainers_[rank]->ComputeVote(order, groups_[rank]).value();
     });
     last_ = Decide(job_.spec(), *scaler_, last_, votes);
+  }
+
+  void Apply() {
     for (const auto& trainer : trainers_) trainer->Apply(last_.decision());
+  }
+
+  // Has rank 0 write its shard into a pipe, which stands for storage that hangs until it is read.
+  std::filesystem::path SaveIntoAPipe(const std::string& name) {
+    std::filesystem::path pipe = folder_.path() / name / "rank-00000.safetensors.partial";
+    std::filesystem::create_directory(pipe.parent_path());
+    PCHECK(mkfifo(pipe.c_str(), 0600) == 0);
+    v1::CheckpointOrder order;
+    order.set_folder(pipe.parent_path());
+    CHECK_OK(trainers_[0]->StartCheckpoint(order, [](const v1::ShardReport&) {}));
+    return pipe;
+  }
+
+  static std::string Drain(const std::filesystem::path& pipe) {
+    std::ifstream file(pipe, std::ios::binary);
+    return {std::istreambuf_iterator(file), {}};
   }
 
   std::string StateOf(int rank) const {
@@ -112,6 +141,30 @@ TEST_P(Ranks, CopiesStayBitIdenticalThroughClippedSteps) {
                   BytesOf(trainers_[1]->state().Matrix(role, copied)));
     }
   }
+}
+
+TEST_P(Ranks, AnUpdateWaitsForAShardThatIsWrittenInPlace) {
+  Start("checkpoint.copy=false");
+  Step();
+  const std::string saved = Drain(SaveIntoAPipe("prompt"));
+  const std::filesystem::path pipe = SaveIntoAPipe("late");
+  Vote();
+  std::future<void> update = std::async(std::launch::async, [&] { Apply(); });
+  EXPECT_EQ(update.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
+  EXPECT_TRUE(Drain(pipe) == saved);
+  update.get();
+  EXPECT_TRUE(Drain(SaveIntoAPipe("next")) != saved);
+}
+
+TEST_P(Ranks, WithACopyUpdatesGoOnWhileStorageHangs) {
+  Start("checkpoint.copy=true");
+  Step();
+  const std::string saved = Drain(SaveIntoAPipe("prompt"));
+  const std::filesystem::path pipe = SaveIntoAPipe("late");
+  Step();
+  Step();
+  EXPECT_TRUE(Drain(pipe) == saved);
+  EXPECT_TRUE(Drain(SaveIntoAPipe("next")) != saved);
 }
 
 INSTANTIATE_TEST_SUITE_P(Precisions, Ranks, testing::Values("fp16", "bf16", "fp32"));

@@ -106,6 +106,7 @@ class Generation {
                                               ? trainer_->Validate(order, backend_.groups)
                                               : trainer_->ComputeVote(order, backend_.groups));
     ASSIGN_OR_RETURN(v1::Decision decision, link_.Submit(vote));
+    if (trainer_->IsSaving()) link_.SetProgress(step_, v1::PHASE_CHECKPOINTING);
     trainer_->Apply(decision);
     if (decision.has_checkpoint()) RETURN_IF_ERROR(Save(decision.checkpoint()));
     return decision;

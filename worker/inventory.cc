@@ -19,7 +19,7 @@ RankInventory FullestRank(const v1::ResolvedJob& job, Hardware hardware) {
   for (const int replica : std::set{0, 1 % parallel.data(), last_stage,
                                     last_stage + static_cast<int>(head % parallel.data())}) {
     const int rank = replica * parallel.tensor();
-    auto [bytes, workload] = Trainer::Plan(job, rank);
+    auto [bytes, workload] = Trainer::Plan(job, rank, !hardware.gpu);
     bytes[Use::kBuffers] += hardware.gpu ? cuda::WorkspaceBytes(workload)
                                          : cpu::WorkspaceBytes(workload, hardware.threads);
     if (std::pair(hardware.Needs(bytes), bytes.total()) >

@@ -25,19 +25,19 @@ v1::Vote VoteOn(const v1::StepOrder& order) {
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(const v1::ResolvedJob& job, int rank,
                                                          Device& device) {
-  auto trainer = absl::WrapUnique(new Trainer(job, rank));
+  auto trainer = absl::WrapUnique(new Trainer(job, rank, device.IsHost()));
   RETURN_IF_ERROR(trainer->batches_.Open(job));
   RETURN_IF_ERROR(trainer->validation_.Open(job));
   RETURN_IF_ERROR(trainer->Allocate(device));
   return trainer;
 }
 
-std::pair<Inventory, Workload> Trainer::Plan(const v1::ResolvedJob& job, int rank) {
-  const Trainer trainer(job, rank);
+std::pair<Inventory, Workload> Trainer::Plan(const v1::ResolvedJob& job, int rank, bool on_host) {
+  const Trainer trainer(job, rank, on_host);
   return {trainer.plan_.inventory(), trainer.executor_.workload()};
 }
 
-Trainer::Trainer(const v1::ResolvedJob& job, int rank)
+Trainer::Trainer(const v1::ResolvedJob& job, int rank, bool on_host)
     : job_(job),
       rank_(rank),
       position_(Position::OfRank(rank, spec_.parallel())),
@@ -52,7 +52,7 @@ Trainer::Trainer(const v1::ResolvedJob& job, int rank)
       reduced_scan_(state_, GradientScan::Scope::kShard, 1, plan_),
       audit_(state_, timeout_, plan_),
       loader_(state_, timeout_, plan_),
-      writer_(state_, plan_),
+      writer_(state_, !on_host || spec_.checkpoint().copy(), plan_),
       replicas_(state_) {}
 
 absl::Status Trainer::Allocate(Device& device) {
@@ -119,8 +119,10 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const 
 
   for (const v1::Drill& drill : spec_.inject()) {
     if (flips_armed_ && drill.value() == v1::Drill::VALUE_FLIP && drill.step() == order.step() &&
-        drill.rank() == rank_)
+        drill.rank() == rank_) {
+      writer_.AwaitRelease();
       RETURN_IF_ERROR(audit_.FlipBit(drill.tensor(), *stream_));
+    }
   }
   if (order.audit()) RETURN_IF_ERROR(audit_.AddDigests(*stream_, vote));
   return vote;
@@ -150,7 +152,9 @@ void Trainer::AddLoss(const Batches& batches, v1::Vote& vote) const {
 }
 
 void Trainer::Apply(const v1::Decision& decision) {
-  if (decision.apply()) QueueUpdate(decision, state_, *stream_);
+  if (!decision.apply()) return;
+  writer_.AwaitRelease();
+  QueueUpdate(decision, state_, *stream_);
 }
 
 absl::Status Trainer::StartCheckpoint(const v1::CheckpointOrder& order,

@@ -21,7 +21,7 @@ class Trainer {
                                                          Device& device);
 
   // What Create would allocate, but for the workspace, and what decides the size of that.
-  static std::pair<Inventory, Workload> Plan(const v1::ResolvedJob& job, int rank);
+  static std::pair<Inventory, Workload> Plan(const v1::ResolvedJob& job, int rank, bool on_host);
 
   // One of these two comes first. A damaged checkpoint is DATA_LOSS.
   absl::Status LoadInitialWeights();
@@ -36,17 +36,19 @@ class Trainer {
   // Rehearses a corruption, in the steps to come.
   void ArmBitFlips() { flips_armed_ = true; }
 
-  // Queues the update, if the decision is to apply the step.
+  // Queues the update, if the decision is to apply the step. It first waits while IsSaving().
   void Apply(const v1::Decision& decision);
 
-  // Returns once the state is copied. Another thread writes it, and then calls `report`.
+  // Another thread writes the state as it is now, and then calls `report`.
   absl::Status StartCheckpoint(const v1::CheckpointOrder& order,
                                std::function<void(const v1::ShardReport&)> report);
+
+  bool IsSaving() const { return writer_.reading_state(); }
 
   const ModelState& state() const { return state_; }
 
  private:
-  Trainer(const v1::ResolvedJob& job, int rank);
+  Trainer(const v1::ResolvedJob& job, int rank, bool on_host);
 
   absl::Status Allocate(Device& device);
   void AddLoss(const Batches& batches, v1::Vote& vote) const;

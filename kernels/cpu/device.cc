@@ -38,6 +38,8 @@ class CpuDevice final : public Device {
 
   int64_t MemoryBytes() const override { return memory_ / 10 * 9; }
 
+  bool IsHost() const override { return true; }
+
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory) override {
     // Linux grants more than there is, and kills the process when it is used.
     if (allocated_.fetch_add(bytes) + bytes > memory_)

@@ -84,7 +84,7 @@ def test_recompute_saves_activations_and_the_fullest_rank_may_be_any(tmp_path):
         < plan(job)["activation_bytes"] / 5
     )
     # Replicas take turns to write the units, and the second gets two blocks.
-    job = [model(tmp_path, MEDIUM | {"n_layer": 5}), "parallel.data=4"]
+    job = [model(tmp_path, MEDIUM | {"n_layer": 5}), "parallel.data=4", "checkpoint.copy=true"]
     assert plan(job)["rank"] == 1
     assert "is rank 1" in lockstep("plan", REFERENCE / "gpt2/job.json", *set_flags(job)).stdout
 
@@ -101,8 +101,10 @@ def test_a_zero_3_rank_loads_only_its_shards(run, tmp_path, spawn):
     assert max(peaks) - idle < 1.1 * (planned["model_state_bytes"] - planned["gradient_bytes"])
 
 
-@pytest.mark.parametrize("zero", range(4))
-def test_workers_use_what_the_plan_says(tmp_path, spawn, zero):
+@pytest.mark.parametrize(
+    ("zero", "copy"), [(0, False), (1, False), (2, False), (3, False), (1, True)]
+)
+def test_workers_use_what_the_plan_says(tmp_path, spawn, zero, copy):
     """A model of 101M parameters on 4 ranks. The idle worker is a standby."""
     job = [
         model(tmp_path, MEDIUM),
@@ -115,6 +117,7 @@ def test_workers_use_what_the_plan_says(tmp_path, spawn, zero):
     job += [
         "faults.heartbeat_timeout=1m",
         "audit.every_steps=0",
+        f"checkpoint.copy={copy}",
         f"parallel={{data: 4, zero: {zero}}}",
     ]
     run = Run(tmp_path / "run")
@@ -127,7 +130,7 @@ def test_workers_use_what_the_plan_says(tmp_path, spawn, zero):
     planned = plan(job)
     used = [peak - idle for peak in peaks]
     print(
-        f"\nzero {zero}: planned {planned['total_bytes'] >> 20} MiB,"
+        f"\nzero {zero}, copy {copy}: planned {planned['total_bytes'] >> 20} MiB,"
         f" used {[size >> 20 for size in used]}, idle {idle >> 20}"
     )
     assert used == pytest.approx([planned["total_bytes"]] * 4, rel=0.1)

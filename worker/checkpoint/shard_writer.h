@@ -1,6 +1,7 @@
 // Writes a rank's shard of a checkpoint while training goes on.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <filesystem>
 #include <functional>
@@ -10,26 +11,33 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "base/file.h"
 #include "proto/control.pb.h"
 #include "worker/model_state.h"
 
 namespace lockstep {
 
-// It has a host copy of the master weights and moments that the rank owns, and so must be destroyed
-// before the plan. That abandons a shard that is being written.
+// It writes the master weights and moments that the rank owns. They change only in an update, so on
+// the host it needs no copy of them: it reads them in place, beside the next step's passes.
+//
+// It must be destroyed before the plan. That abandons a shard that is being written.
 class ShardWriter {
  public:
   using Done = std::function<void(const absl::StatusOr<v1::Shard>&)>;
 
-  ShardWriter(const ModelState& state, MemoryPlan& plan);
+  ShardWriter(const ModelState& state, bool from_a_copy, MemoryPlan& plan);
 
-  // Waits for the shard before, and then for the copy. Another thread writes it and calls `done`.
-  // Only the device's errors are returned.
+  // Waits for the shard before, and then for the stream. Another thread writes the shard and calls
+  // `done`. Only the device's errors are returned.
   absl::Status Start(std::filesystem::path file, Stream& stream, absl::Duration timeout, Done done);
+
+  // While this holds, the state must not change. It ends before the file is synced.
+  bool reading_state() const { return reading_state_; }
+  void AwaitRelease() const { reading_state_.wait(true); }
 
  private:
   // One shard of a flat buffer. Its pieces' offsets are from its start.
-  struct Copy {
+  struct Part {
     Role role;
     std::string_view role_name;
     int unit;
@@ -37,11 +45,13 @@ class ShardWriter {
     Tensor host;
   };
 
-  absl::StatusOr<v1::Shard> Write(const std::filesystem::path& file,
-                                  const std::stop_token& stop) const;
+  absl::StatusOr<OutputFile> Write(const std::filesystem::path& file,
+                                   const std::stop_token& stop) const;
 
   const ModelState& state_;
-  std::deque<Copy> copies_;
+  const bool from_a_copy_;
+  std::deque<Part> parts_;
+  std::atomic<bool> reading_state_ = false;
   std::jthread thread_;
 };
 
