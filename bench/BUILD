@@ -1,11 +1,70 @@
+filegroup(
+    name = "programs",
+    srcs = [
+        ":checkpoint-pause",
+        ":optimizer-passes",
+        ":stream-crowd",
+        ":voter",
+    ],
+)
+
+cc_library(
+    name = "stopwatch",
+    hdrs = ["stopwatch.h"],
+    deps = [
+        "//base:command_line",
+        "//base:exit_code",
+        "//base:signals",
+        "//base:status_macros",
+    ],
+)
+
+cc_library(
+    name = "sample_vote",
+    hdrs = ["sample_vote.h"],
+    deps = ["//proto:control"],
+)
+
+cc_binary(
+    name = "checkpoint-pause",
+    srcs = ["checkpoint_pause.cc"],
+    deps = [
+        ":stopwatch",
+        "//coordinator:run",
+        "//job:resolve",
+        "//kernels/cpu",
+        "//worker:trainer",
+    ],
+)
+
 cc_binary(
     name = "optimizer-passes",
     srcs = ["optimizer_passes.cc"],
     deps = [
-        "//base:command_line",
-        "//base:status_macros",
+        ":stopwatch",
         "//kernels/cpu",
-        "//kernels/cuda:host",
-        "//kernels/cuda:kernels",
+        "//kernels/cuda:interface",
+        "//worker:gpus",
+    ],
+)
+
+cc_binary(
+    name = "stream-crowd",
+    srcs = ["stream_crowd.cc"],
+    deps = [
+        ":sample_vote",
+        ":stopwatch",
+        "//rpc:dial",
+    ],
+)
+
+cc_binary(
+    name = "voter",
+    srcs = ["voter.cc"],
+    deps = [
+        ":sample_vote",
+        ":stopwatch",
+        "//worker:coordinator_link",
+        "@deps//:gloo",
     ],
 )

@@ -1,23 +1,39 @@
-"""Runs one benchmark, or all of them."""
+"""Runs some benchmarks, or all of them. docs/measurements.md has their methods."""
 
 import argparse
 from pathlib import Path
 
-from bench import recovery, train_step
+from bench import growth, recovery, state, train_step, vote
+from bench.processes import Programs
 
-BENCHMARKS = {"step": train_step, "recovery": recovery}
+# Each with its usual number of rounds.
+BENCHMARKS = {
+    "step": (train_step.run_small, 5),
+    "large": (train_step.run_large, 3),
+    "parallel": (train_step.run_parallel, 5),
+    "tail": (state.run_tail, 5),
+    "vote": (vote.run_eight, 5),
+    "crowds": (vote.run_crowds, 3),
+    "checkpoint": (state.run_checkpoint, 5),
+    "growth": (growth.run, 3),
+    "recovery": (recovery.run, 5),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("programs", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("name", nargs="?", choices=BENCHMARKS)
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    for name, module in BENCHMARKS.items():
-        if arguments.name in (None, name):
-            print(f"\n{module.__doc__}\n", flush=True)
-            module.run(arguments.programs, arguments.rounds)
+    parser.add_argument("built", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    parser.add_argument("--rounds", type=int, help="in place of each one's usual 3 or 5")
+    arguments = parser.parse_intermixed_args()
+    if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
+        parser.error(f"there is no benchmark {unknown[0]}. Use {', '.join(BENCHMARKS)}.")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    for name in arguments.names or BENCHMARKS:
+        run, rounds = BENCHMARKS[name]
+        print(f"== {name}: {run.__doc__}\n", flush=True)
+        run(Programs(arguments.built), arguments.rounds or rounds)
 
 
 main()

@@ -110,7 +110,7 @@ class Check:
 
     def optimizer_passes(self, parameters: int) -> str:
         rates = json.loads(
-            self.call(self.programs / "optimizer-passes", self.device, parameters).stdout
+            self.call(self.programs / "optimizer-passes", self.device, parameters, "fp32").stdout
         )
         ours, copy = rates["passes_bytes_per_second"], rates["copy_bytes_per_second"]
         return f"{ours / 1e9:.0f} GB/s, {ours / copy:.0%} of a copy's {copy / 1e9:.0f} GB/s"
@@ -163,7 +163,7 @@ class Benchmark:
     def torch(self, precision: str, mode: str) -> str:
         flags = [f"--device={self.check.device}", f"--precision={precision}", f"--mode={mode}"]
         done = self.check.call(
-            sys.executable, TOP / "bench/torch_step.py", self.job, *flags, seconds=150
+            sys.executable, "-m", "bench.torch_step", self.job, *flags, seconds=150
         )
         seconds = statistics.median(json.loads(done.stdout)[WARM_UP_STEPS:])
         ratio = (

@@ -1,14 +1,13 @@
-// Times the scan and the update beside a plain copy on the same device, and prints JSON.
+// Times the scan and the update beside a plain copy and a plain sum on the same device, and prints
+// JSON.
 #include <algorithm>
 #include <iostream>
 #include <vector>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "base/command_line.h"
-#include "base/exit_code.h"
 #include "base/status_macros.h"
+#include "bench/stopwatch.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cuda/device.h"
 
@@ -19,22 +18,20 @@ constexpr int kRounds = 7;
 constexpr int kRepeats = 5;  // In a round, to hide the latency of its wait.
 
 absl::StatusOr<double> Seconds(Stream& stream, const std::vector<Op>& ops) {
-  const absl::Time start = absl::Now();
+  Stopwatch watch;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     for (const Op& op : ops) stream.Run(op);
   }
-  RETURN_IF_ERROR(stream.Wait(start + absl::Minutes(1)));
-  return absl::ToDoubleSeconds(absl::Now() - start) / kRepeats;
+  RETURN_IF_ERROR(stream.Wait(absl::Now() + absl::Minutes(1)));
+  return watch.Lap() / kRepeats;
 }
 
 absl::StatusOr<int> Main(std::span<char*> words) {
   const Usage usage = {.command = "optimizer-passes",
-                       .summary = "Times scan + update, with fp16 weights and fp32 gradients.",
-                       .arguments = {"cpu|cuda", "PARAMETERS"}};
+                       .summary = "Times scan + update, with fp16 weights and such gradients.",
+                       .arguments = {"cpu|cuda", "PARAMETERS", "fp16|fp32"}};
   ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
-  int64_t size = 0;
-  if (!absl::SimpleAtoi(line.argument(1), &size) || size < 1)
-    return BadInput("PARAMETERS must be a whole number from 1");
+  ASSIGN_OR_RETURN(const int64_t size, CountIn(line.argument(1)));
   std::unique_ptr<Device> device = cpu::NewDevice(cpu::UsableCores());
   if (line.argument(0) != "cpu") {
     ASSIGN_OR_RETURN(device, cuda::OpenGpu(0, DType::kF16));
@@ -58,27 +55,35 @@ absl::StatusOr<int> Main(std::span<char*> words) {
                        .epsilon = 1e-8,
                        .weight_decay = 0.1,
                        .count = 10};
-  for (Tensor* tensor :
-       {&update.gradients, &update.master, &update.m, &update.v, &update.weights}) {
-    ASSIGN_OR_RETURN(*tensor,
-                     allocate(tensor == &update.weights ? DType::kF16 : DType::kF32, size));
+  const DType gradients = line.argument(2) == "fp16" ? DType::kF16 : DType::kF32;
+  for (const auto& [tensor, dtype] : {std::pair{&update.gradients, gradients},
+                                      {&update.master, DType::kF32},
+                                      {&update.m, DType::kF32},
+                                      {&update.v, DType::kF32},
+                                      {&update.weights, DType::kF16}}) {
+    ASSIGN_OR_RETURN(*tensor, allocate(dtype, size));
     stream->Run(op::Fill{*tensor, 0.01F});
   }
   ASSIGN_OR_RETURN(const Tensor sums, allocate(DType::kF64, 1));
 
-  double copy = 1e9;
-  double passes = 1e9;
+  const std::vector<Op> works[] = {{op::Copy{update.master, update.m}},
+                                   {op::Add{update.master, update.m}},
+                                   {op::Scan{update.gradients, all, sums}, update}};
+  std::vector<double> seconds[std::size(works)];
   for (int round = 0; round < kRounds; ++round) {
-    ASSIGN_OR_RETURN(const double copying,
-                     Seconds(*stream, {op::Copy{update.gradients, update.m}}));
-    ASSIGN_OR_RETURN(const double passing,
-                     Seconds(*stream, {op::Scan{update.gradients, all, sums}, update}));
-    copy = std::min(copy, copying);
-    passes = std::min(passes, passing);
+    for (size_t i = 0; i < std::size(works); ++i) {
+      ASSIGN_OR_RETURN(seconds[i].emplace_back(), Seconds(*stream, works[i]));
+    }
   }
-  // A copy reads 4 bytes and writes 4. The scan reads 4, and the update reads 16 and writes 14.
-  std::cout << absl::StreamFormat(R"({"copy_bytes_per_second": %g, "passes_bytes_per_second": %g})",
-                                  8 * size / copy, 34 * size / passes)
+  const auto median = [&](int work) {
+    return std::ranges::sort(seconds[work]), seconds[work][kRounds / 2];
+  };
+  // Both passes read the gradient. The update also reads 12 bytes, and writes 14.
+  const int64_t moved = (2 * SizeOf(gradients) + 26) * size;
+  std::cout << absl::StreamFormat(R"({"copy_bytes_per_second": %g, "add_bytes_per_second": %g, )"
+                                  R"("passes_bytes_per_second": %g, "passes_seconds": %g})",
+                                  8 * size / median(0), 12 * size / median(1), moved / median(2),
+                                  median(2))
             << "\n";
   return kExitDone;
 }

@@ -1,10 +1,9 @@
-"""Seconds from a worker's kill to the end of the first recomputed step, on 2 replicas."""
+"""What the death of a worker costs, beside DDP under torchrun."""
 
 import json
 import os
 import re
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,20 +13,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-HERE = Path(__file__).parent
-JOB = HERE / "job.json"
+from bench.processes import Programs, wait_until
+from bench.rounds import JOB, Figures, Results, Target
+
 CHECKPOINT_STEP = 4
 KILL_STEP = 6
 
 
-def wait_until(condition: Callable[[], object], process: subprocess.Popen[str]) -> None:
-    while not condition():
-        if process.poll() is not None:
-            sys.exit(f"{process.args!r} exited with {process.returncode}")
-        time.sleep(0.01)
-
-
-def run_lockstep(programs: Path, batch: int, standbys: int) -> float:
+def run_lockstep(programs: Programs, batch: int, standbys: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         settings = [
             "device=cpu",
@@ -37,7 +30,7 @@ def run_lockstep(programs: Path, batch: int, standbys: int) -> float:
             "batch.micro=auto",
         ]
         settings += [f"batch.global={batch}", f"checkpoint.every_steps={CHECKPOINT_STEP}"]
-        command = [str(programs / "lockstep"), "train", str(JOB), f"--run-dir={folder}"]
+        command = [str(programs.product("lockstep")), "train", str(JOB), f"--run-dir={folder}"]
         command += [f"--standbys={standbys}", *(f"--set={setting}" for setting in settings)]
         train = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True
@@ -65,13 +58,13 @@ def run_lockstep(programs: Path, batch: int, standbys: int) -> float:
             os.kill(json.loads(events.splitlines()[0])["worker"]["pid"], signal.SIGKILL)
             killed = time.monotonic()
             wait_until(lambda: metric("steps_redone_total"), train)
-            return time.monotonic() - killed
+            return {"seconds": time.monotonic() - killed}
         finally:
             train.terminate()
             train.wait()
 
 
-def run_torchrun(batch: int) -> float:
+def run_torchrun(batch: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         command += ["--max-restarts=3", "--monitor-interval=0.01", "--local-addr=127.0.0.1"]
@@ -94,7 +87,7 @@ def run_torchrun(batch: int) -> float:
             for line in agent.stdout or []:
                 step, pid = map(int, line.split())
                 if killed and step == CHECKPOINT_STEP + 1:
-                    return time.monotonic() - killed
+                    return {"seconds": time.monotonic() - killed}
                 if step == KILL_STEP and not killed:
                     os.kill(pid, signal.SIGKILL)
                     killed = time.monotonic()
@@ -104,20 +97,13 @@ def run_torchrun(batch: int) -> float:
             agent.wait()
 
 
-def run(programs: Path, rounds: int) -> None:
-    print(f"{'':24} {'batch':>5} {'seconds':>8} {'ratio':>6} {'by round':>13}")
+def run(programs: Programs, rounds: int) -> None:
+    """From a worker's kill to the end of the first recomputed step, on 2 replicas."""
     for batch in (2, json.loads(JOB.read_text())["batch"]["global"]):
-        contenders: dict[str, Callable[[], float]] = {
-            "torchrun --max-restarts": partial(run_torchrun, batch),
+        peer = f"torchrun --max-restarts, batch {batch}"
+        contenders: dict[str, Callable[[], Figures]] = {
+            peer: partial(run_torchrun, batch),
             "Lockstep": partial(run_lockstep, programs, batch, 0),
             "Lockstep with a standby": partial(run_lockstep, programs, batch, 1),
         }
-        results = [[contender() for contender in contenders.values()] for _ in range(rounds)]
-        for index, name in enumerate(contenders):
-            seconds = statistics.median(result[index] for result in results)
-            ratios = [result[index] / result[0] for result in results]
-            print(
-                f"{name:24} {batch:5} {seconds:8.2f} {statistics.median(ratios):6.2f}"
-                f" {min(ratios):5.2f} to {max(ratios):4.2f}",
-                flush=True,
-            )
+        Results(contenders, rounds).table("seconds", peer, {"Lockstep": Target(most=0.2)})

@@ -4,7 +4,6 @@ Rank 0 prints each step's number and its pid.
 """
 
 import itertools
-import json
 import os
 import sys
 from pathlib import Path
@@ -12,19 +11,17 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
-from bench.torch_step import Gpt2
+from bench.torch_models import load_job
 
 
 def main(job_file: Path, batch: int, folder: Path, checkpoint_step: int) -> None:
-    job = json.loads(job_file.read_text())
-    config = json.loads((job_file.parent / job["model"]["from"] / "config.json").read_text())
     # A restart would otherwise find the addresses that the dead ranks left in the agent's store.
     store = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     fresh = distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     distributed.init_process_group("gloo", store=fresh, rank=rank, world_size=ranks)
 
-    model = Gpt2(config, "cpu")
+    job, model, vocabulary = load_job(job_file)
     optimizer = torch.optim.AdamW(model.parameters, lr=3e-4, betas=(0.9, 0.95), fused=True)
     checkpoint, first = folder / "checkpoint.pt", 1
     if checkpoint.exists():
@@ -36,7 +33,7 @@ def main(job_file: Path, batch: int, folder: Path, checkpoint_step: int) -> None
     shape = (batch // ranks, job["data"]["sequence_length"] + 1)
     for step in itertools.count(first):
         optimizer.zero_grad()
-        replica(torch.randint(config["vocab_size"], shape)).backward()
+        replica(torch.randint(vocabulary, shape)).backward()
         nn.utils.clip_grad_norm_(model.parameters, 1.0, foreach=True)
         if rank == 0:  # Where Lockstep's decision comes, before the update.
             print(step, os.getpid(), flush=True)

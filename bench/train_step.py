@@ -1,96 +1,60 @@
-"""Times a training step of Lockstep and of PyTorch, in alternating rounds, on all cores."""
+"""The whole training step: on one worker beside PyTorch, and shared between two."""
 
-import json
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-HERE = Path(__file__).parent
-WARM_UP_STEPS = 2
-# Without these, glibc hands PyTorch's activations back to the kernel in every step.
-TORCH_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
+from bench.processes import Programs
+from bench.rounds import HERE, JOB, Figures, Results, Target
+from bench.training import train_lockstep, train_torch
 
 
-@dataclass
-class Round:
-    seconds: list[float]
-    peak_bytes: int
+def has_native_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
-def wait_for_peak_bytes(process: subprocess.Popen[bytes]) -> int:
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != 0:
-        sys.exit(f"{process.args!r} exited with {process.returncode}")
-    return usage.ru_maxrss * 1024
-
-
-def run_lockstep(programs: Path, job: Path, precision: str) -> Round:
-    """A step is the time from one durable decision to the next. Memory counts both daemons."""
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [f"--job={job}", f"--run-dir={folder}", f"--set=precision={precision}"]
-        flags += ["--set=device=cpu", "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
-        coordinator = subprocess.Popen(
-            [programs / "lockstep-coordinator", *flags], stderr=subprocess.DEVNULL
-        )
-        endpoints = Path(folder, "endpoints.json")
-        while not endpoints.exists():
-            if coordinator.poll() is not None:
-                sys.exit(f"the coordinator refused {job}: try it with `lockstep train`")
-            time.sleep(0.01)
-        address = json.loads(endpoints.read_text())["listen"]
-        worker = subprocess.Popen(
-            [programs / "lockstep-worker", "--quiet", "--coordinator", address]
-        )
-        peak = wait_for_peak_bytes(worker) + wait_for_peak_bytes(coordinator)
-        history = subprocess.check_output([programs / "lockstep", "history", folder, "--json"])
-    rows = [json.loads(line) for line in history.splitlines()]
-    if not all(row["applied"] for row in rows):
-        sys.exit("a step was skipped, which would flatter the time")
-    return Round([row["seconds"] for row in rows], peak)
-
-
-def run_torch(job: Path) -> Round:
-    with tempfile.TemporaryFile() as output:
-        command = [sys.executable, str(HERE / "torch_step.py"), str(job)]
-        peak = wait_for_peak_bytes(
-            subprocess.Popen(command, stdout=output, env=os.environ | TORCH_MALLOC)
-        )
-        output.seek(0)
-        return Round(json.load(output), peak)
-
-
-def run(programs: Path, rounds: int) -> None:
-    file = HERE / "job.json"
-    job = json.loads(file.read_text())
-    tokens = job["batch"]["global"] * job["data"]["sequence_length"]
-
-    peer = "PyTorch fp32"
-    contenders: dict[str, Callable[[], Round]] = {peer: partial(run_torch, file)}
+def beside_torch(programs: Programs, job: Path, rounds: int) -> tuple[Results, str]:
+    """Also returns PyTorch's fastest mode. Emulated, its 16-bit modes take many times as long."""
+    contenders: dict[str, Callable[[], Figures]] = {}
+    for precision in ["fp32", "bf16"] if has_native_bf16() else ["fp32"]:
+        for mode in ("eager", "compiled"):
+            contenders[f"PyTorch {precision}, {mode}"] = partial(
+                train_torch, job, f"--precision={precision}", f"--mode={mode}"
+            )
     for precision in ("fp16", "bf16", "fp32"):
-        contenders[f"Lockstep {precision}"] = partial(run_lockstep, programs, file, precision)
-
-    speeds: dict[str, list[float]] = {name: [] for name in contenders}
-    peaks = dict.fromkeys(contenders, 0)
-    for number in range(rounds):
-        print(f"round {number + 1} of {rounds}", file=sys.stderr)
-        for name, contender in contenders.items():
-            result = contender()
-            speeds[name].append(tokens / statistics.median(result.seconds[WARM_UP_STEPS:]))
-            peaks[name] = max(peaks[name], result.peak_bytes)
-
-    print(f"{'':14} {'tokens/s':>8} {'ratio':>6} {'by round':>13} {'peak MiB':>9} {'ratio':>6}")
-    for name in contenders:
-        ratios = [ours / theirs for ours, theirs in zip(speeds[name], speeds[peer], strict=True)]
-        print(
-            f"{name:14} {statistics.median(speeds[name]):8.0f} {statistics.median(ratios):6.2f}"
-            f" {min(ratios):5.2f} to {max(ratios):4.2f}"
-            f" {peaks[name] / 2**20:9.0f} {peaks[name] / peaks[peer]:6.2f}"
+        contenders[f"Lockstep {precision}"] = partial(
+            train_lockstep, programs, job, f"precision={precision}"
         )
+    results = Results(contenders, rounds)
+    return results, results.least("PyTorch", "step ms")
+
+
+def run_small(programs: Programs, rounds: int) -> None:
+    """The whole step of the benchmark's model, on all cores."""
+    results, peer = beside_torch(programs, JOB, rounds)
+    results.table("tokens/s", peer, dict.fromkeys(results.names("Lockstep"), Target(least=1.4)))
+    results.table("peak MiB", peer)
+
+
+def run_large(programs: Programs, rounds: int) -> None:
+    """The whole step of GPT-2 124M and of a Llama of 135M, at sequence 1,024."""
+    for model in ("gpt2-124m", "llama-135m"):
+        print(model, flush=True)
+        results, peer = beside_torch(programs, HERE / f"{model}.json", rounds)
+        ours = results.names("Lockstep")
+        results.table("tokens/s", peer, dict.fromkeys(ours, Target(least=1.3)))
+        results.table("peak MiB", peer, dict.fromkeys(ours, Target(most=0.7)))
+
+
+def run_parallel(programs: Programs, rounds: int) -> None:
+    """Two workers with half the cores each, beside one worker with all of them."""
+    two = partial(train_lockstep, programs, JOB, workers=2)
+    contenders: dict[str, Callable[[], Figures]] = {
+        "One worker": partial(train_lockstep, programs, JOB),
+        "Data 2": partial(two, "parallel.data=2"),
+        "Data 2, ZeRO-1": partial(two, "parallel={data: 2, zero: 1}"),
+        "Tensor 2": partial(two, "parallel.tensor=2"),
+        "PyTorch DDP over Gloo, fp32": partial(train_torch, JOB, ranks=2),
+    }
+    targets = dict.fromkeys(["Data 2", "Tensor 2"], Target(least=0.85))
+    Results(contenders, rounds).table("tokens/s", "One worker", targets)

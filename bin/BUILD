@@ -1,5 +1,3 @@
-load("@cuda//:toolkit.bzl", "CUDA_ROOT")
-
 # The three programs lie in one folder, where `lockstep train` looks for the daemons.
 package(default_visibility = ["//visibility:public"])
 
@@ -15,9 +13,8 @@ cc_binary(
 
 cc_binary(
     name = "lockstep-worker",
-    deps = ["//worker:main"] + ([
-        "//kernels/cuda:host",
-        "//kernels/cuda:kernels",
-        "//worker/collectives:nccl",
-    ] if CUDA_ROOT else ["//worker:without_cuda"]),
+    deps = [
+        "//worker:gpus",
+        "//worker:main",
+    ],
 )

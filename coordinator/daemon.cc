@@ -116,7 +116,7 @@ class Daemon final : private Desk {
     });
     Effects effects = run_.TakeEffects();
     RETURN_IF_ERROR(WritePatiently(effects.writes));
-    for (Send& send : effects.sends) streams_->Deliver(std::move(send));
+    for (const Send& send : effects.sends) streams_->Deliver(send);
     for (const StreamId stream : effects.hang_ups) streams_->HangUp(stream);
     if (effects.writes.step) metrics_.OnDecisionSent(*effects.writes.step, Now() - events_taken_);
     if (effects.writes.state) metrics_.Show(GetStatus());
@@ -154,7 +154,7 @@ class Daemon final : private Desk {
         }
         Send answer = {.to = {event.stream}};
         answer.message.mutable_heartbeat();
-        streams_->Deliver(std::move(answer));
+        streams_->Deliver(answer);
       }
       streams_->Attend(*this);
       if (Now() - retry < kWriteRetryPause) continue;

@@ -15,7 +15,8 @@ namespace {
 constexpr int kMaxWorkerMessageBytes = 4 << 20;
 constexpr std::chrono::milliseconds kLinger{200};
 
-using SharedMessage = std::shared_ptr<const v1::CoordinatorMessage>;
+// Streams carry bytes, so that a message for all of them is serialised once.
+using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 
 std::shared_ptr<grpc::ServerCredentials> TransportOf(const TlsFiles& tls) {
   if (tls.certificate.empty()) return grpc::InsecureServerCredentials();
@@ -27,13 +28,15 @@ std::shared_ptr<grpc::ServerCredentials> TransportOf(const TlsFiles& tls) {
   return grpc::SslServerCredentials(options);
 }
 
-class Refused final : public grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage> {
+class Refused final : public Reactor {
  public:
   explicit Refused(const grpc::Status& why) { Finish(why); }
   void OnDone() override { delete this; }
 };
 
-class GrpcStreams final : public Streams, public v1::Coordinator::CallbackService {
+class GrpcStreams final
+    : public Streams,
+      public v1::Coordinator::WithRawCallbackMethod_Work<v1::Coordinator::Service> {
  public:
   explicit GrpcStreams(ServerCredentials credentials)
       : credentials_(std::move(credentials)),
@@ -85,15 +88,16 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
     if (const std::shared_ptr<Stream> stream = Find(id)) stream->Close();
   }
 
-  void Deliver(Send send) override {
-    const auto message = std::make_shared<const v1::CoordinatorMessage>(std::move(send.message));
+  void Deliver(const Send& send) override {
+    const grpc::Slice serialised(send.message.SerializeAsString());
+    const grpc::ByteBuffer bytes(&serialised, 1);
     for (const StreamId id : send.to) {
-      if (const std::shared_ptr<Stream> stream = Find(id)) stream->Queue(message);
+      if (const std::shared_ptr<Stream> stream = Find(id))
+        stream->Queue(bytes, send.message.has_finish());
     }
   }
 
-  grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage>* Work(
-      grpc::CallbackServerContext* context) override {
+  Reactor* Work(grpc::CallbackServerContext* context) override {
     if (const grpc::Status allowed =
             Authorize(*context, credentials_.worker_token, credentials_.operator_token);
         !allowed.ok())
@@ -105,16 +109,16 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
 
  private:
   // gRPC allows one write at a time, and one Finish, after which nothing may be started.
-  class Stream final : public grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage> {
+  class Stream final : public Reactor {
    public:
     Stream(GrpcStreams& owner, StreamId id) : owner_(owner), id_(id) { StartRead(&incoming_); }
 
-    void Queue(SharedMessage message) {
+    void Queue(const grpc::ByteBuffer& bytes, bool last) {
       const std::scoped_lock lock(mutex_);
       if (closing_) return;
-      closing_ = message->has_finish();
-      outgoing_.push_back(std::move(message));
-      if (outgoing_.size() == 1) StartWrite(outgoing_.front().get());
+      closing_ = last;
+      outgoing_.push_back(bytes);
+      if (outgoing_.size() == 1) StartWrite(&outgoing_.front());
     }
 
     void Close() {
@@ -123,8 +127,11 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
     }
 
     void OnReadDone(bool ok) override {
-      if (!ok) return Close();
-      owner_.Post({id_, std::move(incoming_)});
+      v1::WorkerMessage message;
+      if (!ok ||
+          !grpc::SerializationTraits<v1::WorkerMessage>::Deserialize(&incoming_, &message).ok())
+        return Close();
+      owner_.Post({id_, std::move(message)});
       const std::scoped_lock lock(mutex_);
       if (!closing_) StartRead(&incoming_);
     }
@@ -136,7 +143,7 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
         outgoing_.clear();
         closing_ = true;
       }
-      if (!outgoing_.empty()) return StartWrite(outgoing_.front().get());
+      if (!outgoing_.empty()) return StartWrite(&outgoing_.front());
       if (closing_) Finish(grpc::Status::OK);
     }
 
@@ -145,9 +152,9 @@ class GrpcStreams final : public Streams, public v1::Coordinator::CallbackServic
    private:
     GrpcStreams& owner_;
     const StreamId id_;
-    v1::WorkerMessage incoming_;
+    grpc::ByteBuffer incoming_;
     std::mutex mutex_;
-    std::deque<SharedMessage> outgoing_;  // The first is being written.
+    std::deque<grpc::ByteBuffer> outgoing_;  // The first is being written.
     bool closing_ = false;
   };
 

@@ -47,7 +47,7 @@ class Streams {
   virtual void Attend(Desk& desk) = 0;
 
   // Streams that have closed are passed over.
-  virtual void Deliver(Send send) = 0;
+  virtual void Deliver(const Send& send) = 0;
   virtual void HangUp(StreamId stream) = 0;
 };
 

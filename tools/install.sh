@@ -27,6 +27,6 @@ assemble_gpu_check() {
     bazel-bin/{bench/optimizer-passes,kernels/cpu/ops_test,tests/cuda/gpu-ops-test}
   mv "$1/bin/ops_test" "$1/bin/cpu-ops-test"
   cp tools/gpu-check "$1"
-  cp --recursive --parents bench/{gpu_check.py,torch_step.py,gpt2-124m} examples/demo/model \
+  cp --recursive --parents bench/{gpu_check.py,torch_{models,step}.py,gpt2-124m} examples/demo/model \
     tests/{reference_case.py,reference/gpt2,reference/words.txt} "$1"
 }

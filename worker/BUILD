@@ -1,3 +1,5 @@
+load("@cuda//:toolkit.bzl", "CUDA_ROOT")
+
 package(default_visibility = [
     "//bench:__subpackages__",
     "//bin:__pkg__",
@@ -121,4 +123,14 @@ cc_library(
     srcs = ["without_cuda.cc"],
     deps = ["//worker/collectives:nccl_interface"],
     alwayslink = True,
+)
+
+# The CUDA back end if there is a toolkit, and otherwise the refusal to open a GPU.
+cc_library(
+    name = "gpus",
+    deps = [
+        "//kernels/cuda:host",
+        "//kernels/cuda:kernels",
+        "//worker/collectives:nccl",
+    ] if CUDA_ROOT else [":without_cuda"],
 )

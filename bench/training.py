@@ -1,0 +1,60 @@
+"""One timed training run of a job, in Lockstep or in PyTorch."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from bench.processes import TORCH_ENVIRONMENT, Programs, finish, started
+from bench.rounds import Figures
+
+# The first touches its memory for the first time. Our first step's time lacks an update, too.
+WARM_UP_STEPS = 1
+
+
+def figures_of(job: Path, seconds: list[float], peak: float) -> dict[str, float]:
+    spec = json.loads(job.read_text())
+    tokens = spec["batch"]["global"] * spec["data"]["sequence_length"]
+    step = statistics.median(seconds[WARM_UP_STEPS:])
+    return {"tokens/s": tokens / step, "step ms": step * 1e3, "peak MiB": peak}
+
+
+def train_lockstep(programs: Programs, job: Path, *settings: str, workers: int = 1) -> Figures:
+    """A step is the time from one durable decision to the next.
+
+    Memory is the sum over the daemons, to the end of the final checkpoint.
+    """
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        start = time.perf_counter()
+        coordinator, address = stack.enter_context(
+            programs.coordinator(job, Path(folder), *settings)
+        )
+        listening = time.perf_counter() - start
+        command = [programs.product("lockstep-worker"), f"--coordinator={address}"]
+        ranks = [stack.enter_context(started(*command)) for _ in range(workers)]
+        peak = sum(finish(process)[1] for process in [*ranks, coordinator])
+        history = stack.enter_context(
+            started(programs.product("lockstep"), "history", folder, "--json")
+        )
+        rows = [json.loads(line) for line in finish(history)[0].splitlines()]
+    if not all(row["applied"] for row in rows):
+        sys.exit("a step was skipped, which would flatter the time")
+    return figures_of(job, [row["seconds"] for row in rows], peak) | {"start ms": listening * 1e3}
+
+
+def train_torch(job: Path, *flags: str, ranks: int = 1, **environment: str) -> Figures:
+    threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+    environment |= TORCH_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        command = [sys.executable, "-m", "bench.torch_step", job, *flags]
+        command += [f"--ranks={ranks}", f"--meet={folder}/store"]
+        processes = [
+            stack.enter_context(started(*command, f"--rank={rank}", environment=environment))
+            for rank in range(ranks)
+        ]
+        outputs, peaks = zip(*map(finish, processes), strict=True)
+    return figures_of(job, json.loads(outputs[0]), sum(peaks))
