@@ -15,6 +15,8 @@ cc_library(
 cc_library(
     name = "file",
     srcs = [
+        "crc32c.cc",
+        "crc32c.h",
         "file.cc",
         "mapped_file.cc",
     ],

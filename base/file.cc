@@ -8,8 +8,8 @@
 #include <cerrno>
 #include <system_error>
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
+#include "base/crc32c.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 
@@ -30,10 +30,6 @@ absl::Status SyncFolderOf(const fs::path& path) {
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
   const Descriptor fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   return fd.get() >= 0 && fsync(fd.get()) == 0 ? absl::OkStatus() : Cannot("sync", folder);
-}
-
-uint32_t ExtendCrc(uint32_t crc, std::string_view bytes) {
-  return static_cast<uint32_t>(absl::ExtendCrc32c(absl::crc32c_t{crc}, bytes));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include "absl/crc/crc32c.h"
 #include "base/testing.h"
 
 namespace lockstep {
@@ -18,6 +19,17 @@ TEST(OutputFile, AppearsOnlyOnCommitWithItsChecksum) {
   EXPECT_EQ(file.crc32c(), 0xE3069283);  // The check value of CRC-32C.
   ASSERT_OK_AND_ASSIGN(const InputFile written, InputFile::Open(path));
   EXPECT_EQ(Crc32cOf(written).value(), 0xE3069283);
+}
+
+TEST(OutputFile, HasAbseilsChecksumHoweverItsBytesAreCut) {
+  const ScratchFolder folder;
+  ASSERT_OK_AND_ASSIGN(OutputFile file, OutputFile::Create(folder.path() / "a"));
+  std::string all;
+  for (int size = 0; size < 40; ++size) {
+    for (int i = 0; i < size; ++i) all.push_back(static_cast<char>(all.size() * 37));
+    ASSERT_OK(file.Append(std::string_view(all).substr(all.size() - size)));
+    EXPECT_EQ(absl::crc32c_t{file.crc32c()}, absl::ComputeCrc32c(all)) << size;
+  }
 }
 
 TEST(OutputFile, LeavesNothingWhenAbandoned) {

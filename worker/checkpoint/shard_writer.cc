@@ -7,7 +7,8 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t kWriteBytes = 1 << 20;
+// Small enough to stay in cache from its copy to its checksum and its write.
+constexpr size_t kWriteBytes = 256 << 10;
 
 absl::StatusOr<v1::Shard> Commit(absl::StatusOr<OutputFile> out,
                                  const std::filesystem::path& file) {
