@@ -46,10 +46,12 @@ struct LinearBackward {
   Tensor d_bias;  // Optional.
 };
 
-// gradient = round(gradient * gelu'(y)), in place.
+// gradient = round(gradient * gelu'(y)), in place. The same pass serves the bias that y had added:
+// d_bias = round(d_bias + the column sums of the new gradient).
 struct GeluBackward {
   Tensor y;  // The activation's input.
   Tensor gradient;
+  Tensor d_bias;
 };
 
 // y = round(silu(gate) * up)

@@ -91,20 +91,20 @@ absl::Status LinearBackward(const op::LinearBackward& op, const Team& team) {
         const int64_t col = (task - d_weight.tiles()) * kStripWidth;
         const Block d_y = Block(op.d_y).At(0, col);
         AddColumnSums(tokens, std::min(kStripWidth, out - col), Block(op.d_bias).At(0, col),
-                      [=](int64_t row, Lanes at) HWY_ATTR { return Load(d_y.At(row), at); });
+                      [=](int64_t row, Lanes at) HWY_ATTR { return LoadDownStrip(d_y, row, at); });
       });
   return absl::OkStatus();
 }
 
 absl::Status GeluBackward(const op::GeluBackward& op, const Team& team) {
-  team.ForEachRange(op.y.size(), Team::kElementsPerTask,
-                    [&](int64_t first, int64_t count) HWY_ATTR {
-                      const Block y = op.y.Elements(first, count);
-                      const Block gradient = op.gradient.Elements(first, count);
-                      ForEachVector(count, [=](Lanes at) HWY_ATTR {
-                        Store(hn::Mul(Load(gradient, at), GeluSlope(Load(y, at))), gradient, at);
-                      });
-                    });
+  team.ForEachRange(op.y.cols(), kStripWidth, [&](int64_t col, int64_t cols) HWY_ATTR {
+    const Block y = Block(op.y).At(0, col), gradient = Block(op.gradient).At(0, col);
+    AddColumnSums(
+        op.y.rows(), cols, Block(op.d_bias).At(0, col), [=](int64_t row, Lanes at) HWY_ATTR {
+          const Vec slope = GeluSlope(LoadDownStrip(y, row, at));
+          return Store(hn::Mul(LoadDownStrip(gradient, row, at), slope), gradient.At(row), at);
+        });
+  });
   return absl::OkStatus();
 }
 

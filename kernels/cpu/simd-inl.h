@@ -12,6 +12,7 @@
 #include <limits>
 #include <numbers>
 
+#include "hwy/cache_control.h"
 #include "hwy/highway.h"
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/kernels.h"
@@ -178,6 +179,13 @@ HWY_INLINE float Largest(Row row, int64_t size) {
 
 // Sums over rows go down strips of this many columns, a task to a strip.
 inline constexpr int64_t kStripWidth = 128;
+
+// A strip's rows are too short for the hardware's prefetcher, so this also asks for a later one.
+HWY_INLINE Vec LoadDownStrip(Block strip, int64_t row, Lanes lanes) {
+  constexpr int64_t kRowsAhead = 8;
+  hwy::Prefetch(strip.At(row + kRowsAhead, lanes.first).as<char>());
+  return Load(strip.At(row), lanes);
+}
 
 // into[col] += the sum over `rows` of term(row, lanes), for a strip of `cols` columns.
 template <typename Term>

@@ -16,18 +16,24 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename Sum>
 __global__ void __launch_bounds__(kThreads)
-    AddPartials(const float* partials, int64_t rows, int64_t width, Sum* sums) {
+    AddPartials(const float* partials, int64_t rows, int64_t width, unsigned strips, Sum* sums,
+                Sum* more_sums) {
   __shared__ StripStaging staging;
+  const bool more = blockIdx.x >= strips;
+  const float* own = more ? partials + rows * width : partials;
   AddRowsToStrip(
-      rows, [&](int64_t row) { return partials + row * width; }, blockIdx.x, width, sums, staging);
+      rows, [&](int64_t row) { return own + row * width; }, blockIdx.x % strips, width,
+      more ? more_sums : sums, staging);
 }
 
 }  // namespace
 
-void LaunchAddPartials(Queue& queue, Tensor partials, Tensor sums) {
+void LaunchAddPartials(Queue& queue, Tensor partials, Tensor sums, Tensor more_sums) {
+  const int64_t strips = CeilDiv(partials.cols(), kStrip);
   WithType(sums.dtype(), [&]<typename Sum>(Sum) {
-    LaunchBlocks(queue, CeilDiv(partials.cols(), kStrip), AddPartials<Sum>, As<float>(partials),
-                 partials.rows(), partials.cols(), As<Sum>(sums));
+    LaunchBlocks(queue, more_sums ? 2 * strips : strips, AddPartials<Sum>, As<float>(partials),
+                 partials.rows(), partials.cols(), static_cast<unsigned>(strips), As<Sum>(sums),
+                 As<Sum>(more_sums));
   });
 }
 

@@ -36,7 +36,8 @@ struct Bands {
   int64_t rows, width, count, height, strips;
 };
 
-// The second stage: sums = round(sums + the column sums of partials).
-void LaunchAddPartials(Queue& queue, Tensor partials, Tensor sums);
+// The second stage: sums = round(sums + the column sums of partials). With `more_sums`, the same
+// launch does likewise for as many rows again, which follow `partials` in memory.
+void LaunchAddPartials(Queue& queue, Tensor partials, Tensor sums, Tensor more_sums = {});
 
 }  // namespace lockstep::cuda

@@ -10,7 +10,6 @@
 namespace lockstep::cuda {
 
 // The ops that need no workspace.
-void Launch(Queue& queue, const op::GeluBackward& op);
 void Launch(Queue& queue, const op::SwiGlu& op);
 void Launch(Queue& queue, const op::SwiGluBackward& op);
 void Launch(Queue& queue, const op::Rotate& op);
@@ -29,6 +28,7 @@ void LaunchBiasGelu(Queue& queue, Tensor y, Tensor bias, Tensor activated);
 
 // `partials` is from the workspace.
 void LaunchAddColumnSums(Queue& queue, Tensor values, Tensor sums, Tensor partials);
+void Launch(Queue& queue, const op::GeluBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::NormBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::Scan& op, Tensor partials);
 

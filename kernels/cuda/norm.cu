@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads)
     d_shift = d_shift + d_y;
   });
   bands.StorePartial(AcrossWarps(d_gain, gain_staging), d_gains);
-  bands.StorePartial(AcrossWarps(d_shift, shift_staging), d_shifts);
+  if (a.centred) bands.StorePartial(AcrossWarps(d_shift, shift_staging), d_shifts);
 }
 
 }  // namespace
@@ -148,8 +148,7 @@ void Launch(Queue& queue, const op::NormBackward& op, Tensor partials) {
                  As<float>(d_shifts));
     LaunchBlocks(queue, CeilDiv(op.x.rows(), kWarps), NormBackward<T>, arguments);
   });
-  LaunchAddPartials(queue, d_gains, op.d_gain);
-  if (op.d_shift) LaunchAddPartials(queue, d_shifts, op.d_shift);
+  LaunchAddPartials(queue, d_gains, op.d_gain, op.d_shift);
 }
 
 }  // namespace lockstep::cuda

@@ -56,12 +56,20 @@ absl::Status Enqueue(const op::LinearBackward& op, Context& context) {
                             .beta = 1});
 }
 
-absl::Status Enqueue(const op::NormBackward& op, Context& context) {
+template <typename Summing>
+absl::Status EnqueueWithColumnSums(const Summing& op, const Tensor& summed, Context& context) {
   Carver scratch(context.scratch.data());
-  const Tensor partials = TakeColumnPartials(scratch, op.x.rows(), op.x.cols());
+  const Tensor partials = TakeColumnPartials(scratch, summed.rows(), summed.cols());
   RETURN_IF_ERROR(context.Require(scratch));
   Launch(context.queue, op, partials);
   return absl::OkStatus();
+}
+
+absl::Status Enqueue(const op::GeluBackward& op, Context& context) {
+  return EnqueueWithColumnSums(op, op.y, context);
+}
+absl::Status Enqueue(const op::NormBackward& op, Context& context) {
+  return EnqueueWithColumnSums(op, op.x, context);
 }
 
 absl::Status Enqueue(const op::Scan& op, Context& context) {

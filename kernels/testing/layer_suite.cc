@@ -126,17 +126,23 @@ TEST_P(OpTest, LinearAccumulatesInFp32AndOverflowsOnlyOnTheStore) {
 
 TEST_P(OpTest, GeluBackwardIsTheSlopeOfGelu) {
   for (const int64_t cols : {1, 37, 1096}) {
-    Matrix y = Random(31, cols, 3);
-    y.values.front() = RoundTo(dtype(), -30000);
-    y.values.back() = RoundTo(dtype(), 30000);
-    Matrix gradient = Random(31, cols);
-    const op::GeluBackward op = {Put(y), Put(gradient)};
-    Run(op);
-    for (size_t i = 0; i < y.values.size(); ++i) {
-      constexpr double kStep = 0x1p-14;
-      gradient.values[i] *= (Gelu(y.values[i] + kStep) - Gelu(y.values[i] - kStep)) / (2 * kStep);
+    for (const DType sums : GradientDtypes()) {
+      constexpr int64_t kTokens = 35;
+      Matrix y = Random(kTokens, cols, 3);
+      y.values.front() = RoundTo(dtype(), -30000);
+      y.values.back() = RoundTo(dtype(), 30000);
+      Matrix gradient = Random(kTokens, cols);
+      const Matrix d_bias = Random(1, cols);
+      const op::GeluBackward op = {Put(y), Put(gradient), Put(d_bias, sums)};
+      Run(op);
+      for (size_t i = 0; i < y.values.size(); ++i) {
+        constexpr double kStep = 0x1p-14;
+        gradient.values[i] *= (Gelu(y.values[i] + kStep) - Gelu(y.values[i] - kStep)) / (2 * kStep);
+      }
+      EXPECT_TRUE(Matches(op.gradient, gradient, SumSlack(16, 4)));
+      EXPECT_TRUE(Matches(op.d_bias, AddProduct(d_bias, Matrix(1, kTokens, 1), Get(op.gradient)),
+                          SumSlack(kTokens)));
     }
-    EXPECT_TRUE(Matches(op.gradient, gradient, SumSlack(16, 4)));
   }
 }
 

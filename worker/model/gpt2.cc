@@ -64,14 +64,14 @@ class Block final : public Unit {
     Stream& stream = pass.stream;
     const std::span<const Tensor> saved = pass.saved;
     const ModelState::View w = pass.weights;
-    const auto linear = [&](Saved input, gpt2::Index weight, gpt2::Index bias, Tensor d_y,
+    const auto linear = [&](Saved input, gpt2::Index weight, Tensor d_bias, Tensor d_y,
                             Tensor d_x) {
       stream.Run(op::LinearBackward{.x = saved[input],
                                     .weight = w[weight],
                                     .d_y = d_y,
                                     .d_x = d_x,
                                     .d_weight = gradients[weight],
-                                    .d_bias = gradients[bias]});
+                                    .d_bias = d_bias});
     };
     const auto norm = [&](Tensor input, Saved statistics, gpt2::Index gain, gpt2::Index shift) {
       pass.tensor_group.AllReduce(stream, shared_.d_normed);
@@ -86,17 +86,17 @@ class Block final : public Unit {
     };
 
     const Tensor d_up = shared_.d_wide.View(0, shared_.tokens, shared_.mlp_width);
-    linear(kActivated, kDownWeight, kDownBias, flow, d_up);
-    stream.Run(op::GeluBackward{.y = saved[kUp], .gradient = d_up});
-    linear(kMlpInput, kUpWeight, kUpBias, d_up, shared_.d_normed);
+    linear(kActivated, kDownWeight, gradients[kDownBias], flow, d_up);
+    stream.Run(op::GeluBackward{.y = saved[kUp], .gradient = d_up, .d_bias = gradients[kUpBias]});
+    linear(kMlpInput, kUpWeight, Tensor(), d_up, shared_.d_normed);
     norm(saved[kMiddle], kMlpStatistics, kMlpGain, kMlpShift);
 
     const Tensor d_attended = shared_.d_narrow.View(0, shared_.tokens, shared_.attention_width);
     const Tensor d_qkv = shared_.d_wide.View(0, shared_.tokens, 3 * shared_.attention_width);
-    linear(kAttended, kAttentionOutWeight, kAttentionOutBias, flow, d_attended);
+    linear(kAttended, kAttentionOutWeight, gradients[kAttentionOutBias], flow, d_attended);
     stream.Run(
         op::AttentionBackward{.forward = Attention(saved), .d_y = d_attended, .d_qkv = d_qkv});
-    linear(kAttentionInput, kQkvWeight, kQkvBias, d_qkv, shared_.d_normed);
+    linear(kAttentionInput, kQkvWeight, gradients[kQkvBias], d_qkv, shared_.d_normed);
     norm(pass.x, kAttentionStatistics, kAttentionGain, kAttentionShift);
   }
 

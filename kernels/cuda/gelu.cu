@@ -1,0 +1,63 @@
+// GELU, in one pass with the bias before it, in both directions.
+#include "kernels/cuda/column_sums.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+__device__ float GeluGate(float x) {
+  return 1 / (1 + expf(-x * (op::kGeluLinear + op::kGeluCubic * x * x)));
+}
+
+// A warp has a strip of one row, so the division is the same for all its lanes.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    BiasGelu(T* y, const T* bias, T* activated, int64_t rows, int64_t width, int64_t strips) {
+  const int64_t row = WarpInGrid() / strips;
+  const int64_t col = (WarpInGrid() - row * strips) * kStrip + Lane() * kPack;
+  if (row >= rows || col >= width) return;
+  Pack values = Load(y + row * width, col, width);
+  if (bias != nullptr) values = Store(values + Load(bias, col, width), y + row * width, col, width);
+  if (activated == nullptr) return;
+  LOCKSTEP_FOR_PACK(i) values.at[i] *= GeluGate(values.at[i]);
+  Store(values, activated + row * width, col, width);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    GeluBackward(const T* y, T* gradient, Bands bands, float* partials) {
+  __shared__ StripStaging staging;
+  Pack sum = {};
+  bands.ForEachPack([&](int64_t row, int64_t col) {
+    const Pack inputs = Load(y + row * bands.width, col, bands.width);
+    Pack values = Load(gradient + row * bands.width, col, bands.width);
+    LOCKSTEP_FOR_PACK(i) {
+      const float x = inputs.at[i];
+      const float gate = GeluGate(x);
+      values.at[i] *=
+          gate + x * (gate * (1 - gate) * (op::kGeluLinear + 3 * op::kGeluCubic * x * x));
+    }
+    sum = sum + Store(values, gradient + row * bands.width, col, bands.width);
+  });
+  bands.StorePartial(AcrossWarps(sum, staging), partials);
+}
+
+}  // namespace
+
+void LaunchBiasGelu(Queue& queue, Tensor y, Tensor bias, Tensor activated) {
+  const int64_t strips = CeilDiv(y.cols(), kStrip);
+  WithType(y.dtype(), [&]<typename T>(T) {
+    LaunchBlocks(queue, CeilDiv(y.rows() * strips, kWarps), BiasGelu<T>, As<T>(y), As<T>(bias),
+                 As<T>(activated), y.rows(), y.cols(), strips);
+  });
+}
+
+void Launch(Queue& queue, const op::GeluBackward& op, Tensor partials) {
+  const Bands bands(op.y);
+  WithType(op.y.dtype(), [&]<typename T>(T) {
+    LaunchBlocks(queue, bands.blocks(), GeluBackward<T>, As<T>(op.y), As<T>(op.gradient), bands,
+                 As<float>(partials));
+  });
+  LaunchAddPartials(queue, partials.Rows(0, bands.count), op.d_bias);
+}
+
+}  // namespace lockstep::cuda
