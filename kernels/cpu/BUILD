@@ -53,7 +53,10 @@ cc_library(
         "team.h",
         "workspace.h",
     ],
-    visibility = ["//worker:__pkg__"],
+    visibility = [
+        "//bench:__pkg__",
+        "//worker:__pkg__",
+    ],
     deps = ["//kernels:device"],
 )
 

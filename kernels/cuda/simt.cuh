@@ -83,7 +83,9 @@ struct alignas(16) StoredPack {
   __device__ void StoreTo(T* address) const {
     uint4 raw[kAccesses];
     memcpy(raw, at, sizeof raw);
-    for (int i = 0; i < kAccesses; ++i) reinterpret_cast<uint4*>(address)[i] = raw[i];
+    // An ordinary write-back store. Written as an assignment, nvcc splits it in four in some
+    // kernels.
+    for (int i = 0; i < kAccesses; ++i) __stwb(reinterpret_cast<uint4*>(address) + i, raw[i]);
   }
 };
 

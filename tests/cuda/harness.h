@@ -22,6 +22,8 @@ inline void __syncthreads(std::source_location where = std::source_location::cur
   lockstep::doubles::Barrier(where);
 }
 
+inline void __stwb(uint4* address, uint4 value) { *address = value; }
+
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int distance,
                   std::source_location where = std::source_location::current()) {
