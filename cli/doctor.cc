@@ -139,8 +139,7 @@ absl::StatusOr<int> Doctor(const CommandLine& line) {
     if (!line.Has("json"))
       std::cout << absl::StrFormat("%-8s %-15s %s\n", result, check, Printable(message));
   }
-  if (line.Has("json"))
-    std::cout << all.dump(-1, ' ', false, Json::error_handler_t::replace) << "\n";
+  if (line.Has("json")) std::cout << Dump(all) << "\n";
   return std::ranges::count(findings, kFailed, &Finding::result) > 0 ? kExitFailure : kExitDone;
 }
 

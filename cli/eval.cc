@@ -19,10 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string AsYaml(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
 // A run of no steps, in a folder of its own, so that it uses the job's layout and touches nothing.
 absl::StatusOr<int> Eval(const CommandLine& line) {
   std::vector<std::string> overrides = {"data.train=unused", "validation.batches=0",
@@ -40,14 +36,14 @@ absl::StatusOr<int> Eval(const CommandLine& line) {
     return absl::ErrnoToStatus(errno, "cannot create " + scratch);
   const absl::Cleanup remove = [&] { fs::remove_all(scratch, ignored); };
   overrides.insert(overrides.end(),
-                   {"data.train=" + AsYaml(std::vector(data.begin(), data.end())), "inject=[]",
-                    "checkpoint.dir=" + AsYaml(scratch + "/checkpoints")});
+                   {"data.train=" + Dump(std::vector(data.begin(), data.end())), "inject=[]",
+                    "checkpoint.dir=" + Dump(scratch + "/checkpoints")});
   ASSIGN_OR_RETURN(int code, TokenizeForJob(line.argument(0), scratch, overrides));
   if (code != kExitDone) return code;
   int64_t step = 0;
   if (line.Has("run-dir")) {
     ASSIGN_OR_RETURN(step, ExportModel(line.Get("run-dir"), scratch + "/model", {}));
-    overrides.push_back("model.from=" + AsYaml(scratch + "/model"));
+    overrides.push_back("model.from=" + Dump(scratch + "/model"));
   }
 
   const RunFolder folder = {scratch + "/run"};

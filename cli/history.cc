@@ -80,8 +80,7 @@ absl::StatusOr<int> Draw(const Record& record, const std::string& file, bool jso
   RETURN_IF_ERROR(record.ForEachStepAfter(0, [&](const v1::StepRecord& step) { plot.Add(step); }));
   if (const absl::Status written = WriteFileAtomically(file, plot.ToSvg()); !written.ok())
     return BadInput(written.message(), ". Change --plot.");
-  std::cout << (json ? Json{{"plot", file}, {"steps", steps}}.dump(-1, ' ', false,
-                                                                   Json::error_handler_t::replace)
+  std::cout << (json ? Dump({{"plot", file}, {"steps", steps}})
                      : absl::StrCat("drew ", steps, " steps in ", file))
             << "\n";
   return kExitDone;

@@ -14,6 +14,11 @@ using Json = nlohmann::ordered_json;
 Json ToJson(const v1::StepRecord& step);
 Json ToJson(const v1::RunStatus& status);
 
+// On one line. A byte that is not UTF-8, as a file's name may have, is replaced.
+inline std::string Dump(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 // One screen.
 std::string ToText(const v1::RunStatus& status);
 

@@ -110,7 +110,7 @@ void Run::BeginDrain() {
 }
 
 bool Run::CanEndDrain() const {
-  if (!roster_.active() || !cursor().started() || now_ >= *drain_deadline_) return true;
+  if (!RanksHaveState() || now_ >= *drain_deadline_) return true;
   if (course_.open() != nullptr) return false;
   return (Saved() && !course_.at_end()) || !heard_.checkpoint_failure.empty();
 }

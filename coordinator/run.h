@@ -92,6 +92,7 @@ class Run {
 
   const v1::JobSpec& spec() const { return setup_.job.spec(); }
   const v1::Cursor& cursor() const { return state_.cursor(); }
+  bool RanksHaveState() const { return roster_.active() && cursor().started(); }
 
   // In run.cc.
   void Advance();

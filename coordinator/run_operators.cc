@@ -18,7 +18,7 @@ absl::Status Run::OnCommand(v1::CommandRequest::Kind kind) {
       state_.clear_stop_wanted();
       break;
     case v1::CommandRequest::KIND_CHECKPOINT:
-      if (!roster_.active() || !cursor().started())
+      if (!RanksHaveState())
         return absl::UnavailableError(
             "no ranks hold the run's state just now, so there is nothing to save");
       state_.set_checkpoint_wanted(!Saved() && !catalog_.IsWriting(course_.position()));
@@ -37,7 +37,7 @@ absl::Status Run::OnCommand(v1::CommandRequest::Kind kind) {
 // Ranks that have not started have nothing to save: the record has all that they would redo.
 void Run::StopIfWanted() {
   if (!state_.stop_wanted()) return;
-  const bool working = roster_.active() && cursor().started();
+  const bool working = RanksHaveState();
   if (working && (course_.open() != nullptr || !Saved() || course_.at_end())) return;
   if (!working && state_.head().decision().step() >= spec().steps()) return;
   End(v1::OUTCOME_DONE, absl::StrCat("stopped by an operator, with ",
@@ -47,7 +47,7 @@ void Run::StopIfWanted() {
 }
 
 v1::State Run::CurrentState() const {
-  const bool working = roster_.active() && cursor().started() && roster_.absent() == 0;
+  const bool working = RanksHaveState() && roster_.absent() == 0;
   const bool settled = !working || (course_.open() == nullptr && Saved());
   if (state_.paused() && settled) return v1::STATE_PAUSED;
   if (!roster_.active() || roster_.absent() > 0) return v1::STATE_WAITING;
