@@ -3,6 +3,7 @@ filegroup(
     srcs = [
         ":checkpoint-pause",
         ":optimizer-passes",
+        ":product-rate",
         ":stream-crowd",
         ":voter",
     ],
@@ -45,6 +46,16 @@ cc_binary(
         "//kernels/cpu",
         "//kernels/cuda:interface",
         "//worker:gpus",
+    ],
+)
+
+cc_binary(
+    name = "product-rate",
+    srcs = ["product_rate.cc"],
+    deps = [
+        ":stopwatch",
+        "//kernels/cpu",
+        "//kernels/cpu:workspace",
     ],
 )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.processes import MIB, Programs, json_from, peak_so_far
 from bench.rounds import HERE, JOB, Figures, Results
-from bench.training import train_lockstep
+from bench.training import product_flops, train_lockstep
 from bench.vote import job_for
 
 LENGTHS = (256, 2560)
@@ -30,14 +30,6 @@ def write_job(folder: Path, length: int, corpus_mib: int) -> Path:
     job = json.loads(JOB.read_text()) | {"data": data, "steps": 4}
     (folder / "job.json").write_text(json.dumps(job))
     return folder / "job.json"
-
-
-def flops_per_sequence(length: int) -> int:
-    """Of the products, with the causal half of attention."""
-    config = json.loads((HERE / "model/config.json").read_text())
-    layers, width = int(config["n_layer"]), int(config["n_embd"])
-    weights = 12 * layers * width**2 + int(config["vocab_size"]) * width
-    return length * (6 * weights + 7 * layers * width * length)
 
 
 def compare_jobs(programs: Programs, jobs: dict[str, Path], rounds: int, *figures: str) -> None:
@@ -70,9 +62,9 @@ def run(programs: Programs, rounds: int) -> None:
     """Ten times the sequence, the corpus and the recorded steps."""
     with tempfile.TemporaryDirectory() as folder:
         top = Path(folder)
-        short, long = map(flops_per_sequence, LENGTHS)
-        print(f"The longer sequence needs {long / short:.1f} times the arithmetic.")
         jobs = {f"Sequence {n}": write_job(top / f"length-{n}", n, 1) for n in LENGTHS}
+        short, long = map(product_flops, jobs.values())
+        print(f"The longer sequence needs {long / short:.1f} times the arithmetic.")
         compare_jobs(programs, jobs, rounds, "step ms", "peak MiB")
 
         jobs = {f"Corpus of {n} MiB": write_job(top / f"corpus-{n}", 256, n) for n in CORPUS_MIB}

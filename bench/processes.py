@@ -15,8 +15,9 @@ from typing import Any
 
 Process = subprocess.Popen[str]
 MIB = 2**20
-# Without these, glibc hands PyTorch's tensors back to the kernel in every step.
+# So that glibc keeps PyTorch's freed tensors for the next step, and on huge pages, as ours are.
 TORCH_ENVIRONMENT = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "MALLOC_MMAP_THRESHOLD_": str(4 << 30),
     "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
     "GLOO_SOCKET_IFNAME": "lo",

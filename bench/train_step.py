@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.processes import Programs
 from bench.rounds import HERE, JOB, Figures, Results, Target
-from bench.training import train_lockstep, train_torch
+from bench.training import products_alone, train_lockstep, train_torch
 
 
 def has_native_bf16() -> bool:
@@ -25,6 +25,7 @@ def beside_torch(programs: Programs, job: Path, rounds: int) -> tuple[Results, s
         contenders[f"Lockstep {precision}"] = partial(
             train_lockstep, programs, job, f"precision={precision}"
         )
+    contenders["The products alone, in fp32"] = partial(products_alone, programs, job)
     results = Results(contenders, rounds)
     return results, results.least("PyTorch", "step ms")
 
