@@ -120,7 +120,9 @@ void Weigh(Queries q, Block scores, float scale, float* largest_scores, float* t
 void SoftmaxBackward(Queries q, Block scores, Block gradient, float scale, Vec log_sum_exp) {
   Vec expected = Splat(0);
   for (int64_t key = 0; key < q.visible(); ++key) {
-    const Vec p = q.Masked(Exp(hn::MulSub(q.Get(scores, key), Splat(scale), log_sum_exp)), key);
+    // Not fused: the forward pass rounded this product, and a large score must cancel exactly.
+    const Vec scaled = hn::Mul(q.Get(scores, key), Splat(scale));
+    const Vec p = q.Masked(Exp(hn::Sub(scaled, log_sum_exp)), key);
     expected = hn::MulAdd(p, q.Masked(q.Get(gradient, key), key), expected);
     q.Put(p, scores, key);
   }

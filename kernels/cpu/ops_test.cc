@@ -17,13 +17,8 @@ std::vector<Backend> InstructionSets() {
                           return cpu::NewDevice(/*threads=*/2);
                         }});
   }
-  backends.push_back({"oneDNN", [] {
-                        hwy::SetSupportedTargetsForTest(0);
-                        cpu::SetNativeProductsForTest(true);
-                        return cpu::NewDevice(/*threads=*/2);
-                      }});
 #ifdef __OPTIMIZE__
-  backends.front().fast = backends.back().fast = true;
+  backends.front().fast = true;
 #endif
   return backends;
 }
@@ -32,6 +27,59 @@ INSTANTIATE_TEST_SUITE_P(Cpu, OpTest,
                          testing::Combine(testing::ValuesIn(InstructionSets()),
                                           OpTest::Precisions()),
                          OpTest::Name);
+
+// Turns oneDNN's products on, and returns whether it has one, if only an emulated one.
+bool UseNativeProducts(DType dtype) {
+  hwy::SetSupportedTargetsForTest(0);
+  cpu::SetNativeProductsForTest(true);
+  uint16_t zero = 0;
+  float product[16];
+  const Tensor factor(&zero, dtype, 1, 1);
+  return cpu::MultiplyNatively({factor}, {factor}, {product, 16}, 1, 1, 1);
+}
+
+auto Native(DType dtype) {
+  const auto open = [dtype] { return UseNativeProducts(dtype) ? cpu::NewDevice(2) : nullptr; };
+  return std::tuple(Backend{"oneDNN", open, InstructionSets().front().fast}, dtype);
+}
+
+INSTANTIATE_TEST_SUITE_P(Native, OpTest, testing::Values(Native(DType::kBF16), Native(DType::kF16)),
+                         OpTest::Name);
+
+// The three results of a layer that is large enough for each number of threads to cut it
+// differently.
+std::vector<uint16_t> BitsOfALayer(int threads) {
+  constexpr int64_t kSide = 200, kSize = kSide * kSide;
+  std::vector<uint16_t> bits(5 * kSize);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (uint16_t& value : bits) value = 0x3C00 | (random() & 0x83FF);
+  const auto matrix = [&](int index) {
+    return Tensor(&bits[index * kSize], DType::kBF16, kSide, kSide);
+  };
+  const std::unique_ptr<Device> device = cpu::NewDevice(threads);
+  const int64_t bytes = device->WorkspaceBytes({.sequences = 1});
+  const Buffer workspace = device->Allocate(bytes, Memory::kDevice).value();
+  const auto stream = device->NewStream({workspace.get(), DType::kByte, 1, bytes}).value();
+  stream->Run(op::Linear{.x = matrix(0), .weight = matrix(1), .y = matrix(2)});
+  stream->Run(op::LinearBackward{.x = matrix(0),
+                                 .weight = matrix(1),
+                                 .d_y = matrix(2),
+                                 .d_x = matrix(3),
+                                 .d_weight = matrix(4)});
+  CHECK_OK(stream->status());
+  return bits;
+}
+
+TEST(Products, HaveTheSameBitsOnAnyNumberOfThreads) {
+  hwy::SetSupportedTargetsForTest(0);
+  cpu::SetNativeProductsForTest(false);
+  EXPECT_TRUE(BitsOfALayer(1) == BitsOfALayer(7));
+}
+
+TEST(NativeProducts, HaveTheSameBitsOnAnyNumberOfThreads) {
+  if (!UseNativeProducts(DType::kBF16)) GTEST_SKIP() << "oneDNN has no bf16 product on this CPU";
+  EXPECT_TRUE(BitsOfALayer(1) == BitsOfALayer(7));
+}
 
 }  // namespace
 }  // namespace lockstep

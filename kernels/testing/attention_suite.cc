@@ -82,6 +82,17 @@ TEST_P(OpTest, AttentionScoresMayExceedModelPrecision) {
   EXPECT_THAT(Get(op.y).values, testing::ElementsAre(3, 3));
 }
 
+// At head width 2 the scale is no power of two, so a score's rounding must be the same both ways.
+TEST_P(OpTest, ASaturatedQueryPassesAllItsGradientToOneValue) {
+  Matrix qkv(2, 6);
+  qkv.values = {768, 0, 640, 0, 3, 3, 768, 0, 256, 0, 5, 5};
+  const op::Attention forward = {Put(qkv), 2, 1, Output(2, 2), Output(1, 2, DType::kF32)};
+  const op::AttentionBackward backward = {forward, Put(Matrix(2, 2, 1)), Output(2, 6)};
+  Run(forward);
+  Run(backward);
+  EXPECT_THAT(Get(backward.d_qkv).values, testing::ElementsAre(0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 0, 0));
+}
+
 TEST_P(OpTest, AttentionDoesNotHideANan) {
   Matrix qkv = Random(20, 12);
   qkv(3, 5) = kNan;  // In a key.
