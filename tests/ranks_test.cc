@@ -72,9 +72,12 @@ class Ranks : public testing::TestWithParam<std::string> {
     std::filesystem::path pipe = folder_.path() / name / "rank-00000.safetensors.partial";
     std::filesystem::create_directory(pipe.parent_path());
     PCHECK(mkfifo(pipe.c_str(), 0600) == 0);
+    const auto reported = std::make_shared<std::promise<v1::ShardReport>>();
+    report_ = reported->get_future();
     v1::CheckpointOrder order;
     order.set_folder(pipe.parent_path());
-    CHECK_OK(trainers_[0]->StartCheckpoint(order, [](const v1::ShardReport&) {}));
+    CHECK_OK(trainers_[0]->StartCheckpoint(
+        order, [reported](const v1::ShardReport& report) { reported->set_value(report); }));
     return pipe;
   }
 
@@ -93,6 +96,7 @@ class Ranks : public testing::TestWithParam<std::string> {
   }
 
   ScratchFolder folder_;
+  std::future<v1::ShardReport> report_;  // Of the last shard.
   v1::ResolvedJob job_;
   std::optional<Scaler> scaler_;
   v1::StepRecord last_;
@@ -154,6 +158,16 @@ TEST_P(Ranks, AnUpdateWaitsForAShardThatIsWrittenInPlace) {
   EXPECT_TRUE(Drain(pipe) == saved);
   update.get();
   EXPECT_TRUE(Drain(SaveIntoAPipe("next")) != saved);
+}
+
+TEST_P(Ranks, AShardThatHoldsAnUpdateBackTooLongFailsAndTrainingGoesOn) {
+  Start("faults.step_timeout=1s");
+  const std::string initial = StateOf(0);
+  const std::filesystem::path pipe = SaveIntoAPipe("hung");
+  Step();
+  EXPECT_TRUE(StateOf(0) != initial);
+  EXPECT_EQ(Drain(pipe), "");
+  EXPECT_THAT(report_.get().error(), testing::HasSubstr("Set checkpoint.copy to true"));
 }
 
 TEST_P(Ranks, WithACopyUpdatesGoOnWhileStorageHangs) {

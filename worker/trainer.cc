@@ -120,7 +120,7 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const 
   for (const v1::Drill& drill : spec_.inject()) {
     if (flips_armed_ && drill.value() == v1::Drill::VALUE_FLIP && drill.step() == order.step() &&
         drill.rank() == rank_) {
-      writer_.AwaitRelease();
+      ReleaseState();
       RETURN_IF_ERROR(audit_.FlipBit(drill.tensor(), *stream_));
     }
   }
@@ -153,7 +153,7 @@ void Trainer::AddLoss(const Batches& batches, v1::Vote& vote) const {
 
 void Trainer::Apply(const v1::Decision& decision) {
   if (!decision.apply()) return;
-  writer_.AwaitRelease();
+  ReleaseState();
   QueueUpdate(decision, state_, *stream_);
 }
 

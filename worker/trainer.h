@@ -52,6 +52,8 @@ class Trainer {
 
   absl::Status Allocate(Device& device);
   void AddLoss(const Batches& batches, v1::Vote& vote) const;
+  // It leaves half of the timeout to the step, so that slow storage does not look like a hung rank.
+  void ReleaseState() { writer_.Release(timeout_ / 2); }
   void QueueDrills(int64_t step, int unit);
   absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order, const Groups& groups);
 

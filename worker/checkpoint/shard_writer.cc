@@ -10,6 +10,12 @@ namespace {
 // Small enough to stay in cache from its copy to its checksum and its write.
 constexpr size_t kWriteBytes = 256 << 10;
 
+absl::Status TooSlow(const std::filesystem::path& file) {
+  return absl::UnavailableError(file.string() +
+                                ": was given up, since its storage held an update back for half of "
+                                "faults.step_timeout. Set checkpoint.copy to true");
+}
+
 absl::StatusOr<v1::Shard> Commit(absl::StatusOr<OutputFile> out,
                                  const std::filesystem::path& file) {
   RETURN_IF_ERROR(out.status());
@@ -51,15 +57,33 @@ absl::Status ShardWriter::Start(std::filesystem::path file, Stream& stream, absl
   }
   RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout));
   reading_state_ = !from_a_copy_;
+  given_up_ = false;
   thread_ = std::jthread(
       [this, file = std::move(file), done = std::move(done)](const std::stop_token& stop) {
         absl::StatusOr<OutputFile> written = Write(file, stop);
-        reading_state_ = false;
-        reading_state_.notify_all();
+        {
+          const std::scoped_lock lock(mutex_);
+          reading_state_ = false;
+        }
+        released_.notify_all();
         const absl::StatusOr<v1::Shard> shard = Commit(std::move(written), file);
         if (!stop.stop_requested()) done(shard);
       });
   return absl::OkStatus();
+}
+
+bool ShardWriter::reading_state() const {
+  const std::scoped_lock lock(mutex_);
+  return reading_state_;
+}
+
+void ShardWriter::Release(absl::Duration patience) {
+  std::unique_lock lock(mutex_);
+  if (released_.wait_for(lock, absl::ToChronoNanoseconds(patience),
+                         [&] { return !reading_state_; }))
+    return;
+  reading_state_ = false;
+  given_up_ = true;
 }
 
 absl::StatusOr<OutputFile> ShardWriter::Write(const std::filesystem::path& file,
@@ -79,7 +103,11 @@ absl::StatusOr<OutputFile> ShardWriter::Write(const std::filesystem::path& file,
       for (int64_t row = 0; row < box.rows.count; ++row) {
         const std::span<char> values =
             HostValues<char>(part.host.Elements(offset + row * parameter->cols, box.cols.count));
-        bytes.append(values.data(), values.size());
+        {
+          const std::scoped_lock lock(mutex_);
+          if (given_up_) return TooSlow(file);
+          bytes.append(values.data(), values.size());
+        }
         if (bytes.size() < kWriteBytes) continue;
         if (stop.stop_requested()) return absl::CancelledError();
         RETURN_IF_ERROR(out.Append(bytes));

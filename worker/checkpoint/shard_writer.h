@@ -1,10 +1,11 @@
 // Writes a rank's shard of a checkpoint while training goes on.
 #pragma once
 
-#include <atomic>
+#include <condition_variable>
 #include <deque>
 #include <filesystem>
 #include <functional>
+#include <mutex>
 #include <string_view>
 #include <thread>
 #include <vector>
@@ -31,9 +32,10 @@ class ShardWriter {
   // `done`. Only the device's errors are returned.
   absl::Status Start(std::filesystem::path file, Stream& stream, absl::Duration timeout, Done done);
 
-  // While this holds, the state must not change. It ends before the file is synced.
-  bool reading_state() const { return reading_state_; }
-  void AwaitRelease() const { reading_state_.wait(true); }
+  // Whether it is still reading the state in place. That ends before the file is synced.
+  bool reading_state() const;
+  // Call this before the state changes. If the reading outlasts `patience`, the shard fails.
+  void Release(absl::Duration patience);
 
  private:
   // One shard of a flat buffer. Its pieces' offsets are from its start.
@@ -51,7 +53,12 @@ class ShardWriter {
   const ModelState& state_;
   const bool from_a_copy_;
   std::deque<Part> parts_;
-  std::atomic<bool> reading_state_ = false;
+
+  mutable std::mutex mutex_;  // Guards the next two, and is held to read the state in place.
+  bool reading_state_ = false;
+  bool given_up_ = false;
+  std::condition_variable released_;
+
   std::jthread thread_;
 };
 
