@@ -5,11 +5,12 @@ import random
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from bench.processes import MIB, Programs, json_from, peak_so_far
-from bench.rounds import HERE, JOB, Figures, Results
+from bench.rounds import HERE, JOB, NOISE, Figures, Results, Target
 from bench.training import product_flops, train_lockstep
 from bench.vote import job_for
 
@@ -27,16 +28,19 @@ def write_job(folder: Path, length: int, corpus_mib: int) -> Path:
     with (folder / "corpus.txt").open("wb") as corpus:
         corpus.writelines([text] * corpus_mib)
     data = {"train": "corpus.txt", "sequence_length": length}
-    job = json.loads(JOB.read_text()) | {"data": data, "steps": 4}
+    job = json.loads(JOB.read_text()) | {"data": data, "steps": 5}
     (folder / "job.json").write_text(json.dumps(job))
     return folder / "job.json"
 
 
-def compare_jobs(programs: Programs, jobs: dict[str, Path], rounds: int, *figures: str) -> None:
-    contenders = {name: partial(train_lockstep, programs, job) for name, job in jobs.items()}
+def compare(
+    contenders: dict[str, Callable[[], Figures]], rounds: int, most: dict[str, float]
+) -> None:
+    """`most` is how many times the first contender's figures the others' may be."""
     results = Results(contenders, rounds)
-    for figure in figures:
-        results.table(figure, next(iter(jobs)))
+    first, *others = contenders
+    for figure, bound in most.items():
+        results.table(figure, first, dict.fromkeys(others, Target(most=bound)))
 
 
 def record(programs: Programs, steps: int, run: Path) -> Path:
@@ -62,18 +66,23 @@ def run(programs: Programs, rounds: int) -> None:
     """Ten times the sequence, the corpus and the recorded steps."""
     with tempfile.TemporaryDirectory() as folder:
         top = Path(folder)
+
+        def training(jobs: dict[str, Path]) -> dict[str, Callable[[], Figures]]:
+            return {name: partial(train_lockstep, programs, job) for name, job in jobs.items()}
+
         jobs = {f"Sequence {n}": write_job(top / f"length-{n}", n, 1) for n in LENGTHS}
         short, long = map(product_flops, jobs.values())
-        print(f"The longer sequence needs {long / short:.1f} times the arithmetic.")
-        compare_jobs(programs, jobs, rounds, "step ms", "peak MiB")
+        compare(training(jobs), rounds, {"step ms": NOISE * long / short, "peak MiB": 10})
 
         jobs = {f"Corpus of {n} MiB": write_job(top / f"corpus-{n}", 256, n) for n in CORPUS_MIB}
-        compare_jobs(programs, jobs, rounds, "start ms", "step ms", "peak MiB")
+        compare(
+            training(jobs), rounds, {"start ms": NOISE * 10, "step ms": NOISE, "peak MiB": NOISE}
+        )
 
-        contenders = {"A new coordinator": partial(start_anew, programs)}
+        starts: dict[str, Callable[[], Figures]] = {
+            "A new coordinator": partial(start_anew, programs)
+        }
         for steps in RECORDED_STEPS:
             recorded = record(programs, steps, top / f"record-{steps}")
-            contenders[f"With {steps:,} recorded steps"] = partial(restart, programs, recorded)
-        results = Results(contenders, rounds)
-        for figure in ("start ms", "peak MiB"):
-            results.table(figure, "A new coordinator")
+            starts[f"With {steps:,} recorded steps"] = partial(restart, programs, recorded)
+        compare(starts, rounds, {"start ms": NOISE, "peak MiB": NOISE})

@@ -8,6 +8,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 JOB = HERE / "job.json"
+NOISE = 1.2  # How much more than in proportion a figure may grow, and still count as linear.
 
 # What one contender measured in one round, by name.
 Figures = Mapping[str, float]

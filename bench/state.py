@@ -36,7 +36,7 @@ def run_tail(programs: Programs, rounds: int) -> None:
         },
         rounds,
     )
-    results.table("tails/s", "PyTorch, fp16 gradients", {ours[0]: Target(least=2.2)})
+    results.table("tails/s", "PyTorch, fp16 gradients", dict.fromkeys(ours, Target(least=2.2)))
     peer = "The faster of a copy and a sum"
     results.rounds[peer] = [{"GB/s": rate} for rate in results.of(ours[0], "memory GB/s")]
     results.table("GB/s", peer, dict.fromkeys(ours, Target(least=0.85)))

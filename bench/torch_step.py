@@ -24,12 +24,14 @@ def main() -> None:
     device, precision, ranks = arguments.device, arguments.precision, arguments.ranks
     job, model, vocabulary = load_job(arguments.job, device)
 
-    loss_of = torch.compile(model.loss) if arguments.mode == "compiled" else model.loss
+    loss_of = model.loss
     if ranks > 1:
         distributed.init_process_group(
             "gloo", f"file://{arguments.meet}", rank=arguments.rank, world_size=ranks
         )
         loss_of = nn.parallel.DistributedDataParallel(model.modules, gradient_as_bucket_view=True)
+    if arguments.mode == "compiled":
+        loss_of = torch.compile(loss_of)
     optimizer = torch.optim.AdamW(model.parameters, lr=3e-4, betas=(0.9, 0.95), fused=True)
     scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=precision == "fp16")
     half = torch.float16 if precision == "fp16" else torch.bfloat16

@@ -21,6 +21,7 @@ def beside_torch(programs: Programs, job: Path, rounds: int) -> tuple[Results, s
             contenders[f"PyTorch {precision}, {mode}"] = partial(
                 train_torch, job, f"--precision={precision}", f"--mode={mode}"
             )
+    contenders["PyTorch fp32, eager, plain malloc"] = partial(train_torch, job, tuned=False)
     for precision in ("fp16", "bf16", "fp32"):
         contenders[f"Lockstep {precision}"] = partial(
             train_lockstep, programs, job, f"precision={precision}"

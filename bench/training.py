@@ -12,8 +12,8 @@ from pathlib import Path
 from bench.processes import TORCH_ENVIRONMENT, Programs, finish, json_from, started
 from bench.rounds import Figures
 
-# The first touches its memory for the first time. Our first step's time lacks an update, too.
-WARM_UP_STEPS = 1
+# PyTorch makes its moments at the end of the first step, so its heap still grows in the second.
+WARM_UP_STEPS = 2
 
 
 def figures_of(job: Path, seconds: list[float]) -> dict[str, float]:
@@ -68,9 +68,9 @@ def train_lockstep(programs: Programs, job: Path, *settings: str, workers: int =
     return speed | {"peak MiB": peak, "start ms": listening * 1e3}
 
 
-def train_torch(job: Path, *flags: str, ranks: int = 1) -> Figures:
+def train_torch(job: Path, *flags: str, ranks: int = 1, tuned: bool = True) -> Figures:
     threads = max(1, len(os.sched_getaffinity(0)) // ranks)
-    environment = TORCH_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
+    environment = (TORCH_ENVIRONMENT if tuned else {}) | {"OMP_NUM_THREADS": str(threads)}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         command = [sys.executable, "-m", "bench.torch_step", job, *flags]
         command += [f"--ranks={ranks}", f"--meet={folder}/store"]

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.processes import Process, Programs, finish, json_from, peak_so_far, started
-from bench.rounds import JOB, Figures, Results, Target
+from bench.rounds import JOB, NOISE, Figures, Results, Target
 
 WARM_UP_VOTES = 5
 
@@ -110,6 +110,7 @@ def run_crowds(programs: Programs, rounds: int) -> None:
     """A vote round of simulated workers, beside an echo on as many streams and a synced write."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    each = Results({}, 0)
     for streams, votes in ((64, 1000), (1024, 200), (4096, 105)):
         peer, ours = f"Echo and write, {streams} streams", f"Lockstep, {streams} workers"
         contenders = {
@@ -120,3 +121,13 @@ def run_crowds(programs: Programs, rounds: int) -> None:
         for figure in ("p50 ms", "p99 ms"):
             results.table(figure, peer, {ours: Target(most=1.5)})
         results.table("peak MiB", peer)
+        each.rounds[ours] = [
+            {
+                "us a worker": one["p50 ms"] * 1e3 / streams,
+                "KiB a worker": one["peak MiB"] * 1024 / streams,
+            }
+            for one in results.rounds[ours]
+        ]
+    _, middle, largest = each.rounds
+    for figure in ("us a worker", "KiB a worker"):
+        each.table(figure, middle, {largest: Target(most=NOISE)})
