@@ -99,7 +99,7 @@ absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(const fs::path& folder, Axis re
 absl::StatusOr<TensorStore> OpenShards(const fs::path& folder, const v1::Manifest& manifest) {
   TensorStore store;
   for (const v1::Shard& shard : manifest.shards()) {
-    const absl::Status added = AddPieces(folder / shard.file(), store);
+    absl::Status added = AddPieces(folder / shard.file(), store);
     if (added.ok()) continue;
     // The rank that checks this shard may report later. The cause must not depend on who is first.
     RETURN_IF_ERROR(CheckShard(folder, shard));

@@ -43,7 +43,7 @@ class Stream {
 
   // Queues work for the host, such as a transfer. It is given a stream to wait on, run ops on and
   // fail, in place of this one. It must own all that it uses, apart from tensors' memory.
-  virtual void RunOnHost(std::function<void(Stream&)> work) { work(*this); }
+  virtual void RunOnHost(std::function<void(Stream&)>&& work) { work(*this); }
 
   // Marks the work queued so far.
   virtual void Record(Event& event) = 0;

@@ -51,7 +51,7 @@ class ThreadStream final : public Stream {
     RunOnHost([op](Stream& stream) { stream.Run(op); });
   }
 
-  void RunOnHost(std::function<void(Stream&)> work) override {
+  void RunOnHost(std::function<void(Stream&)>&& work) override {
     const std::scoped_lock lock(mutex_);
     Fail(failure_);  // So that the user learns of it before the next wait.
     if (!status().ok()) return;
