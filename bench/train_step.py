@@ -31,10 +31,17 @@ def beside_torch(programs: Programs, job: Path, rounds: int) -> tuple[Results, s
     return results, results.least("PyTorch", "step ms")
 
 
+def print_speeds(results: Results, peer: str, target: Target) -> None:
+    """Native bf16 doubles a CPU's peak, which fp16 and fp32 cannot use. So fp32 is shown too."""
+    results.table("tokens/s", peer, dict.fromkeys(results.names("Lockstep"), target))
+    if (in_fp32 := results.least("PyTorch fp32", "step ms")) != peer:
+        results.table("tokens/s", in_fp32)
+
+
 def run_small(programs: Programs, rounds: int) -> None:
     """The whole step of the benchmark's model, on all cores."""
     results, peer = beside_torch(programs, JOB, rounds)
-    results.table("tokens/s", peer, dict.fromkeys(results.names("Lockstep"), Target(least=1.4)))
+    print_speeds(results, peer, Target(least=1.4))
     results.table("peak MiB", peer)
 
 
@@ -43,9 +50,8 @@ def run_large(programs: Programs, rounds: int) -> None:
     for model in ("gpt2-124m", "llama-135m"):
         print(model, flush=True)
         results, peer = beside_torch(programs, HERE / f"{model}.json", rounds)
-        ours = results.names("Lockstep")
-        results.table("tokens/s", peer, dict.fromkeys(ours, Target(least=1.3)))
-        results.table("peak MiB", peer, dict.fromkeys(ours, Target(most=0.7)))
+        print_speeds(results, peer, Target(least=1.3))
+        results.table("peak MiB", peer, dict.fromkeys(results.names("Lockstep"), Target(most=0.7)))
 
 
 def run_parallel(programs: Programs, rounds: int) -> None:
