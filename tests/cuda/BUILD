@@ -50,6 +50,16 @@ cc_binary(
 )
 
 cc_test(
+    name = "runtime_double_test",
+    size = "small",
+    srcs = ["runtime_double_test.cc"],
+    deps = [
+        ":doubles",
+        "//base:testing",
+    ],
+)
+
+cc_test(
     name = "ops_test",
     srcs = ["ops_test.cc"],
     deps = [

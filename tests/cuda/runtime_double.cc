@@ -12,6 +12,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <random>
 
 #include "absl/strings/str_cat.h"
 #include "tests/cuda/fibers.h"
@@ -61,8 +62,9 @@ struct Runtime {
     return true;
   }
 
-  // Waits take turns. In one the other streams run as late as they can, and in the next as early.
-  // So a missing event shows, whichever way it points.
+  // In some waits the other streams run as late as they can, and in the rest as early. So a missing
+  // event shows, whichever way it points. A seeded coin decides: if they took turns, a step with an
+  // even number of waits would meet the same order every time.
   void Advance(CUstream_st& wanted) {
     const auto step_another = [&] {
       return std::ranges::any_of(
@@ -73,7 +75,7 @@ struct Runtime {
              (others_first ? step_another() || Step(wanted) : Step(wanted) || step_another())) {
       }
     });
-    if (wanted.tasks.empty()) others_first = !others_first;
+    if (wanted.tasks.empty()) others_first = coin() % 2 == 1;
   }
 
   // As freeing memory does, with no deadline.
@@ -98,6 +100,7 @@ struct Runtime {
   Extents device, pinned;
   std::list<CUstream_st> streams;
   int streams_made = 0;
+  std::mt19937 coin{1};
   bool others_first = false;
   int gpu = 0;
   cudaError_t sticky = cudaSuccess;
