@@ -1,7 +1,7 @@
 // A strict stand-in for the CUDA runtime, and what the other doubles need of it.
 //
 // Device memory starts as garbage, and faults if the host touches it. Work on a stream is only
-// queued until someone polls, and then runs in the least helpful order that the events allow. Calls
+// queued until someone polls, and other streams then run as early or as late as events allow. Calls
 // that block without a deadline are not defined at all, so they fail to link.
 //
 // The environment sets the scene:
