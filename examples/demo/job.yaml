@@ -9,7 +9,7 @@ steps: 600
 precision: fp16
 device: cpu
 # Far too high on purpose: the first steps really overflow, until the scale has come down.
-loss_scale: {initial: 16777216, growth_interval: 150}
+loss_scale: {initial: 134217728, growth_interval: 150}
 optimizer: {lr: 3.0e-3, min_lr: 3.0e-4, warmup_steps: 20}
 parallel: {tensor: 2, data: 2}
 checkpoint: {every_steps: 100}
