@@ -100,7 +100,7 @@ struct Runtime {
   Extents device, pinned;
   std::list<CUstream_st> streams;
   int streams_made = 0;
-  std::mt19937 coin{1};
+  std::mt19937 coin{1};  // NOLINT(bugprone-random-generator-seed)
   bool others_first = false;
   int gpu = 0;
   cudaError_t sticky = cudaSuccess;
