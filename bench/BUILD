@@ -26,6 +26,31 @@ cc_library(
     deps = ["//proto:control"],
 )
 
+cc_library(
+    name = "observed_rank",
+    srcs = ["observed_rank.cc"],
+    hdrs = ["observed_rank.h"],
+    visibility = ["//tests/cuda:__pkg__"],
+    deps = [
+        "//base:exit_code",
+        "//base:status_macros",
+        "//worker:trainer",
+    ],
+)
+
+cc_binary(
+    name = "step-profile",
+    srcs = ["step_profile.cc"],
+    deps = [
+        ":observed_rank",
+        ":stopwatch",
+        "//job:resolve",
+        "//worker:backend",
+        "//worker:gpus",
+        "@deps//:json",
+    ],
+)
+
 cc_binary(
     name = "checkpoint-pause",
     srcs = ["checkpoint_pause.cc"],

@@ -80,12 +80,13 @@ class Llama(Model):
         width, inner = config["hidden_size"], config["intermediate_size"]
         self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         self.head_width = width // self.heads
+        qkv_bias = config["model_type"] == "qwen2"
         self.words = padded_embedding(config["vocab_size"], width)
         self.blocks = nn.ModuleList(
             nn.ModuleList(
                 [
                     nn.RMSNorm(width),
-                    nn.Linear(width, width + 2 * self.kv_heads * self.head_width, bias=False),
+                    nn.Linear(width, width + 2 * self.kv_heads * self.head_width, bias=qkv_bias),
                     nn.Linear(width, width, bias=False),
                     nn.RMSNorm(width),
                     nn.Linear(width, inner, bias=False),
@@ -121,5 +122,5 @@ def load_job(file: Path, device: str = "cpu") -> tuple[dict[str, Any], Model, in
     """The job, its model with random weights, and the size of the vocabulary."""
     job = json.loads(file.read_text())
     config = json.loads((file.parent / job["model"]["from"] / "config.json").read_text())
-    family = Llama if config["model_type"] == "llama" else Gpt2
+    family = Gpt2 if config["model_type"] == "gpt2" else Llama
     return job, family(config, device), config["vocab_size"]

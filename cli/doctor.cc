@@ -48,6 +48,10 @@ absl::StatusOr<std::vector<std::string>> ProbeWorker() {
   return absl::UnavailableError("the NVIDIA driver did not answer in a minute. Reboot the host.");
 }
 
+std::string Dotted(int version) {
+  return absl::StrCat(version / 10000, ".", version / 100 % 100, ".", version % 100);
+}
+
 // `lacking` is the result for what only training on a GPU needs.
 std::vector<Finding> CheckGpu(const char* lacking) {
   const absl::StatusOr<std::vector<std::string>> lines = ProbeWorker();
@@ -60,10 +64,15 @@ std::vector<Finding> CheckGpu(const char* lacking) {
     if (absl::ConsumePrefix(&line, "gpu: ")) findings.push_back({"driver", kOk, std::string(line)});
     if (absl::ConsumePrefix(&line, "no gpu: "))
       findings.push_back({"driver", lacking, std::string(line)});
+    if (absl::ConsumePrefix(&line, "no cudnn: "))
+      findings.push_back(
+          {"cudnn", kWarning,
+           absl::StrCat(line, ", so attention on a GPU is chunked, which is slower")});
     int version = 0;
+    if (absl::ConsumePrefix(&line, "cudnn: ") && absl::SimpleAtoi(line, &version))
+      findings.push_back({"cudnn", kOk, "cuDNN " + Dotted(version)});
     if (!absl::ConsumePrefix(&line, "nccl: ") || !absl::SimpleAtoi(line, &version)) continue;
-    const std::string name =
-        absl::StrCat("NCCL ", version / 10000, ".", version / 100 % 100, ".", version % 100);
+    const std::string name = "NCCL " + Dotted(version);
     if (version == 0) {
       findings.push_back({"nccl", lacking, "this worker was built without it"});
     } else if (version < kOrderedLaunchNccl) {
@@ -146,14 +155,13 @@ absl::StatusOr<int> Doctor(const CommandLine& line) {
 }  // namespace
 
 Verb DoctorVerb() {
-  return {
-      {.command = "lockstep doctor",
-       .summary =
-           "Checks this host's driver, NCCL, /dev/shm and storage, and the way to the coordinator.",
-       .flags = OperatorClient::With({{"gpu", "", "fail if the host cannot train on a GPU"},
-                                      {"checkpoint-dir", "DIR", "check this storage too", false,
-                                       "LOCKSTEP_CHECKPOINT_DIR"}})},
-      Doctor};
+  return {{.command = "lockstep doctor",
+           .summary = "Checks this host's driver, NCCL, cuDNN, /dev/shm and storage, and the way "
+                      "to the coordinator.",
+           .flags = OperatorClient::With({{"gpu", "", "fail if the host cannot train on a GPU"},
+                                          {"checkpoint-dir", "DIR", "check this storage too", false,
+                                           "LOCKSTEP_CHECKPOINT_DIR"}})},
+          Doctor};
 }
 
 }  // namespace lockstep

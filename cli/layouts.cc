@@ -45,7 +45,8 @@ Layout Evaluate(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
   Layout layout;
   for (const bool recompute : {false, true}) {
     spec.mutable_parallel()->set_recompute(recompute);
-    if (job.micro_is_auto()) spec.mutable_batch()->set_micro(LargestAutoMicroBatch(spec));
+    if (job.micro_is_auto())
+      spec.mutable_batch()->set_micro(LargestAutoMicroBatch(spec, hardware.gpu));
     FitMicroBatch(job, hardware, memory_bytes);
     layout = {spec.parallel(), spec.batch().micro(),
               hardware.Needs(FullestRank(job, hardware).bytes)};

@@ -105,10 +105,14 @@ absl::Status PrintLayouts(const v1::ResolvedJob& job, int devices, Hardware hard
 absl::StatusOr<int> Plan(const CommandLine& line) {
   ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveShape(line.argument(0), line.GetAll("set")));
   const int cores = static_cast<int>(std::thread::hardware_concurrency());
-  const Hardware hardware = {job.spec().device() != v1::DEVICE_CPU,
-                             job.spec().threads() > 0
-                                 ? job.spec().threads()
-                                 : std::max(1, cores / WorldSize(job.spec().parallel()))};
+  Hardware hardware = {job.spec().device() != v1::DEVICE_CPU,
+                       job.spec().threads() > 0
+                           ? job.spec().threads()
+                           : std::max(1, cores / WorldSize(job.spec().parallel()))};
+  if (hardware.gpu && job.spec().attention() != v1::ATTENTION_CHUNKED)
+    hardware.fused = {.deterministic = job.spec().deterministic()};
+  if (job.micro_is_auto())
+    job.mutable_spec()->mutable_batch()->set_micro(LargestAutoMicroBatch(job.spec(), hardware.gpu));
   ASSIGN_OR_RETURN(const int64_t memory,
                    line.GetSize("memory", std::numeric_limits<int64_t>::max()));
   if (!line.Has("devices")) {

@@ -91,6 +91,7 @@ std::optional<std::pair<std::string, absl::Status>> Catalog::OnReport(int rank,
   manifest.set_step(checkpoint->step());
   manifest.set_adam_count(checkpoint->adam_count());
   *manifest.mutable_scaler() = checkpoint->scaler();
+  if (state_.gpu_choices().micro() > 0) *manifest.mutable_gpu_choices() = state_.gpu_choices();
   *manifest.mutable_job() = setup_.job;
   effects.manifests.push_back({checkpoint->name(), std::move(manifest)});
   return std::nullopt;

@@ -157,7 +157,8 @@ void Run::EnforceStepTimeout() {
   const Member* slowest = *std::ranges::min_element(roster_.holders(), {}, [&](const Member* one) {
     const bool answered = heard_.ready.contains(*one->rank) && course_.open() == nullptr;
     return std::tuple(one->rank != writer, answered || heard_.votes.contains(*one->rank),
-                      one->progress.step(), one->progress.phase(), one->progress.collectives());
+                      one->progress.step(), one->progress.phase(), one->progress.in_collective(),
+                      one->progress.collectives());
   });
   Lose(*slowest, v1::CAUSE_WORKER_HUNG, "is furthest behind after no progress in " + limit);
 }

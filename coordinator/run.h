@@ -76,15 +76,21 @@ class Run {
   const Course& course() const { return course_; }
 
  private:
+  // A broken collective, held back for a while in case its cause shows itself.
+  struct Symptom {
+    absl::Time due;
+    std::string message;
+    std::optional<int> rank_on_bad_host;  // Who is blamed, if no peer turns out to have died.
+  };
+
   // What one generation has heard. Workers repeat it all to a new coordinator.
   struct Heard {
     std::map<std::string, v1::RendezvousEntry> entries;
     std::map<std::string, std::vector<StreamId>> lookups;  // Those that wait for a key.
     std::set<int> ready;                                   // Since the last decision.
     std::map<int, v1::Vote> votes;                         // On the open step, by rank.
-    std::string device;
-    // A broken collective, held back for a moment in case its cause shows itself.
-    std::optional<std::pair<absl::Time, std::string>> symptom;
+    v1::Ready first_ready;                                 // Rank 0's, which speaks for all.
+    std::optional<Symptom> symptom;
     absl::Time retry_checkpoint_at = absl::InfinitePast();
     absl::Duration retry_pause = absl::Seconds(1);
     std::string checkpoint_failure;  // Of the state at the cursor.
@@ -116,6 +122,7 @@ class Run {
   void WatchAbsentHolders();
   void NoteLoss(const Member& member, v1::Cause cause, const std::string& how);
   void Lose(const Member& member, v1::Cause cause, const std::string& how);
+  void BlameHost(const Member& holder, const std::string& why);
   void StartGeneration();
   void EndGeneration(v1::Cause cause);
   void CountFailure(const std::string& what);
@@ -154,6 +161,7 @@ class Run {
 
   bool rejoining_ = false;  // The holders of the stored generation are not all back yet.
   bool stopping_ = false;
+  bool blamed_a_host_ = false;  // Since the last step was settled.
   bool suggested_bf16_ = false;
   std::optional<absl::Time> drain_deadline_;
   std::optional<v1::Finish> exit_;

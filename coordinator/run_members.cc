@@ -73,7 +73,14 @@ void Run::OnFailure(Member& member, const v1::Failure& failure) {
     case v1::Failure::KIND_BAD_INPUT:
       return End(v1::OUTCOME_BAD_INPUT, message);
     case v1::Failure::KIND_PEER_LOST:
-      if (!heard_.symptom) heard_.symptom.emplace(now_ + kWaitForCause, message);
+      if (!heard_.symptom) heard_.symptom = {now_ + kWaitForCause, message};
+      return;
+    case v1::Failure::KIND_HOST:
+      // It outranks the lost peer that others now report. A peer whose host died takes this long to
+      // show.
+      if (heard_.symptom && heard_.symptom->rank_on_bad_host) return;
+      heard_.symptom = {now_ + ToDuration(spec().faults().heartbeat_timeout()) + kWaitForCause,
+                        failure.message(), member.rank};
       return;
     case v1::Failure::KIND_DAMAGED_CHECKPOINT:
       catalog_.MarkDamaged(roster_.loaded().name(), failure.message());
@@ -105,8 +112,10 @@ void Run::WatchMembers() {
                 absl::StrCat("has been silent for ", absl::FormatDuration(silence),
                              " (faults.heartbeat_timeout)"));
   }
-  if (heard_.symptom && now_ >= heard_.symptom->first) {
-    const std::string what = heard_.symptom->second;
+  if (heard_.symptom && now_ >= heard_.symptom->due) {
+    const std::string what = heard_.symptom->message;
+    if (const std::optional<int> rank = heard_.symptom->rank_on_bad_host)
+      return BlameHost(*roster_.holders()[*rank], what);
     Note(v1::Event::KIND_LOSS, what, v1::CAUSE_COLLECTIVE_FAILED);
     EndGeneration(v1::CAUSE_COLLECTIVE_FAILED);
     CountFailure(what);
@@ -154,6 +163,16 @@ void Run::Lose(const Member& member, v1::Cause cause, const std::string& how) {
   if (held_a_rank) CountFailure(what);
 }
 
+// Another worker gets one try. If the system refuses that too, more restarts would not help.
+void Run::BlameHost(const Member& holder, const std::string& why) {
+  const std::string name = holder.Name();
+  Lose(holder, v1::CAUSE_WORKER_FAILED, "failed: " + why);
+  if (!std::exchange(blamed_a_host_, true)) return;
+  // Hosts that have trained before may mend by themselves, so that end is not final.
+  End(state_.totals().steps() == 0 ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED,
+      absl::StrCat("gave up, since a new worker did not help: ", name, ": ", why));
+}
+
 void Run::CountFailure(const std::string& what) {
   state_.set_failures(state_.failures() + 1);
   if (state_.failures() <= spec().faults().max_restarts()) return;
@@ -197,6 +216,9 @@ void Run::Assign(const Member& holder) {
   assignment.set_local_rank(holder.identity.local_rank());
   assignment.set_local_workers(roster_.RanksOnHostOf(holder));
   assignment.set_arm_bit_flips(!state_.totals().events().contains(v1::Event::KIND_AUDIT_FAILED));
+  // Before its first step a run is bound to nothing.
+  if (state_.head().decision().step() > 0 || state_.totals().steps() > 0)
+    *assignment.mutable_gpu_choices() = state_.gpu_choices();
   if (roster_.loaded().name().empty()) return;
   assignment.set_checkpoint(catalog_.FolderOf(roster_.loaded().name()));
   assignment.set_checkpoint_step(roster_.loaded().step());

@@ -7,6 +7,7 @@
 #include "coordinator/decide.h"
 #include "coordinator/names.h"
 #include "coordinator/run.h"
+#include "job/job_file.h"
 
 namespace lockstep {
 namespace {
@@ -32,7 +33,7 @@ void Run::OnLookup(StreamId stream, const std::string& key) {
 void Run::OnReady(const Member& holder, const v1::Ready& ready) {
   if (ready.round() != cursor().decision().round()) return;
   heard_.ready.insert(*holder.rank);
-  if (holder.rank == 0) heard_.device = ready.device();
+  if (holder.rank == 0) heard_.first_ready = ready;
   if (cursor().has_order()) *SendTo({*holder.stream}).mutable_order() = cursor().order();
 }
 
@@ -74,6 +75,7 @@ void Run::SettleStep() {
   if (!verdict.ok()) return End(verdict.status());
   state_changed_ = true;
   last_progress_ = now_;
+  blamed_a_host_ = false;
   heard_.ready.clear();
   heard_.checkpoint_failure.clear();
   if (cursor().decision().apply()) {
@@ -85,9 +87,10 @@ void Run::SettleStep() {
     catalog_.Supersede(before + 1, effects_);
     Note(v1::Event::KIND_MISMATCH,
          absl::StrCat("step ", before + 1,
-                      " did not repeat its recorded loss and norm, as is usual on other hardware "
-                      "or in another layout. Steps ",
-                      before + 1, " to ", recorded,
+                      " did not repeat its recorded loss and norm, as is usual ",
+                      IsDeterministic(spec()) ? "on other hardware or in another layout"
+                                              : "with deterministic: false",
+                      ". Steps ", before + 1, " to ", recorded,
                       " are superseded, and computed anew with the newest loss scale."))
         .set_step(before + 1);
   } else if (*verdict == Course::Verdict::kValidated) {
@@ -157,10 +160,12 @@ void Run::OrderIdleRanks() {
 void Run::NoteStart() {
   state_.mutable_cursor()->set_started(true);
   state_.clear_last_loss();
+  if (heard_.first_ready.has_gpu_choices())
+    *state_.mutable_gpu_choices() = heard_.first_ready.gpu_choices();
   last_progress_ = now_;
   const int workers = roster_.world_size();
-  const std::string ready =
-      absl::StrCat(workers, workers == 1 ? " worker" : " workers", " ready on ", heard_.device);
+  const std::string ready = absl::StrCat(workers, workers == 1 ? " worker" : " workers",
+                                         " ready on ", heard_.first_ready.device());
   if (state_.recovering() == v1::CAUSE_NONE) {
     Note(v1::Event::KIND_START, ready);
     return;

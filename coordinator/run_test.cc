@@ -273,6 +273,43 @@ TEST_F(RunTest, AStepThatNeverEndsNamesTheRankFurthestBehind) {
   EXPECT_THAT(events_, HasSubstr("worker rank 1 (pid 2 on a) is furthest behind"));
 }
 
+// Stages of a pipeline take part in different numbers of collectives.
+TEST_F(RunTest, ARankThatWaitsInACollectiveIsNotTheOneThatHangs) {
+  Start("faults: {step_timeout: 5s}");
+  Pass(absl::Seconds(6),
+       {{1, "heartbeat {step: 1 phase: PHASE_COMPUTING collectives: 2 in_collective: true}"},
+        {2, "heartbeat {step: 1 phase: PHASE_COMPUTING collectives: 7}"}});
+  EXPECT_THAT(events_, HasSubstr("worker rank 1 (pid 2 on a) is furthest behind"));
+}
+
+TEST_F(RunTest, AHostFaultCostsThatWorkerAndASecondInARowEndsTheRun) {
+  Start();
+  const auto fail = [&](StreamId stream) {
+    Say(1, "failure {kind: KIND_PEER_LOST}");
+    Say(stream, "failure {kind: KIND_HOST message: 'no shm'}");
+    Pass(absl::Seconds(13), {{1, "heartbeat {}"}, {stream, "heartbeat {}"}});
+  };
+  fail(2);
+  EXPECT_THAT(events_, HasSubstr("worker rank 1 (pid 2 on a) failed: no shm"));
+  Join(3);
+  Both("ready {}");
+  Both(Vote());
+  fail(3);
+  EXPECT_FALSE(run_->state().has_finish());
+  Join(4);
+  fail(4);
+  EXPECT_EQ(run_->state().finish().outcome(), v1::OUTCOME_FAILED);
+  EXPECT_THAT(events_, HasSubstr("a new worker did not help: worker rank 1 (pid 4 on a): no shm"));
+}
+
+TEST_F(RunTest, AHostIsNotBlamedWhenItsPeerHasFallenSilent) {
+  Start();
+  Say(2, "failure {kind: KIND_HOST message: 'reset'}");
+  Pass(absl::Seconds(13), {{2, "heartbeat {}"}});
+  EXPECT_THAT(events_, HasSubstr("rank 0 (pid 1 on a) has been silent"));
+  EXPECT_THAT(events_, Not(HasSubstr("reset")));
+}
+
 TEST_F(RunTest, AFailedCheckpointKillsNoOneAndTheLastIsTriedAgain) {
   Start("{steps: 2, checkpoint: {every_steps: 1}}");
   Both(Vote());

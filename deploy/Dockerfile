@@ -19,6 +19,8 @@ FROM build-cpu AS build-cuda
 RUN LOCKSTEP_CUDA=fetch ./dev install /out/cuda && ./dev bazel shutdown
 RUN ldd /out/cuda/bin/lockstep-worker | awk '/libcublasLt|libnccl/ {print $3}' \
     | xargs cp --dereference --target-directory /out/cuda/lib/lockstep
+# cuDNN is loaded at run time, so ldd does not list it.
+RUN cp /root/.cache/lockstep/cudnn-*/lib/* /out/cuda/lib/lockstep
 
 FROM debian:12-slim AS base
 RUN useradd --uid 10001 --no-create-home lockstep \

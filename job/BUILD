@@ -149,6 +149,7 @@ cc_library(
     deps = BASE + [
         ":fingerprint",
         ":job_file",
+        "//proto:control",
     ],
 )
 

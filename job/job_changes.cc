@@ -1,6 +1,7 @@
 #include "job/job_changes.h"
 
 #include <algorithm>
+#include <span>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -20,6 +21,10 @@ using google::protobuf::Message;
 constexpr std::string_view kFixedKeys[] = {
     "data.sequence_length", "data.shuffle", "batch.global", "seed", "precision",
     "gradient_dtype",       "loss_scale."};
+
+// With other values of these, ranks on GPUs choose their micro-batch and their attention anew.
+constexpr std::string_view kKeysBehindGpuChoices[] = {"attention", "batch.", "deterministic",
+                                                      "parallel."};
 
 struct Change {
   std::string key, before, now;
@@ -64,6 +69,18 @@ void Compare(const Message& before, const Message& now, const std::string& prefi
   }
 }
 
+std::vector<Change> ChangedKeys(v1::JobSpec before, v1::JobSpec now) {
+  for (v1::JobSpec* spec : {&before, &now}) spec->set_deterministic(IsDeterministic(*spec));
+  std::vector<Change> changes;
+  Compare(before, now, "", changes);
+  return changes;
+}
+
+bool IsAmong(const Change& change, std::span<const std::string_view> keys) {
+  return std::ranges::any_of(keys,
+                             [&](std::string_view key) { return change.key.starts_with(key); });
+}
+
 absl::Status RequireSameFiles(std::string_view key,
                               const google::protobuf::RepeatedPtrField<v1::Fingerprint>& before,
                               const google::protobuf::RepeatedPtrField<v1::Fingerprint>& now) {
@@ -88,15 +105,13 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
   Compare(before.model(), now.model(), "the model's ", changes);
   std::erase_if(changes, [](const Change& change) { return change.key.ends_with("config_json"); });
   const size_t of_the_model = changes.size();
-  Compare(before.spec(), now.spec(), "", changes);
+  std::ranges::move(ChangedKeys(before.spec(), now.spec()), std::back_inserter(changes));
 
   std::vector<std::string> lines;
   for (const Change& change : changes) {
     const std::string line =
         absl::StrCat(change.key, " changed from ", change.before, " to ", change.now);
-    if (lines.size() < of_the_model || std::ranges::any_of(kFixedKeys, [&](std::string_view key) {
-          return change.key.starts_with(key);
-        })) {
+    if (lines.size() < of_the_model || IsAmong(change, kFixedKeys)) {
       return BadInput(
           line,
           ", which a run that has begun cannot follow. Change it back, or use a new --run-dir.");
@@ -110,6 +125,19 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
                     ". Use ", last_step, " or more, or a new --run-dir.");
   }
   return lines;
+}
+
+v1::GpuChoices GpuChoicesOnResume(const v1::ResolvedJob& before, v1::GpuChoices stored,
+                                  const v1::ResolvedJob& now) {
+  for (const Change& change : ChangedKeys(before.spec(), now.spec())) {
+    if (IsAmong(change, kKeysBehindGpuChoices)) return {};
+  }
+  // A run from before these were stored had chunked attention, and a CPU's micro-batch.
+  if (!before.spec().has_deterministic()) {
+    stored.set_micro(before.spec().batch().micro());
+    stored.set_attention(v1::ATTENTION_CHUNKED);
+  }
+  return stored;
 }
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/control.pb.h"
 #include "proto/job.pb.h"
 
 namespace lockstep {
@@ -15,5 +16,10 @@ namespace lockstep {
 absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& before,
                                                          const v1::ResolvedJob& now,
                                                          int64_t last_step);
+
+// What a resumed run keeps of the choices that its ranks made for the job `before`. It keeps none
+// if a key that they depend on has changed.
+v1::GpuChoices GpuChoicesOnResume(const v1::ResolvedJob& before, v1::GpuChoices stored,
+                                  const v1::ResolvedJob& now);
 
 }  // namespace lockstep

@@ -39,6 +39,25 @@ TEST(ChangesOnResume, RefusesByNameWhatTheRecordedStepsDependOn) {
   }
 }
 
+TEST(GpuChoicesOnResume, AreKeptUnlessAKeyBehindThemChanges) {
+  v1::GpuChoices stored;
+  stored.set_micro(4);
+  EXPECT_EQ(GpuChoicesOnResume(JobWith(""), stored, JobWith("steps: 20")).micro(), 4);
+  for (const char* change :
+       {"parallel: {data: 2}", "batch: {micro: 2}", "attention: fused", "deterministic: false"})
+    EXPECT_EQ(GpuChoicesOnResume(JobWith(""), stored, JobWith(change)).micro(), 0) << change;
+}
+
+TEST(GpuChoicesOnResume, AJobFromBeforeFusedAttentionGoesOnAsItBegan) {
+  const v1::ResolvedJob now = JobWith("batch: {micro: 2}");
+  v1::ResolvedJob released = now;
+  released.mutable_spec()->clear_deterministic();
+  EXPECT_THAT(ChangesOnResume(released, now, 7).value(), testing::IsEmpty());
+  const v1::GpuChoices choices = GpuChoicesOnResume(released, {}, now);
+  EXPECT_EQ(choices.micro(), 2);
+  EXPECT_EQ(choices.attention(), v1::ATTENTION_CHUNKED);
+}
+
 TEST(ChangesOnResume, AFileMayMoveButNotChange) {
   v1::ResolvedJob now = JobWith("");
   now.mutable_train_files(0)->set_path("moved.txt");

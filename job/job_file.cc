@@ -15,6 +15,8 @@ data: {sequence_length: 256, shuffle: true}
 batch: {global: 8, micro: auto}
 seed: 0
 device: auto
+deterministic: true
+attention: auto
 precision: bf16
 gradient_dtype: fp32
 loss_scale: {policy: auto, initial: 65536, growth_factor: 2, backoff_factor: 0.5,

@@ -26,6 +26,10 @@ absl::StatusOr<JobFile> LoadJobFile(const std::filesystem::path& path,
 // The defaults alone. The keys that have none are empty.
 v1::JobSpec DefaultJobSpec();
 
+inline bool IsDeterministic(const v1::JobSpec& spec) {
+  return !spec.has_deterministic() || spec.deterministic();
+}
+
 inline absl::Duration ToDuration(const google::protobuf::Duration& duration) {
   return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
 }

@@ -126,6 +126,13 @@ absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
   rules.AtLeast("data.sequence_length", spec.data().sequence_length(), 1);
   rules.Between("steps", spec.steps(), 1, int64_t{1} << 31);
   rules.Require(spec.threads() <= 1024, "threads", "is ", spec.threads(), ". Use 1024 at most.");
+  if (spec.attention() == v1::ATTENTION_FUSED) {
+    rules.Require(spec.device() != v1::DEVICE_CPU, "attention",
+                  "is fused, which only GPUs have, but device is cpu. Use auto.");
+    rules.Require(
+        spec.precision() != v1::PRECISION_FP32, "attention",
+        "is fused, which cuDNN does not have in fp32. Use auto, or precision bf16 or fp16.");
+  }
   CheckLossScale(spec.loss_scale(), rules);
   CheckOptimizer(spec.optimizer(), rules);
   CheckLayout(spec, rules);

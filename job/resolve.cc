@@ -19,8 +19,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Enough to fill the matrix products, with activations that stay small beside the model's state.
+// Enough to fill a CPU's matrix products, with activations that stay small beside the model's
+// state.
 constexpr int64_t kAutoMicroTokens = 4096;
+// On a GPU, enough that launches and the fp32 gradients' traffic cost a small model next to
+// nothing.
+constexpr int64_t kAutoMicroTokensOnGpu = 65536;
 
 absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   ASSIGN_OR_RETURN(const fs::path folder, Absolute(file, "model.from", file.spec.model().from()));
@@ -173,12 +177,13 @@ absl::StatusOr<v1::ResolvedJob> ResolveShape(const JobFile& file) {
 
 }  // namespace
 
-int32_t LargestAutoMicroBatch(const v1::JobSpec& spec) {
+int32_t LargestAutoMicroBatch(const v1::JobSpec& spec, bool on_gpu) {
+  const int64_t tokens = on_gpu ? kAutoMicroTokensOnGpu : kAutoMicroTokens;
   const int64_t local = spec.batch().global() / spec.parallel().data();
   // With m micro-batches, p stages idle for p - 1 turns in every m + p - 1.
   const int64_t fewest = std::max(4 * (spec.parallel().pipeline() - 1), 1);
-  int64_t micro = std::max<int64_t>(
-      std::min(kAutoMicroTokens / spec.data().sequence_length(), local / fewest), 1);
+  int64_t micro =
+      std::max<int64_t>(std::min(tokens / spec.data().sequence_length(), local / fewest), 1);
   while (local % micro != 0) --micro;
   return static_cast<int32_t>(micro);
 }

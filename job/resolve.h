@@ -20,6 +20,6 @@ absl::StatusOr<v1::ResolvedJob> ResolveShape(const std::filesystem::path& job_fi
                                              std::span<const std::string> overrides);
 
 // What `batch.micro: auto` is where memory is no limit.
-int32_t LargestAutoMicroBatch(const v1::JobSpec& spec);
+int32_t LargestAutoMicroBatch(const v1::JobSpec& spec, bool on_gpu = false);
 
 }  // namespace lockstep

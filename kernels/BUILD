@@ -12,6 +12,7 @@ cc_library(
         "adamw.h",
         "device.h",
         "ops.h",
+        "positions.h",
         "tensor.h",
     ],
     deps = ["@deps//:abseil"],

@@ -1,6 +1,7 @@
 // The interface of a back end: memory, streams and events.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -20,6 +21,8 @@ inline constexpr int64_t kAlignment = 256;  // Of every buffer, in bytes.
 enum class Memory : uint8_t {
   kDevice,
   kHost,  // The program reads and writes it directly, and streams reach it with op::Copy only.
+  // For the program alone. Unlike kHost it is never pinned, so there may be a lot of it.
+  kPageable,
 };
 
 // Frees its memory with the last copy, which must outlive the work that is queued on it.
@@ -29,6 +32,24 @@ using Buffer = std::shared_ptr<void>;
 class Event {
  public:
   virtual ~Event() = default;
+};
+
+// How far a rank has come in a group's collectives. Any thread may use it.
+class CollectiveProgress {
+ public:
+  // Called when the device gets to a collective, and when it is through. To queue one is neither.
+  void Enter() { entered_ += frozen_ ? 0 : 1; }
+  void Leave() { left_ += frozen_ ? 0 : 1; }
+  // Keeps the counts as they are, since an abort lets the device run through all that is queued.
+  void Freeze() { frozen_ = true; }
+
+  int64_t entered() const { return entered_; }
+  bool inside() const { return left_ < entered_; }
+
+ private:
+  std::atomic<int64_t> entered_ = 0;
+  std::atomic<int64_t> left_ = 0;
+  std::atomic<bool> frozen_ = false;
 };
 
 // A queue of work that runs in order. A call may return before its work is done.
@@ -57,7 +78,9 @@ class Stream {
   void Fail(const absl::Status& status) { status_.Update(status); }
   const absl::Status& status() const { return status_; }
 
-  // How long the stream's user has been blocked on other ranks. Waits for a device do not count.
+  // How long the stream or its user has been blocked on other ranks, up to the last Wait(). Waits
+  // for the rank's own device do not count.
+  void CountBlocked(absl::Duration time) { blocked_ += time; }
   void CountBlocked(std::chrono::steady_clock::time_point since) {
     blocked_ += absl::FromChrono(std::chrono::steady_clock::now() - since);
   }
@@ -77,6 +100,14 @@ struct Workload {
   int64_t head_width = 0;
   int64_t widest = 0;        // The most columns of any activation, logits included.
   int64_t largest_scan = 0;  // The most elements in one op::Scan.
+  int64_t norm_width = 0;    // The most columns of a norm. 0 stands for `widest`.
+
+  // The rest is what fused attention needs to know in advance. It is as in op::Attention.
+  int64_t kv_heads = 0;  // 0 stands for `heads`.
+  float attention_scale = 0;
+  int64_t window = 0;
+  int64_t documents = 0;  // In a micro-batch, empty ones included. 0 if there are no offsets.
+  int64_t longest_document = 0;
 };
 
 class Device {

@@ -1,13 +1,14 @@
 // The ops that a back end provides, each as the struct of its arguments.
 //
 // Unless a field says otherwise, tensors are in model precision: all fp16, all bf16 or all fp32.
-// Parameter gradients (`d_weight` and the like) are in model precision or fp32, and are added to.
+// Parameter gradients (`d_weight` and the like) are in model precision or fp32. See `Write`.
 // Arithmetic is fp32, and round() marks each place where a result is stored, to nearest even, with
 // overflow to infinity and gradual underflow. An inf or a NaN is never hidden.
 //
 // No op communicates, and the order of every sum depends on the shapes alone.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <variant>
@@ -19,12 +20,25 @@ namespace lockstep::op {
 // GPT-2 stores its linear layers as [in, out], and its head as [out, in].
 enum class WeightLayout : uint8_t { kInOut, kOutIn };
 
+// What an op does with a parameter gradient. kSet takes the old values for 0 and never reads them,
+// so a step needs no pass that zeroes its gradients.
+enum class Write : uint8_t { kAdd, kSet };
+
+// The documents that are packed into a micro-batch's sequences. Attention stays within a document,
+// and positions restart with each. Without `offsets`, each sequence is one document.
+struct Documents {
+  // int32 [documents + 1]: the first token of each, rising from 0, and then the number of tokens.
+  // Every sequence starts a document. Empty documents are allowed, to pad the list to a fixed size.
+  Tensor offsets;
+  int64_t longest = 0;  // No document has more tokens. 0 stands for the sequence length.
+};
+
 // GELU's tanh form is also gelu(x) = x sigmoid(kGeluLinear x + kGeluCubic x^3).
 inline constexpr float kGeluLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
 inline constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
 // y = round(x weight + bias), and then activated = round(gelu(y)).
-// A back end may also round the product before it adds the bias.
+// A back end may also round the product before it adds the bias, or activate y before rounding it.
 struct Linear {
   Tensor x;  // [tokens, in]
   Tensor weight;
@@ -44,6 +58,7 @@ struct LinearBackward {
   Tensor d_x;  // Overlaps no input.
   Tensor d_weight;
   Tensor d_bias;  // Optional.
+  Write write = Write::kAdd;
 };
 
 // gradient = round(gradient * gelu'(y)), in place. The same pass serves the bias that y had added:
@@ -52,6 +67,14 @@ struct GeluBackward {
   Tensor y;  // The activation's input.
   Tensor gradient;
   Tensor d_bias;
+  Write write = Write::kAdd;
+};
+
+// The backward pass of a linear layer, and then that of the GELU before it, whose `gradient` is the
+// layer's d_x. A back end may leave out the rounding between the two.
+struct LinearGeluBackward {
+  LinearBackward linear;
+  GeluBackward gelu;
 };
 
 // y = round(silu(gate) * up)
@@ -73,6 +96,7 @@ struct Rotate {
   int64_t heads = 0;
   Tensor angles;          // fp32 [length, head width]: all cosines, and then all sines
   bool backward = false;  // The other way, as a gradient does.
+  Documents documents;
 };
 
 // Either half may be left out:
@@ -101,6 +125,7 @@ struct NormBackward {
   Tensor d_x;         // May be `d_residual`, never `d_y`.
   Tensor d_gain;
   Tensor d_shift;  // Absent for an RMS norm.
+  Write write = Write::kAdd;
 };
 
 // The part of the vocabulary that a rank holds. Its tables may have more rows, as padding.
@@ -111,7 +136,7 @@ struct VocabularyRange {
   constexpr bool Contains(int32_t id) const { return id >= first && id - first < count; }
 };
 
-// y[t] = round(table[ids[t] - first] + positions[t % length]) for a token in the range, and 0 for
+// y[t] = round(table[ids[t] - first] + positions[t's position]) for a token in the range, and 0 for
 // any other. So the sum of y over the ranks is exact, and equal to what one rank would compute.
 struct Embedding {
   Tensor ids;  // int32 [tokens]: whole sequences, one after another
@@ -120,10 +145,11 @@ struct Embedding {
   Tensor table;      // [at least range.count, width]
   Tensor positions;  // [at least length, width], optional
   Tensor y;
+  Documents documents;
 };
 
-// Adds to each row of d_table the sum of d_y over its tokens, and to each row of d_positions the
-// sum over all sequences, whatever their tokens. Each row is rounded once.
+// Adds to each row of d_table the sum of d_y over its tokens, and to each of the first `length`
+// rows of d_positions the sum over all documents, whatever their tokens. Each row is rounded once.
 struct EmbeddingBackward {
   Tensor ids;
   Tensor order;  // int32 [tokens]: 0 to tokens - 1, sorted by id and then by value
@@ -132,22 +158,32 @@ struct EmbeddingBackward {
   Tensor d_y;
   Tensor d_table;
   Tensor d_positions;  // Optional.
+  Documents documents;
+  Write table_write = Write::kAdd;  // kSet also zeroes the rows that no token has.
+  Write positions_write = Write::kAdd;
 };
 
-// Causal self-attention: y = round(softmax(q k' / sqrt(head width)) v). Scores are fp32, and exist
-// for a chunk of queries at a time. A back end may round probabilities, and in the backward pass
+// Causal self-attention: y = round(softmax(scale q k') v). Scores are fp32, and never exist
+// for all queries at once. A back end may round probabilities, and in the backward pass
 // the gradients of scores, to model precision.
 struct Attention {
   Tensor qkv;  // [tokens, (heads + 2 * KV heads) * head width]: all queries, keys and values
   int64_t length = 0;
   int64_t heads = 0;
   Tensor y;            // [tokens, heads * head width]
-  Tensor log_sum_exp;  // fp32, tokens * heads elements, as [sequence, head, position]
+  Tensor log_sum_exp;  // fp32, tokens * heads elements, as [sequence, head, token]
+  float scale = 0;     // Positive, or 0 for 1 / sqrt(head width).
+  int64_t window = 0;  // A query sees this many keys at most, its own included. 0 is no limit.
+  Documents documents;
 
   int64_t head_width() const { return y.cols() / heads; }
   // How many neighbouring heads share one KV head.
   int64_t group() const { return 2 * y.cols() / (qkv.cols() - y.cols()); }
 };
+
+inline float ScaleOrDefault(float scale, int64_t head_width) {
+  return scale != 0 ? scale : 1 / std::sqrt(static_cast<float>(head_width));
+}
 
 // Recomputes the probabilities from `forward`, which it only reads, and overwrites d_qkv.
 struct AttentionBackward {
@@ -247,10 +283,10 @@ struct Copy {
 
 namespace lockstep {
 
-using Op =
-    std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu, op::SwiGluBackward,
-                 op::Rotate, op::ResidualNorm, op::NormBackward, op::Embedding,
-                 op::EmbeddingBackward, op::Attention, op::AttentionBackward, op::LogitStatistics,
-                 op::CrossEntropy, op::Scan, op::Update, op::Cast, op::Add, op::Fill, op::Copy>;
+using Op = std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu,
+                        op::SwiGluBackward, op::Rotate, op::ResidualNorm, op::NormBackward,
+                        op::Embedding, op::EmbeddingBackward, op::Attention, op::AttentionBackward,
+                        op::LogitStatistics, op::CrossEntropy, op::Scan, op::Update, op::Cast,
+                        op::Add, op::Fill, op::Copy, op::LinearGeluBackward>;
 
 }  // namespace lockstep

@@ -4,6 +4,8 @@ package(default_visibility = ["//visibility:public"])
 
 proto_cc_library(name = "job")
 
+proto_cc_library(name = "consensus")
+
 proto_cc_library(
     name = "control",
     imports = ["job"],

@@ -102,12 +102,23 @@ find_cuda() {
   [[ $wanted == auto ]] || ensure cuda tools/environment-cuda.yml create_conda_environment
 }
 
+# cuDNN looks for its parts and for NVRTC beside itself, so all the libraries go in one folder.
+unpack_cudnn() {
+  "$LOCKSTEP_ENV/bin/python" -m venv "$1/pip" &&
+    "$1/pip/bin/pip" install --quiet --no-deps --no-compile --target "$1/wheels" --requirement "$2" &&
+    mv "$1"/wheels/nvidia/cudnn/{include,lib} "$1" &&
+    mv "$1"/wheels/include/cudnn_* "$1/include" &&
+    mv "$1"/wheels/nvidia/cu13/lib/libnvrtc{.so.13,-builtins.so.13.0} "$1/lib" &&
+    rm -r "$1/pip" "$1/wheels"
+}
+
 set_up_toolchain() {
   LOCKSTEP_ENV=$(ensure env tools/environment.yml create_conda_environment)
   LOCKSTEP_GLOO=${LOCKSTEP_GLOO:-$(ensure gloo tools/debian-packages.txt unpack_debian_packages)}
   LOCKSTEP_CUDA_ROOT=$(find_cuda)
+  LOCKSTEP_CUDNN=${LOCKSTEP_CUDA_ROOT:+$(ensure cudnn tools/requirements-cudnn.txt unpack_cudnn)}
   LOCKSTEP_HEADERS=$(ensure "headers-${LOCKSTEP_ENV##*-}" tools/precompiled.h precompile_headers)
-  export LOCKSTEP_HEADERS LOCKSTEP_ENV LOCKSTEP_GLOO LOCKSTEP_CUDA_ROOT
+  export LOCKSTEP_HEADERS LOCKSTEP_ENV LOCKSTEP_GLOO LOCKSTEP_CUDA_ROOT LOCKSTEP_CUDNN
 }
 
 # Prints the path of a Python that has PyTorch and transformers.

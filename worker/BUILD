@@ -103,14 +103,30 @@ cc_library(
 )
 
 cc_library(
+    name = "consensus",
+    srcs = ["consensus.cc"],
+    hdrs = ["consensus.h"],
+    deps = [
+        ":inventory",
+        "//job:job_file",
+        "//job:resolve",
+        "//proto:consensus",
+        "//proto:control",
+        "//worker/collectives:group",
+    ],
+)
+
+cc_library(
     name = "backend",
     srcs = ["backend.cc"],
     hdrs = ["backend.h"],
     deps = [
-        ":inventory",
-        ":model_state",
+        ":consensus",
+        ":trainer",
+        "//base:command_line",
         "//job:job_file",
         "//kernels/cpu",
+        "//kernels/cuda:probe",
         "//proto:control",
         "//worker/collectives:gloo",
         "//worker/collectives:nccl_interface",

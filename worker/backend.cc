@@ -1,90 +1,137 @@
 #include "worker/backend.h"
 
 #include <algorithm>
-#include <map>
-#include <sstream>
 
+#include "base/command_line.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
 #include "kernels/cpu/device.h"
+#include "kernels/cuda/probe.h"
 #include "worker/collectives/gloo_group.h"
 #include "worker/collectives/nccl_group.h"
 #include "worker/collectives/staged_group.h"
-#include "worker/inventory.h"
-#include "worker/model_state.h"
+#include "worker/consensus.h"
+#include "worker/trainer.h"
 
 namespace lockstep {
 namespace {
 
-constexpr char kCpu[] = "cpu";
+void SetMicro(int micro, int wanted, Backend& backend) {
+  backend.job.mutable_spec()->mutable_batch()->set_micro(micro);
+  if (micro < wanted) {
+    absl::StrAppend(&backend.description, ", with batch.micro lowered to ", micro, " to fit");
+  } else if (backend.gpu_choices && backend.job.micro_is_auto()) {
+    absl::StrAppend(&backend.description, ", with batch.micro ", micro);
+  }
+}
 
-// What all ranks must agree on.
-struct Consensus {
-  bool staged = false;  // Some share a GPU. Then none uses NCCL, so that all issue the same kind of
-                        // collective.
-  int micro = 0;
+// `why` is empty if the job asks for the CPU.
+absl::Status OpenCpu(const v1::Assignment& assignment, std::string_view why, Rendezvous& rendezvous,
+                     Backend& backend) {
+  const v1::JobSpec& spec = assignment.job().spec();
+  if (spec.device() == v1::DEVICE_CUDA)
+    return BadInput("device is cuda, but ", why,
+                    ". Run where there is a usable GPU, or set device to cpu.");
+  if (spec.attention() == v1::ATTENTION_FUSED)
+    return BadInput("attention is fused, which only GPUs have, but ", why,
+                    ". Set attention to auto.");
+  const int threads = spec.threads() > 0
+                          ? spec.threads()
+                          : std::max(1, cpu::UsableCores() / assignment.local_workers());
+  backend.device = cpu::NewDevice(threads, assignment.local_workers());
+  backend.description =
+      absl::StrCat(backend.device->Description(), why.empty() ? "" : ", since ", why);
+  const Offer offer = {.cpu_threads = threads, .cpu_memory_bytes = backend.device->MemoryBytes()};
+  ASSIGN_OR_RETURN(const Consensus consensus, Agree(assignment, offer, rendezvous));
+  SetMicro(consensus.micro, spec.batch().micro(), backend);
+  return absl::OkStatus();
+}
+
+// Returns why attention is chunked, or nothing if it is now fused. All ranks get the same answer,
+// so that a step's bits do not depend on which worker has which rank.
+absl::StatusOr<std::string> TryFusedAttention(const v1::Assignment& assignment, int micro,
+                                              cuda::Gpu& gpu, Rendezvous& rendezvous) {
+  v1::ResolvedJob job = assignment.job();
+  job.mutable_spec()->mutable_batch()->set_micro(micro);
+  const Workload workload = Trainer::Plan(job, assignment.rank(), /*on_host=*/false).second;
+  const absl::Status fused =
+      cuda::ProbeAndFuseAttention(gpu, workload, IsDeterministic(job.spec()));
+  if (!fused.ok() && !absl::IsUnimplemented(fused)) {
+    return absl::Status(
+        fused.code(),
+        absl::StrCat("in the probe of fused attention, which `attention: chunked` leaves out: ",
+                     fused.message()));
+  }
+  if (!fused.ok()) Say(absl::StrCat("this worker cannot fuse attention: ", fused.message()));
+  ASSIGN_OR_RETURN(std::string obstacle,
+                   FirstObstacle(assignment, std::string(fused.message()), rendezvous));
+  if (!obstacle.empty()) gpu.ChunkAttention();
+  return obstacle;
+}
+
+absl::Status ChooseFastPaths(const v1::Assignment& assignment, const Consensus& consensus,
+                             cuda::Gpu& gpu, Rendezvous& rendezvous, Backend& backend) {
+  const v1::JobSpec& spec = assignment.job().spec();
+  std::string why_chunked = consensus.gpus.why_chunked();
+  if (consensus.gpus.fused_micro() > 0) {
+    ASSIGN_OR_RETURN(why_chunked,
+                     TryFusedAttention(assignment, consensus.gpus.fused_micro(), gpu, rendezvous));
+  }
+  const bool fused = consensus.gpus.fused_micro() > 0 && why_chunked.empty();
+  if (!fused && spec.attention() == v1::ATTENTION_FUSED)
+    return BadInput("attention is fused, but ", why_chunked,
+                    ". Set attention to auto, to train without it.");
+  absl::StrAppend(&backend.description,
+                  fused ? ", with fused attention" : ", with chunked attention",
+                  why_chunked.empty() ? "" : ", since ", why_chunked);
+
+  const DType dtype = DTypeOf(spec.precision());
+  if (assignment.job().model().family() == v1::ModelConfig::FAMILY_GPT2 && dtype != DType::kF32) {
+    const absl::Status epilogues = cuda::ProbeAndUseGeluEpilogues(gpu, dtype);
+    if (!epilogues.ok() && !absl::IsUnimplemented(epilogues)) return epilogues;
+    if (!epilogues.ok())
+      Say(absl::StrCat("GELU takes a pass of its own on this worker: ", epilogues.message()));
+  }
+
+  v1::GpuChoices& choices = backend.gpu_choices.emplace();
+  choices.set_attention(fused ? v1::ATTENTION_FUSED : v1::ATTENTION_CHUNKED);
+  choices.set_micro(fused ? consensus.gpus.fused_micro() : consensus.micro);
+  SetMicro(choices.micro(), WantedMicroOnGpus(assignment), backend);
+  return absl::OkStatus();
+}
+
+// How a rank's collectives travel.
+struct Transport {
+  cuda::Gpu* gpu = nullptr;  // Null on the CPU.
+  bool staged = false;
 };
 
-// Rank 0 works it out for everyone, which keeps the lookups linear in the ranks.
-absl::StatusOr<Consensus> Agree(const v1::Assignment& assignment, const std::string& identity,
-                                Hardware hardware, int64_t memory, Rendezvous& rendezvous) {
-  const auto key_of = [](int rank) { return absl::StrCat("device/", rank); };
-  rendezvous.Publish(key_of(assignment.rank()), absl::StrCat(identity, " ", memory));
-  if (assignment.rank() == 0) {
-    std::map<std::string, int> sharers;
-    bool staged = false;
-    for (int rank = 0; rank < WorldSize(assignment.job().spec().parallel()); ++rank) {
-      ASSIGN_OR_RETURN(const std::string entry, rendezvous.Await(key_of(rank)));
-      std::string other;
-      int64_t bytes = 0;
-      std::istringstream(entry) >> other >> bytes;
-      if ((other == kCpu) != (identity == kCpu)) {
-        return BadInput("device is auto, and only one of ranks 0 and ", rank,
-                        " has a usable GPU. Set device to cuda to see why, or to cpu.");
-      }
-      const int count = hardware.gpu ? ++sharers[other] : 1;
-      staged |= count > 1;
-      memory = std::min(memory, bytes / count);
-    }
-    v1::ResolvedJob job = assignment.job();
-    FitMicroBatch(job, hardware, memory);
-    rendezvous.Publish("device/consensus",
-                       absl::StrCat(staged ? 1 : 0, " ", job.spec().batch().micro()));
-  }
-  ASSIGN_OR_RETURN(const std::string entry, rendezvous.Await("device/consensus"));
-  Consensus consensus;
-  std::istringstream(entry) >> consensus.staged >> consensus.micro;
-  return consensus;
-}
-
-int ThreadsFor(const v1::Assignment& assignment) {
-  const int threads = assignment.job().spec().threads();
-  return threads > 0 ? threads : std::max(1, cpu::UsableCores() / assignment.local_workers());
-}
-
-// Sets the backend's device, and returns it if it is a GPU.
-absl::StatusOr<cuda::Gpu*> ChooseDevice(const v1::Assignment& assignment, Backend& backend) {
+absl::StatusOr<Transport> OpenDevice(const v1::Assignment& assignment, Rendezvous& rendezvous,
+                                     Backend& backend) {
   const v1::JobSpec& spec = assignment.job().spec();
-  std::string why_cpu;
-  if (spec.device() != v1::DEVICE_CPU) {
-    absl::StatusOr<std::unique_ptr<cuda::Gpu>> gpu =
-        cuda::OpenGpu(assignment.local_rank(), DTypeOf(spec.precision()));
-    if (gpu.ok()) {
-      cuda::Gpu* chosen = gpu->get();
-      backend = {.device = *std::move(gpu), .description = chosen->Description()};
-      return chosen;
-    }
-    if (!absl::IsNotFound(gpu.status())) return gpu.status();
-    if (spec.device() == v1::DEVICE_CUDA) {
-      return BadInput("device is cuda, but ", gpu.status().message(),
-                      ". Run where there is a usable GPU, or set device to cpu.");
-    }
-    why_cpu = absl::StrCat(", since ", gpu.status().message());
+  const DType dtype = DTypeOf(spec.precision());
+  const absl::StatusOr<std::vector<cuda::Card>> cards =
+      spec.device() == v1::DEVICE_CPU ? absl::NotFoundError("")
+                                      : cuda::ListGpus(assignment.local_rank(), dtype);
+  if (absl::IsNotFound(cards.status())) {
+    RETURN_IF_ERROR(OpenCpu(assignment, cards.status().message(), rendezvous, backend));
+    return Transport();
   }
-  backend.device = cpu::NewDevice(ThreadsFor(assignment), assignment.local_workers());
-  backend.description = backend.device->Description() + why_cpu;
-  return nullptr;
+  RETURN_IF_ERROR(cards.status());
+  if (WorldSize(spec.parallel()) > 1) ChooseNcclAlgorithms(IsDeterministic(spec));
+
+  ASSIGN_OR_RETURN(const Consensus consensus, Agree(assignment, {*cards}, rendezvous));
+  const int place = consensus.gpus.cards().empty() ? 0 : consensus.gpus.cards(assignment.rank());
+  ASSIGN_OR_RETURN(std::unique_ptr<cuda::Gpu> gpu, cuda::OpenGpu(cards->at(place).index, dtype));
+  const Transport transport = {gpu.get(), consensus.staged};
+  backend.description = gpu->Description();
+  backend.device = std::move(gpu);
+  RETURN_IF_ERROR(ChooseFastPaths(assignment, consensus, *transport.gpu, rendezvous, backend));
+  if (transport.staged)
+    backend.description +=
+        ", with collectives staged through the host, which is slow, since ranks share a GPU";
+  return transport;
 }
 
 }  // namespace
@@ -93,21 +140,9 @@ absl::StatusOr<Backend> OpenBackend(const v1::Assignment& assignment, const std:
                                     Rendezvous& rendezvous) {
   const v1::JobSpec& spec = assignment.job().spec();
   const absl::Duration timeout = ToDuration(spec.faults().step_timeout());
-  Backend backend;
-  ASSIGN_OR_RETURN(cuda::Gpu* const gpu, ChooseDevice(assignment, backend));
-  ASSIGN_OR_RETURN(
-      const Consensus consensus,
-      Agree(assignment, gpu != nullptr ? gpu->Identity() : kCpu,
-            {gpu != nullptr, ThreadsFor(assignment)}, backend.device->MemoryBytes(), rendezvous));
-  const bool staged = consensus.staged;
-  backend.job = assignment.job();
-  backend.job.mutable_spec()->mutable_batch()->set_micro(consensus.micro);
-  if (consensus.micro != spec.batch().micro())
-    absl::StrAppend(&backend.description, ", with batch.micro lowered to ", consensus.micro,
-                    " to fit");
-  if (staged)
-    backend.description +=
-        ", with collectives staged through the host, which is slow, since ranks share a GPU";
+  Backend backend = {.job = assignment.job()};
+  ASSIGN_OR_RETURN(const Transport transport, OpenDevice(assignment, rendezvous, backend));
+  const auto [gpu, staged] = transport;
 
   const std::shared_ptr<Nccl> nccl =
       gpu != nullptr && !staged ? Nccl::Start(*gpu, timeout) : nullptr;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -16,6 +17,7 @@ struct Backend {
   Groups groups;
   v1::ResolvedJob job;      // With the micro-batch that fits every rank.
   std::string description;  // For people: what was chosen, and why if that is not obvious.
+  std::optional<v1::GpuChoices> gpu_choices;
 };
 
 // `address` is where peers reach this host. Returns when they are all connected.

@@ -76,10 +76,12 @@ absl::StatusOr<std::string> CoordinatorLink::Await(const std::string& key) {
   return answer.entry().value();
 }
 
-void CoordinatorLink::ReportReady(int64_t round, const std::string& device) {
+void CoordinatorLink::ReportReady(int64_t round, const std::string& device,
+                                  const std::optional<v1::GpuChoices>& gpu_choices) {
   v1::WorkerMessage message;
   message.mutable_ready()->set_round(round);
   message.mutable_ready()->set_device(device);
+  if (gpu_choices) *message.mutable_ready()->mutable_gpu_choices() = *gpu_choices;
   Send(std::move(message));
 }
 
@@ -278,8 +280,12 @@ void CoordinatorLink::EnforceDeadlinesLocked(absl::Duration tick) {
 // It waits for no lock that a send or an abort holds, since the deadlines must go on being kept.
 void CoordinatorLink::SendHeartbeat() {
   int64_t collectives = 0;
+  std::optional<bool> in_collective;  // Without a look at the groups, the last answer stands.
   if (const std::unique_lock groups(groups_mutex_, std::try_to_lock); groups) {
-    for (const auto& group : groups_) collectives += group->progress();
+    for (const auto& group : groups_) {
+      collectives += group->progress();
+      in_collective = in_collective.value_or(false) || group->tracker()->inside();
+    }
   }
   const std::unique_lock sending(send_mutex_, std::try_to_lock);
   if (!sending) return;
@@ -289,6 +295,7 @@ void CoordinatorLink::SendHeartbeat() {
     message.mutable_leaving();
   } else {
     progress_.set_collectives(std::max(progress_.collectives(), collectives));
+    if (in_collective) progress_.set_in_collective(*in_collective);
     *message.mutable_heartbeat() = progress_;
   }
   UnlockAndWrite(std::move(lock), std::move(message));

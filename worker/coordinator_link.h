@@ -37,7 +37,8 @@ class CoordinatorLink final : public Rendezvous {
   absl::StatusOr<std::string> Await(const std::string& key) override;
   bool GenerationIsOver() override;
 
-  void ReportReady(int64_t round, const std::string& device);
+  void ReportReady(int64_t round, const std::string& device,
+                   const std::optional<v1::GpuChoices>& gpu_choices = std::nullopt);
   absl::StatusOr<v1::Order> AwaitOrder();
   absl::StatusOr<v1::Decision> Submit(const v1::Vote& vote);
   void ReportShard(const v1::ShardReport& report);  // From any thread.

@@ -40,6 +40,7 @@ absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
 
 v1::Failure::Kind KindOf(const absl::Status& failure, bool loading_checkpoint) {
   if (loading_checkpoint && absl::IsDataLoss(failure)) return v1::Failure::KIND_DAMAGED_CHECKPOINT;
+  if (IsHostFault(failure)) return v1::Failure::KIND_HOST;
   if (absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure))
     return v1::Failure::KIND_PEER_LOST;
   return ExitCodeOf(failure) == kExitBadInput ? v1::Failure::KIND_BAD_INPUT : v1::Failure::KIND_OWN;
@@ -90,7 +91,7 @@ class Generation {
   }
 
   absl::StatusOr<v1::StepOrder> AwaitStep(int64_t round) {
-    link_.ReportReady(round, backend_.description);
+    link_.ReportReady(round, backend_.description, backend_.gpu_choices);
     while (true) {
       link_.SetProgress(step_, v1::PHASE_WAITING);
       ASSIGN_OR_RETURN(const v1::Order order, link_.AwaitOrder());

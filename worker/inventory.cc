@@ -7,6 +7,18 @@
 #include "worker/trainer.h"
 
 namespace lockstep {
+namespace {
+
+int64_t WorkspaceBytes(const Workload& workload, const Hardware& hardware) {
+  if (!hardware.gpu) return cpu::WorkspaceBytes(workload, hardware.threads);
+  if (hardware.fused) {
+    const auto layout = cuda::FusedLayout::For(workload, *hardware.fused);
+    if (layout.Obstacle().empty()) return cuda::WorkspaceBytes(workload, layout);
+  }
+  return cuda::WorkspaceBytes(workload);
+}
+
+}  // namespace
 
 // Larger shares come first along every axis. So only the two end stages can be the fullest, and in
 // each the replica that writes the embedding, the head or the first block to a checkpoint.
@@ -20,8 +32,7 @@ RankInventory FullestRank(const v1::ResolvedJob& job, Hardware hardware) {
                                     last_stage + static_cast<int>(head % parallel.data())}) {
     const int rank = replica * parallel.tensor();
     auto [bytes, workload] = Trainer::Plan(job, rank, !hardware.gpu);
-    bytes[Use::kBuffers] += hardware.gpu ? cuda::WorkspaceBytes(workload)
-                                         : cpu::WorkspaceBytes(workload, hardware.threads);
+    bytes[Use::kBuffers] += WorkspaceBytes(workload, hardware);
     if (std::pair(hardware.Needs(bytes), bytes.total()) >
         std::pair(hardware.Needs(fullest.bytes), fullest.bytes.total()))
       fullest = {rank, bytes};

@@ -1,6 +1,9 @@
 // What a job needs of a rank's memory, from the same plan that allocates it.
 #pragma once
 
+#include <optional>
+
+#include "kernels/cuda/fused_layout.h"
 #include "proto/job.pb.h"
 #include "worker/memory_plan.h"
 
@@ -9,6 +12,8 @@ namespace lockstep {
 struct Hardware {
   bool gpu = false;
   int threads = 1;  // Of a CPU worker.
+  std::optional<cuda::FusedOptions>
+      fused;  // If a GPU's attention is fused, where its shape allows.
 
   // On the CPU, host buffers come out of the same memory.
   int64_t Needs(const Inventory& inventory) const {

@@ -18,6 +18,10 @@ int Probe() {
   std::cout << (gpu.ok() ? "gpu: " + (*gpu)->Description()
                          : absl::StrCat("no gpu: ", gpu.status().message()))
             << "\nnccl: " << NcclVersion() << "\n";
+  const absl::StatusOr<int> cudnn = cuda::UsableCudnn();
+  std::cout << (cudnn.ok() ? absl::StrCat("cudnn: ", *cudnn)
+                           : absl::StrCat("no cudnn: ", cudnn.status().message()))
+            << "\n";
   return kExitDone;
 }
 
@@ -34,7 +38,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
            {"address", "HOST", "where peers reach this worker (the route to the coordinator)"},
            {"connect-timeout", "TIME", "how long to wait for the coordinator to appear (10m)"},
            {"quiet", "", "leave it to the coordinator to say how the run ended"},
-           {"probe", "", "print the GPU and the NCCL version that it would use, and exit"},
+           {"probe", "", "print the GPU, NCCL and cuDNN that it would use, and exit"},
            Health::kFlag})};
   ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
   SetNcclDefaults();

@@ -14,16 +14,25 @@ int64_t Footprint(const Tensor& tensor) {
 
 void MemoryPlan::Add(Tensor& tensor, DType dtype, int64_t rows, int64_t cols, Use use) {
   tensor = Tensor(nullptr, dtype, rows, cols);
-  (use == Use::kHost ? host_ : device_).tensors.push_back(&tensor);
+  Place(tensor, use == Use::kHost ? host_ : device_, use);
+}
+
+void MemoryPlan::AddPageable(Tensor& tensor, DType dtype, int64_t rows, int64_t cols) {
+  tensor = Tensor(nullptr, dtype, rows, cols);
+  Place(tensor, pageable_, Use::kHost);
+}
+
+void MemoryPlan::Place(Tensor& tensor, Pool& pool, Use use) {
+  pool.tensors.push_back(&tensor);
+  pool.bytes += Footprint(tensor);
   inventory_[use] += Footprint(tensor);
 }
 
 absl::Status MemoryPlan::Allocate(Device& device) {
-  for (const Memory memory : {Memory::kDevice, Memory::kHost}) {
-    const bool host = memory == Memory::kHost;
-    Pool* pool = host ? &host_ : &device_;
+  for (Pool* pool : {&device_, &host_, &pageable_}) {
+    const bool host = pool != &device_;
     const int64_t bytes = host ? inventory_[Use::kHost] : inventory_.on_device();
-    absl::StatusOr<Buffer> buffer = device.Allocate(bytes, memory);
+    absl::StatusOr<Buffer> buffer = device.Allocate(pool->bytes, pool->memory);
     if (absl::IsResourceExhausted(buffer.status())) {
       return BadInput(absl::StrFormat(
           "this rank needs %.2f GiB of %s memory on %s: %s. Lower batch.micro, or shard more: "

@@ -36,6 +36,8 @@ class MemoryPlan {
  public:
   // Allocate() will point `tensor` at its memory, so it must not move before then.
   void Add(Tensor& tensor, DType dtype, int64_t rows, int64_t cols, Use use = Use::kBuffers);
+  // The same for Memory::kPageable, which counts as Use::kHost.
+  void AddPageable(Tensor& tensor, DType dtype, int64_t rows, int64_t cols);
 
   const Inventory& inventory() const { return inventory_; }
 
@@ -44,12 +46,17 @@ class MemoryPlan {
 
  private:
   struct Pool {
+    Memory memory;
     std::vector<Tensor*> tensors;
+    int64_t bytes = 0;
     Buffer buffer;
   };
 
-  Pool device_;
-  Pool host_;
+  void Place(Tensor& tensor, Pool& pool, Use use);
+
+  Pool device_ = {Memory::kDevice};
+  Pool host_ = {Memory::kHost};
+  Pool pageable_ = {Memory::kPageable};
   Inventory inventory_;
 };
 

@@ -45,14 +45,14 @@ Trainer::Trainer(const v1::ResolvedJob& job, int rank, bool on_host)
       state_(job, position_, plan_),
       batches_(job, Batches::Kind::kTraining, position_.data, plan_),
       validation_(job, Batches::Kind::kValidation, position_.data, plan_),
-      executor_(Model::Make(job, state_, plan_), state_, batches_.micro_batches(),
+      executor_(Model::Make(job, state_, on_host, plan_), state_, batches_.micro_batches(),
                 spec_.parallel().recompute(), plan_),
       local_scan_(state_, GradientScan::Scope::kWhole,
                   state_.IsSharded(Role::kGradients) ? batches_.micro_batches() : 1, plan_),
       reduced_scan_(state_, GradientScan::Scope::kShard, 1, plan_),
       audit_(state_, timeout_, plan_),
       loader_(state_, timeout_, plan_),
-      writer_(state_, !on_host || spec_.checkpoint().copy(), plan_),
+      writer_(state_, on_host, spec_.checkpoint().copy(), plan_),
       replicas_(state_) {}
 
 absl::Status Trainer::Allocate(Device& device) {

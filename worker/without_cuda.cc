@@ -4,11 +4,20 @@
 
 namespace lockstep {
 
-absl::StatusOr<std::unique_ptr<cuda::Gpu>> cuda::OpenGpu(int, DType) {
+namespace {
+
+absl::Status NotBuilt() {
   return absl::NotFoundError("this worker was built without CUDA (build it with LOCKSTEP_CUDA=on)");
 }
 
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<cuda::Gpu>> cuda::OpenGpu(int, DType) { return NotBuilt(); }
+absl::StatusOr<std::vector<cuda::Card>> cuda::ListGpus(int, DType) { return NotBuilt(); }
+absl::StatusOr<int> cuda::UsableCudnn() { return NotBuilt(); }
+
 void SetNcclDefaults() {}
+void ChooseNcclAlgorithms(bool) {}
 int NcclVersion() { return 0; }
 
 std::shared_ptr<Nccl> Nccl::Start(cuda::Gpu&, absl::Duration) {

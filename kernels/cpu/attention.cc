@@ -1,5 +1,5 @@
-// Causal self-attention. A task is one head of one sequence. It takes its queries in chunks, each
-// against the keys up to its own end, so most of the masked half is never computed.
+// Causal self-attention. A task is one head of one document. It takes its queries in chunks, each
+// against the keys that any of them sees, so most of what is masked is never computed.
 //
 // Scores are held as [key, query]. Each query then has a vector lane to itself, and a softmax needs
 // no sum across lanes.
@@ -9,6 +9,7 @@
 
 #include "base/status_macros.h"
 #include "kernels/cpu/multiply.h"
+#include "kernels/positions.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention.cc"
@@ -21,21 +22,22 @@ namespace {
 
 constexpr int64_t kChunk = kAttentionChunk;
 
-// A task's view of one sequence: where its heads lie in the op's tensors, and scratch for them in
+// A task's view of one document: where its heads lie in the op's tensors, and scratch for them in
 // fp32.
-class Sequence {
+class Document {
  public:
-  Sequence(const op::Attention& op, int64_t index, Scratch scratch)
-      : length(op.length),
+  Document(const op::Attention& op, int64_t first_token, int64_t tokens, Scratch scratch)
+      : length(tokens),
+        window(op.window > 0 ? std::min(op.window, tokens) : tokens),
         width(op.head_width()),
-        scale(1 / std::sqrt(static_cast<float>(width))),
+        scale(op::ScaleOrDefault(op.scale, width)),
         op_(op),
-        index_(index),
+        first_token_(first_token),
         scratch_(scratch) {}
 
   // The head at `place` among a tensor's heads.
   Block Head(const Tensor& tensor, int64_t place) const {
-    return Block(tensor).At(index_ * length, place * width);
+    return Block(tensor).At(first_token_, place * width);
   }
   Block Keys(const Tensor& qkv, int64_t head) const {
     return Head(qkv, op_.heads + head / op_.group());
@@ -44,8 +46,13 @@ class Sequence {
     return Keys(qkv, head).At(0, op_.heads / op_.group() * width);
   }
   float* LogSumExp(int64_t head) const {
-    return static_cast<float*>(op_.log_sum_exp.data()) + (index_ * op_.heads + head) * length;
+    const int64_t row = first_token_ / op_.length * op_.heads + head;
+    return static_cast<float*>(op_.log_sum_exp.data()) + row * op_.length +
+           first_token_ % op_.length;
   }
+
+  bool slides() const { return window < length; }
+  int64_t FirstKeyOf(int64_t query) const { return std::max<int64_t>(query - window + 1, 0); }
 
   Block NewMatrix(int64_t rows) { return TakeBlock(scratch_, rows, width); }
   Block NewScores() { return {scratch_.Take(length * kChunk), kChunk}; }
@@ -56,29 +63,29 @@ class Sequence {
     Convert(head, copy, length, width);
     return copy;
   }
-  Panels Packed(Block head) {
-    const Panels copy = NewPanels(length, width);
-    Pack({head}, copy, length, width);
-    return copy;
+  void Clear(Block matrix) const {
+    for (int64_t row = 0; row < length; ++row) std::fill_n(matrix.At(row).as<float>(), width, 0.0F);
   }
 
   const int64_t length;
+  const int64_t window;  // At most the length.
   const int64_t width;
   const float scale;
 
  private:
   const op::Attention& op_;
-  int64_t index_;
+  int64_t first_token_;
   Scratch scratch_;
 };
 
 // The queries of one vector, in a chunk of scores.
 struct Queries {
-  int64_t first;  // The position of the first.
+  int64_t first;  // The position of the first, counted from the chunk's first key.
   Lanes lanes;
   int64_t keys;  // Of the chunk.
+  int64_t window;
 
-  // How many keys the last of them sees.
+  // None of them sees a key from this one on.
   HWY_INLINE int64_t visible() const { return first + static_cast<int64_t>(lanes.count); }
 
   HWY_INLINE float* Of(Block scores, int64_t key) const {
@@ -91,7 +98,10 @@ struct Queries {
 
   // `v` for the queries that see `key`, and `hidden` for the others.
   HWY_INLINE Vec Masked(Vec v, int64_t key, float hidden = 0) const {
-    return key <= first ? v : hn::IfThenElse(hn::FirstN(Tag(), key - first), Splat(hidden), v);
+    if (key > first) v = hn::IfThenElse(hn::FirstN(Tag(), key - first), Splat(hidden), v);
+    if (key + window >= visible()) return v;
+    const int64_t near_enough = std::max<int64_t>(key + window - first, 0);
+    return hn::IfThenElse(hn::FirstN(Tag(), near_enough), v, Splat(hidden));
   }
   HWY_INLINE void ClearHidden(Block scores) const {
     for (int64_t key = visible(); key < keys; ++key) Put(Splat(0), scores, key);
@@ -134,19 +144,21 @@ void SoftmaxBackward(Queries q, Block scores, Block gradient, float scale, Vec l
   q.ClearHidden(gradient);
 }
 
-void Forward(const op::Attention& op, Sequence s, int64_t head) {
+void Forward(const op::Attention& op, Document s, int64_t head) {
   const Block k = s.Widened(s.Keys(op.qkv, head));
-  const Panels v = s.Packed(s.Values(op.qkv, head));
+  const Panels v = s.NewPanels(s.length, s.width);
+  if (!s.slides()) Pack({s.Values(op.qkv, head)}, v, s.length, s.width);
   const Panels q = s.NewPanels(s.width, kChunk);
   const Block y = s.NewMatrix(kChunk), weights = s.NewScores();
   for (int64_t first = 0; first < s.length; first += kChunk) {
     const int64_t queries = std::min(kChunk, s.length - first);
-    const int64_t keys = first + queries;
+    const int64_t first_key = s.FirstKeyOf(first), keys = first + queries - first_key;
+    if (s.slides()) Pack({s.Values(op.qkv, head).At(first_key)}, v, keys, s.width);
     Pack(Transposed(s.Head(op.qkv, head).At(first)), q, s.width, queries);
-    Multiply({{k}, q, weights, keys, queries, s.width});
+    Multiply({{k.At(first_key)}, q, weights, keys, queries, s.width});
     float largest[kChunk], totals[kChunk];
     ForEachVector(queries, [&](Lanes at) HWY_ATTR {
-      Weigh({first + at.first, at, keys}, weights, s.scale, largest, totals);
+      Weigh({first - first_key + at.first, at, keys, s.window}, weights, s.scale, largest, totals);
     });
     Multiply({Transposed(weights), v, y, queries, s.width, keys});
     for (int64_t i = 0; i < queries; ++i) {
@@ -161,33 +173,39 @@ void Forward(const op::Attention& op, Sequence s, int64_t head) {
 }
 
 // All the heads that share the keys and values of `first_head`, since they add to one gradient.
-void Backward(const op::AttentionBackward& op, Sequence s, int64_t first_head) {
+void Backward(const op::AttentionBackward& op, Document s, int64_t first_head) {
   const Tensor& qkv = op.forward.qkv;
   const Block k = s.Widened(s.Keys(qkv, first_head)), v = s.Widened(s.Values(qkv, first_head));
-  const Panels k_panels = s.Packed(s.Keys(qkv, first_head));
+  const Panels k_panels = s.NewPanels(s.length, s.width);
+  if (!s.slides()) Pack({s.Keys(qkv, first_head)}, k_panels, s.length, s.width);
   const Panels rows = s.NewPanels(kChunk, s.width), columns = s.NewPanels(s.width, kChunk);
   const Block d_q = s.NewMatrix(kChunk), d_k = s.NewMatrix(s.length), d_v = s.NewMatrix(s.length);
   const Block p = s.NewScores(), d_scores = s.NewScores();
-  bool add = false;
+  // The last chunk goes first. Without a window it sees every key, so it sets all of d_k and d_v.
+  bool add = s.slides();
+  if (s.slides()) {
+    s.Clear(d_k);
+    s.Clear(d_v);
+  }
   for (int64_t head = first_head; head < first_head + op.forward.group(); ++head) {
-    // The last chunk goes first: it sees every key, so it sets all of d_k and d_v.
     for (int64_t first = (s.length - 1) / kChunk * kChunk; first >= 0;
          first -= kChunk, add = true) {
       const int64_t queries = std::min(kChunk, s.length - first);
-      const int64_t keys = first + queries;
+      const int64_t first_key = s.FirstKeyOf(first), keys = first + queries - first_key;
+      if (s.slides()) Pack({s.Keys(qkv, first_head).At(first_key)}, k_panels, keys, s.width);
       const Block q = s.Head(qkv, head).At(first), d_y = s.Head(op.d_y, head).At(first);
       Pack(Transposed(q), columns, s.width, queries);
-      Multiply({{k}, columns, p, keys, queries, s.width});
+      Multiply({{k.At(first_key)}, columns, p, keys, queries, s.width});
       Pack(Transposed(d_y), columns, s.width, queries);
-      Multiply({{v}, columns, d_scores, keys, queries, s.width});
+      Multiply({{v.At(first_key)}, columns, d_scores, keys, queries, s.width});
       ForEachVector(queries, [&](Lanes at) HWY_ATTR {
-        SoftmaxBackward({first + at.first, at, keys}, p, d_scores, s.scale,
+        SoftmaxBackward({first - first_key + at.first, at, keys, s.window}, p, d_scores, s.scale,
                         Load(s.LogSumExp(head) + first, at));
       });
       Pack({d_y}, rows, queries, s.width);
-      Multiply({{p}, rows, d_v, keys, s.width, queries, add});
+      Multiply({{p}, rows, d_v.At(first_key), keys, s.width, queries, add});
       Pack({q}, rows, queries, s.width);
-      Multiply({{d_scores}, rows, d_k, keys, s.width, queries, add});
+      Multiply({{d_scores}, rows, d_k.At(first_key), keys, s.width, queries, add});
       Multiply({Transposed(d_scores), k_panels, d_q, queries, s.width, keys});
       Convert(d_q, s.Head(op.d_qkv, head).At(first), queries, s.width);
     }
@@ -196,24 +214,28 @@ void Backward(const op::AttentionBackward& op, Sequence s, int64_t first_head) {
   Convert(d_v, s.Values(op.d_qkv, first_head), s.length, s.width);
 }
 
-// A task for every `stride`th head of each sequence.
+// A task for every `stride`th head of each document.
 absl::Status ForHeads(const op::Attention& op, int64_t stride, const Team& team,
-                      absl::FunctionRef<void(Sequence, int64_t head)> run) {
+                      absl::FunctionRef<void(Document, int64_t head)> run) {
   RETURN_IF_ERROR(team.Require(AttentionScratch(op.length, op.head_width())));
-  team.ForEachTask(op.y.rows() / op.length * op.heads / stride,
+  const Positions positions(op.documents, op.y.rows(), op.length);
+  team.ForEachTask(positions.documents() * op.heads / stride,
                    [&](int64_t task, Scratch scratch) HWY_ATTR {
-                     run(Sequence(op, task * stride / op.heads, scratch), task * stride % op.heads);
+                     const int64_t index = task * stride / op.heads;
+                     if (positions.Length(index) == 0) return;
+                     run(Document(op, positions.Start(index), positions.Length(index), scratch),
+                         task * stride % op.heads);
                    });
   return absl::OkStatus();
 }
 
 absl::Status Attention(const op::Attention& op, const Team& team) {
-  return ForHeads(op, 1, team, [&](Sequence s, int64_t head) HWY_ATTR { Forward(op, s, head); });
+  return ForHeads(op, 1, team, [&](Document s, int64_t head) HWY_ATTR { Forward(op, s, head); });
 }
 
 absl::Status AttentionBackward(const op::AttentionBackward& op, const Team& team) {
   return ForHeads(op.forward, op.forward.group(), team,
-                  [&](Sequence s, int64_t head) HWY_ATTR { Backward(op, s, head); });
+                  [&](Document s, int64_t head) HWY_ATTR { Backward(op, s, head); });
 }
 
 }  // namespace

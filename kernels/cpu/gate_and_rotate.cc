@@ -1,6 +1,8 @@
 // The Llama family's two ops on pairs of values: SwiGLU, and rotary positions.
 #include <cstdint>
 
+#include "kernels/positions.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/gate_and_rotate.cc"
 #include "hwy/foreach_target.h"  // Must come before the next.
@@ -44,8 +46,9 @@ absl::Status SwiGluBackward(const op::SwiGluBackward& op, const Team& team) {
 absl::Status Rotate(const op::Rotate& op, const Team& team) {
   const int64_t half = op.angles.cols() / 2;
   const float direction = op.backward ? -1 : 1;
+  const Positions positions(op.documents, op.values.rows(), op.angles.rows());
   team.ForEachRow(op.values, [&](int64_t row) HWY_ATTR {
-    const float* cosines = Block(op.angles).At(row % op.angles.rows()).as<float>();
+    const float* cosines = Block(op.angles).At(positions.Of(row)).as<float>();
     for (int64_t head = 0; head < op.heads; ++head) {
       const Block firsts = Block(op.values).At(row, 2 * half * head), seconds = firsts.At(0, half);
       ForEachVector(half, [=](Lanes at) HWY_ATTR {

@@ -13,6 +13,7 @@ namespace lockstep::cpu {
 absl::Status Run(const op::Linear& op, const Team& team);
 absl::Status Run(const op::LinearBackward& op, const Team& team);
 absl::Status Run(const op::GeluBackward& op, const Team& team);
+absl::Status Run(const op::LinearGeluBackward& op, const Team& team);
 absl::Status Run(const op::SwiGlu& op, const Team& team);
 absl::Status Run(const op::SwiGluBackward& op, const Team& team);
 absl::Status Run(const op::Rotate& op, const Team& team);

@@ -55,11 +55,11 @@ absl::Status Linear(const op::Linear& op, const Team& team) {
   return absl::OkStatus();
 }
 
-void AddStrip(const Strip& strip, Block sum) {
+void AddStrip(const Strip& strip, Block sum, op::Write write) {
   for (int64_t row = 0; row < strip.rows; ++row) {
     const float* values = strip.values.At(row).as<float>();
     const Block to = sum.At(strip.row + row, strip.col);
-    ForEachVector(strip.cols, [=](Lanes at) HWY_ATTR { AddTo(Load(values, at), to, at); });
+    ForEachVector(strip.cols, [=](Lanes at) HWY_ATTR { AddTo(Load(values, at), to, at, write); });
   }
 }
 
@@ -75,35 +75,36 @@ absl::Status LinearBackward(const op::LinearBackward& op, const Team& team) {
   const TiledProduct d_x({op.d_y}, {op.weight, in_out}, tokens, in, out, team.threads());
   const int64_t strips = op.d_bias ? CeilDiv(out, kStripWidth) : 0;
 
-  team.ForEachTask(
-      d_x.tiles() + d_weight.tiles() + strips, [&](int64_t task, Scratch scratch) HWY_ATTR {
-        if (task < d_x.tiles()) {
-          return d_x.Compute(task, {op.d_x}, scratch, [&](const Strip& strip) HWY_ATTR {
-            Convert(strip.values, Block(op.d_x).At(strip.row, strip.col), strip.rows, strip.cols);
-          });
-        }
-        task -= d_x.tiles();
-        if (task < d_weight.tiles()) {
-          return d_weight.Compute(task, {op.d_weight}, scratch, [&](const Strip& strip) HWY_ATTR {
-            AddStrip(strip, op.d_weight);
-          });
-        }
-        const int64_t col = (task - d_weight.tiles()) * kStripWidth;
-        const Block d_y = Block(op.d_y).At(0, col);
-        AddColumnSums(tokens, std::min(kStripWidth, out - col), Block(op.d_bias).At(0, col),
-                      [=](int64_t row, Lanes at) HWY_ATTR { return LoadDownStrip(d_y, row, at); });
+  team.ForEachTask(d_x.tiles() + d_weight.tiles() + strips, [&](int64_t task,
+                                                                Scratch scratch) HWY_ATTR {
+    if (task < d_x.tiles()) {
+      return d_x.Compute(task, {op.d_x}, scratch, [&](const Strip& strip) HWY_ATTR {
+        Convert(strip.values, Block(op.d_x).At(strip.row, strip.col), strip.rows, strip.cols);
       });
+    }
+    task -= d_x.tiles();
+    if (task < d_weight.tiles()) {
+      return d_weight.Compute(task, {op.d_weight}, scratch, [&](const Strip& strip) HWY_ATTR {
+        AddStrip(strip, op.d_weight, op.write);
+      });
+    }
+    const int64_t col = (task - d_weight.tiles()) * kStripWidth;
+    const Block d_y = Block(op.d_y).At(0, col);
+    AddColumnSums(tokens, std::min(kStripWidth, out - col), Block(op.d_bias).At(0, col), op.write,
+                  [=](int64_t row, Lanes at) HWY_ATTR { return LoadDownStrip(d_y, row, at); });
+  });
   return absl::OkStatus();
 }
 
 absl::Status GeluBackward(const op::GeluBackward& op, const Team& team) {
   team.ForEachRange(op.y.cols(), kStripWidth, [&](int64_t col, int64_t cols) HWY_ATTR {
     const Block y = Block(op.y).At(0, col), gradient = Block(op.gradient).At(0, col);
-    AddColumnSums(
-        op.y.rows(), cols, Block(op.d_bias).At(0, col), [=](int64_t row, Lanes at) HWY_ATTR {
-          const Vec slope = GeluSlope(LoadDownStrip(y, row, at));
-          return Store(hn::Mul(LoadDownStrip(gradient, row, at), slope), gradient.At(row), at);
-        });
+    AddColumnSums(op.y.rows(), cols, Block(op.d_bias).At(0, col), op.write,
+                  [=](int64_t row, Lanes at) HWY_ATTR {
+                    const Vec slope = GeluSlope(LoadDownStrip(y, row, at));
+                    return Store(hn::Mul(LoadDownStrip(gradient, row, at), slope), gradient.At(row),
+                                 at);
+                  });
   });
   return absl::OkStatus();
 }
@@ -118,6 +119,11 @@ namespace lockstep::cpu {
 LOCKSTEP_DISPATCH_OP(Linear)
 LOCKSTEP_DISPATCH_OP(LinearBackward)
 LOCKSTEP_DISPATCH_OP(GeluBackward)
+
+absl::Status Run(const op::LinearGeluBackward& op, const Team& team) {
+  RETURN_IF_ERROR(Run(op.linear, team));
+  return Run(op.gelu, team);
+}
 
 }  // namespace lockstep::cpu
 #endif

@@ -92,13 +92,13 @@ absl::Status NormBackward(const op::NormBackward& op, const Team& team) {
   team.ForEachRange(op.x.cols(), kStripWidth, [&](int64_t col, int64_t cols) HWY_ATTR {
     const Block x = Block(op.x).At(0, col);
     const Block d_y = Block(op.d_y).At(0, col);
-    AddColumnSums(op.x.rows(), cols, Block(op.d_gain).At(0, col),
+    AddColumnSums(op.x.rows(), cols, Block(op.d_gain).At(0, col), op.write,
                   [=](int64_t row, Lanes at) HWY_ATTR {
                     return hn::Mul(LoadDownStrip(d_y, row, at),
                                    statistics[row].Normalize(LoadDownStrip(x, row, at)));
                   });
     if (!op.d_shift) return;
-    AddColumnSums(op.x.rows(), cols, Block(op.d_shift).At(0, col),
+    AddColumnSums(op.x.rows(), cols, Block(op.d_shift).At(0, col), op.write,
                   [=](int64_t row, Lanes at) HWY_ATTR { return Load(d_y.At(row), at); });
   });
   return absl::OkStatus();

@@ -142,8 +142,8 @@ HWY_INLINE Vec Store(Vec v, Block row, Lanes lanes) {
   return Store(v, row.as<float>(), lanes);
 }
 
-HWY_INLINE void AddTo(Vec v, Block row, Lanes lanes) {
-  Store(hn::Add(Load(row, lanes), v), row, lanes);
+HWY_INLINE void AddTo(Vec v, Block row, Lanes lanes, op::Write write = op::Write::kAdd) {
+  Store(hn::Add(write == op::Write::kAdd ? Load(row, lanes) : Splat(0), v), row, lanes);
 }
 
 // e^x = 2^n e^r, with n whole and |r| at most ln(2) / 2, to about one unit in the last place.
@@ -189,13 +189,13 @@ HWY_INLINE Vec LoadDownStrip(Block strip, int64_t row, Lanes lanes) {
 
 // into[col] += the sum over `rows` of term(row, lanes), for a strip of `cols` columns.
 template <typename Term>
-HWY_INLINE void AddColumnSums(int64_t rows, int64_t cols, Block into, Term term) {
+HWY_INLINE void AddColumnSums(int64_t rows, int64_t cols, Block into, op::Write write, Term term) {
   float sums[kStripWidth] = {};
   for (int64_t row = 0; row < rows; ++row) {
     ForEachVector(
         cols, [&](Lanes at) HWY_ATTR { Store(hn::Add(Load(sums, at), term(row, at)), sums, at); });
   }
-  ForEachVector(cols, [&](Lanes at) HWY_ATTR { AddTo(Load(sums, at), into, at); });
+  ForEachVector(cols, [&](Lanes at) HWY_ATTR { AddTo(Load(sums, at), into, at, write); });
 }
 
 }  // namespace lockstep::cpu::HWY_NAMESPACE

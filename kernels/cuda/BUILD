@@ -10,21 +10,40 @@ package(default_visibility = [
 # A program has `:host`, and then `:kernels` or the test harness's build of the same sources.
 cc_library(
     name = "interface",
+    srcs = ["fused_layout.cc"],
     hdrs = [
         "device.h",
+        "fused_layout.h",
         "workspace.h",
     ],
     deps = ["//kernels:device"],
 )
 
 cc_library(
+    name = "probe",
+    srcs = [
+        "probe_attention.cc",
+        "probe_bench.cc",
+        "probe_bench.h",
+        "probe_gelu.cc",
+    ],
+    hdrs = ["probe.h"],
+    deps = [
+        ":interface",
+        "//base:status_macros",
+    ],
+)
+
+cc_library(
     name = "kernel_headers",
     hdrs = glob(["*.cuh"]) + [
         "kernels.h",
+        "product.h",
         "queue.h",
+        "workspace.h",
     ],
     deps = [
-        ":interface",
+        "//kernels:device",
         "@cuda//:headers",
     ],
 )
@@ -41,14 +60,35 @@ nvcc_library(
 )
 
 cc_library(
-    name = "host",
-    srcs = glob(["*.cc"]) + [
-        "gemm.h",
-        "ops.h",
+    name = "sdpa",
+    srcs = ["sdpa.cc"],
+    hdrs = ["sdpa.h"],
+    copts = ["-O1"],
+    deps = [
+        ":interface",
+        "//base:status_macros",
+        "@cuda//:cudnn",
     ],
+)
+
+cc_library(
+    name = "host",
+    srcs = [
+        "chunked_attention.cc",
+        "device.cc",
+        "fused_attention.cc",
+        "gemm.cc",
+        "gemm.h",
+        "ops.cc",
+        "ops.h",
+        "wait_log.cc",
+        "wait_log.h",
+    ],
+    hdrs = ["fused_attention.h"],
     deps = [
         ":interface",
         ":kernel_headers",
+        ":sdpa",
         "//base:exit_code",
         "//base:status_macros",
     ],

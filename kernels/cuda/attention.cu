@@ -1,5 +1,6 @@
-// The kernels between attention's batched products.
+// The kernels between chunked attention's batched products.
 #include "kernels/cuda/softmax.cuh"
+#include "kernels/positions.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -60,42 +61,64 @@ __global__ void __launch_bounds__(kThreads) JoinHeads(HeadMap map, const Wide* a
   });
 }
 
-// A warp has one query's row. It reads only the keys that the query sees, the second time from
+// The columns of a row of scores that its query sees: from `begin` up to `end`.
+struct Visible {
+  int64_t begin, end;
+
+  __device__ Pack From(const float* row, int64_t col, float hidden) const {
+    Pack values = Load(row, col, end, hidden);
+    LOCKSTEP_FOR_PACK(i) values.at[i] = col + i < begin ? hidden : values.at[i];
+    return values;
+  }
+};
+
+// A warp has one query's row. It reads no key after the query, and reads the second time from
 // cache.
 struct ScoreRows {
   explicit ScoreRows(const ScoreChunk& chunk)
       : scores(As<float>(chunk.scores)),
-        log_sum_exps(As<float>(chunk.log_sum_exp)),
+        log_sum_exps(As<float>(chunk.op.log_sum_exp)),
+        positions(chunk.op.documents, chunk.op.y.rows(), chunk.op.length),
         count(chunk.scores.rows()),
         stride(chunk.scores.cols()),
         first_query(chunk.first_query),
         queries(chunk.queries),
-        length(chunk.length) {}
+        first_key(chunk.first_key),
+        length(chunk.op.length),
+        heads(chunk.op.heads),
+        window(chunk.op.window > 0 ? chunk.op.window : length) {}
 
   __device__ int64_t start() const { return WarpInGrid() * stride; }
-  __device__ int64_t visible() const { return first_query + WarpInGrid() % queries + 1; }
+  __device__ int64_t query() const { return first_query + WarpInGrid() % queries; }
   __device__ float& log_sum_exp() const {
-    return log_sum_exps[WarpInGrid() / queries * length + visible() - 1];
+    return log_sum_exps[WarpInGrid() / queries * length + query()];
+  }
+  __device__ Visible visible() const {
+    const int64_t position = positions.Of(WarpInGrid() / queries / heads * length + query());
+    const int64_t end = query() + 1 - first_key;
+    return {end - (position < window ? position + 1 : window), end};
   }
 
   // exp(score - offset), and 0 for the keys that are masked.
-  __device__ Pack Weights(int64_t col, int64_t seen, float offset) const {
-    Pack weights = Load(scores + start(), col, seen, -INFINITY);
+  __device__ Pack Weights(int64_t col, Visible seen, float offset) const {
+    Pack weights = seen.From(scores + start(), col, -INFINITY);
     LOCKSTEP_FOR_PACK(i) weights.at[i] = expf(weights.at[i] - offset);
     return weights;
   }
 
   const float* scores;
   float* log_sum_exps;
-  int64_t count, stride, first_query, queries, length;
+  Positions positions;
+  int64_t count, stride, first_query, queries, first_key, length, heads, window;
 };
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) Softmax(ScoreRows rows, T* probabilities) {
   if (WarpInGrid() >= rows.count) return;
-  const int64_t visible = rows.visible();
+  const Visible visible = rows.visible();
   Normalizer own;
-  own.AddRow(rows.scores + rows.start(), Lane() * kPack, kStrip, visible);
+  for (int64_t col = Lane() * kPack; col < visible.end; col += kStrip)
+    own.Add(visible.From(rows.scores + rows.start(), col, -INFINITY));
   const float largest = AcrossWarp(own.largest, Larger());
   const float sum = AcrossWarp(own.SumAgainst(largest));
   if (Lane() == 0) rows.log_sum_exp() = largest + logf(sum);
@@ -111,18 +134,18 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     SoftmaxBackward(ScoreRows rows, const float* d_probabilities, T* probabilities, T* d_scores) {
   if (WarpInGrid() >= rows.count) return;
-  const int64_t visible = rows.visible();
+  const Visible visible = rows.visible();
   const float log_sum_exp = rows.log_sum_exp();
   float dot = 0;
-  for (int64_t col = Lane() * kPack; col < visible; col += kStrip) {
+  for (int64_t col = Lane() * kPack; col < visible.end; col += kStrip) {
     const Pack p = rows.Weights(col, visible, log_sum_exp);
-    const Pack d_p = Load(d_probabilities + rows.start(), col, visible);
+    const Pack d_p = visible.From(d_probabilities + rows.start(), col, 0);
     LOCKSTEP_FOR_PACK(i) dot += p.at[i] * d_p.at[i];
   }
   const float expected = AcrossWarp(dot);
   for (int64_t col = Lane() * kPack; col < rows.stride; col += kStrip) {
     const Pack p = rows.Weights(col, visible, log_sum_exp);
-    Pack gradient = Load(d_probabilities + rows.start(), col, visible);
+    Pack gradient = visible.From(d_probabilities + rows.start(), col, 0);
     LOCKSTEP_FOR_PACK(i) gradient.at[i] = p.at[i] * (gradient.at[i] - expected);
     Store(p, probabilities + rows.start(), col, rows.stride);
     Store(gradient, d_scores + rows.start(), col, rows.stride);

@@ -38,6 +38,7 @@ struct Bands {
 
 // The second stage: sums = round(sums + the column sums of partials). With `more_sums`, the same
 // launch does likewise for as many rows again, which follow `partials` in memory.
-void LaunchAddPartials(Queue& queue, Tensor partials, Tensor sums, Tensor more_sums = {});
+void LaunchAddPartials(Queue& queue, Tensor partials, op::Write write, Tensor sums,
+                       Tensor more_sums = {});
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,8 @@
 #include "kernels/cuda/device.h"
 
+#include <sys/mman.h>
+
+#include <algorithm>
 #include <thread>
 
 #include "absl/strings/escaping.h"
@@ -8,12 +11,15 @@
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/cuda/wait_log.h"
 
 namespace lockstep::cuda {
 namespace {
 
 constexpr int kOldestArchitecture = 75;
 constexpr int kFirstWithBf16 = 80;
+
+int held_gpu = -1;  // The one that this process opened last.
 
 // No CUDA error is retried. Many are sticky, and only a new process is rid of those.
 absl::Status Check(cudaError_t error) {
@@ -36,7 +42,8 @@ struct CudaEvent final : Event {
 
 class CudaStream final : public Stream {
  public:
-  explicit CudaStream(const std::shared_ptr<Peers>& peers) : peers_(peers) {}
+  CudaStream(int gpu, const std::shared_ptr<Peers>& peers, const FastPaths& fast_paths)
+      : peers_(peers), context_{fast_paths}, waits_(gpu, context_.queue) {}
   ~CudaStream() override {
     if (handle() != nullptr) cudaStreamDestroy(handle());
   }
@@ -52,7 +59,7 @@ class CudaStream final : public Stream {
     context_.scratch =
         workspace.Elements(kGemmWorkspaceBytes, workspace.bytes() - kGemmWorkspaceBytes);
     ASSIGN_OR_RETURN(context_.gemm,
-                     Gemm::Create(handle(), workspace.Elements(0, kGemmWorkspaceBytes)));
+                     Gemm::Create(context_.queue, workspace.Elements(0, kGemmWorkspaceBytes)));
     return absl::OkStatus();
   }
 
@@ -69,7 +76,21 @@ class CudaStream final : public Stream {
     Fail(Check(cudaEventRecord(static_cast<CudaEvent&>(event).handle, handle())));
   }
   void WaitFor(const Event& event) override {
-    Fail(Check(cudaStreamWaitEvent(handle(), static_cast<const CudaEvent&>(event).handle, 0)));
+    const auto follow = [&] {
+      return Check(cudaStreamWaitEvent(handle(), static_cast<const CudaEvent&>(event).handle, 0));
+    };
+    // What a computing stream waits for is a side stream's collectives.
+    context_.gemm != nullptr ? QueueWait(nullptr, follow) : Fail(follow());
+  }
+
+  void QueueWait(std::shared_ptr<CollectiveProgress> progress,
+                 absl::FunctionRef<absl::Status()> queue) {
+    if (!status().ok()) return;
+    waits_.Around(std::move(progress), [&] {
+      Fail(queue());
+      return status().ok();
+    });
+    Fail(Check(context_.queue.error));
   }
 
   // It polls, since cudaStreamSynchronize has no deadline and cannot be woken. The GPU idles until
@@ -89,6 +110,7 @@ class CudaStream final : public Stream {
       now - start < absl::Milliseconds(20) ? std::this_thread::yield()
                                            : absl::SleepFor(absl::Microseconds(50));
     }
+    CountBlocked(waits_.TakeTime());
     if (!status().ok() && peers_ != nullptr) peers_->Abort();
     return status();
   }
@@ -96,29 +118,42 @@ class CudaStream final : public Stream {
  private:
   const std::shared_ptr<Peers>& peers_;  // The device's.
   Context context_;
+  WaitLog waits_;
 };
+
+// Its pages are touched now, so that a host that lacks them fails before step 1.
+absl::StatusOr<Buffer> AllocatePageable(int64_t bytes) {
+  const size_t size = std::max<int64_t>(bytes, 1);
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+  if (data == MAP_FAILED) return absl::ResourceExhaustedError("out of memory");
+  return Buffer(data, [size](void* mapped) { munmap(mapped, size); });
+}
 
 class CudaDevice final : public Gpu {
  public:
-  explicit CudaDevice(const cudaDeviceProp& properties) : properties_(properties) {}
+  CudaDevice(Card card, std::string name) : card_(std::move(card)), name_(std::move(name)) {}
 
   std::string Description() const override {
-    return absl::StrFormat("cuda (%s, sm_%d%d)", properties_.name, properties_.major,
-                           properties_.minor);
+    return absl::StrFormat("cuda (%s, sm_%d)", name_, card_.architecture);
   }
 
-  std::string Identity() const override {
-    return absl::BytesToHexString({properties_.uuid.bytes, sizeof properties_.uuid.bytes});
-  }
+  std::string Identity() const override { return card_.uuid; }
+  const Card& card() const override { return card_; }
+  int64_t MemoryBytes() const override { return card_.memory_bytes; }
 
-  // CUDA and NCCL take some for themselves.
-  int64_t MemoryBytes() const override {
-    return static_cast<int64_t>(properties_.totalGlobalMem) / 10 * 9 - (1 << 30);
+  absl::Status FuseAttention(const FusedLayout& layout) override {
+    ASSIGN_OR_RETURN(const FusedAttention fused, FusedAttention::Plan(layout, card_.index));
+    fast_paths_.attention.insert_or_assign(layout.shape, fused);
+    return absl::OkStatus();
   }
+  void ChunkAttention() override { fast_paths_.attention.clear(); }
+  void Use(GeluEpilogues epilogues) override { fast_paths_.gelu = epilogues; }
 
   void SetPeers(std::shared_ptr<Peers> peers) override { peers_ = std::move(peers); }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory memory) override {
+    if (memory == Memory::kPageable) return AllocatePageable(bytes);
     // Host memory is pinned, or a copy would block the thread that queues it.
     const bool host = memory == Memory::kHost;
     void* data = nullptr;
@@ -129,7 +164,10 @@ class CudaDevice final : public Gpu {
       cudaGetLastError();  // Clears it.
       size_t free = 0;
       size_t total = 0;
-      if (host || cudaMemGetInfo(&free, &total) != cudaSuccess)
+      if (host)
+        return absl::ResourceExhaustedError(
+            absl::StrFormat("%.1f MiB of it cannot be pinned", bytes * 0x1p-20));
+      if (cudaMemGetInfo(&free, &total) != cudaSuccess)
         return absl::ResourceExhaustedError("out of memory");
       return absl::ResourceExhaustedError(
           absl::StrFormat("only %.2f of its %.2f GiB are free", free * 0x1p-30, total * 0x1p-30));
@@ -139,11 +177,13 @@ class CudaDevice final : public Gpu {
   }
 
   int64_t WorkspaceBytes(const Workload& workload) const override {
-    return cuda::WorkspaceBytes(workload);
+    const auto fused = fast_paths_.attention.find(AttentionShape::Of(workload));
+    if (fused == fast_paths_.attention.end()) return cuda::WorkspaceBytes(workload);
+    return cuda::WorkspaceBytes(workload, fused->second.layout());
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor workspace) override {
-    auto stream = std::make_unique<CudaStream>(peers_);
+    auto stream = std::make_unique<CudaStream>(card_.index, peers_, fast_paths_);
     RETURN_IF_ERROR(stream->Open(workspace));
     return stream;
   }
@@ -155,13 +195,13 @@ class CudaDevice final : public Gpu {
   }
 
  private:
-  cudaDeviceProp properties_;
+  const Card card_;
+  const std::string name_;
   std::shared_ptr<Peers> peers_;
+  FastPaths fast_paths_;
 };
 
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu(int local_rank, DType precision) {
+absl::StatusOr<int> CountGpus() {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
   if (error == cudaErrorInsufficientDriver || error == cudaErrorStubLibrary) {
@@ -176,8 +216,11 @@ absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu(int local_rank, DType precision) {
                     ". Repair this host's NVIDIA driver, or set device to cpu.");
   }
   RETURN_IF_ERROR(Check(error));
+  return count;
+}
 
-  const int index = local_rank % count;
+// Returns its name too. Fails if the GPU cannot do the job.
+absl::StatusOr<std::pair<Card, std::string>> Inspect(int index, DType precision) {
   cudaDeviceProp properties = {};
   RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, index)));
   const int architecture = 10 * properties.major + properties.minor;
@@ -190,8 +233,45 @@ absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu(int local_rank, DType precision) {
     return BadInput("precision is bf16, but ", properties.name, " is sm_", architecture,
                     ", and bf16 needs sm_", kFirstWithBf16, ". Use fp16.");
   }
-  RETURN_IF_ERROR(Check(cudaSetDevice(index)));
-  return std::make_unique<CudaDevice>(properties);
+  // CUDA and NCCL take some memory for themselves.
+  const int64_t memory = static_cast<int64_t>(properties.totalGlobalMem) / 10 * 9 - (1 << 30);
+  return std::pair<Card, std::string>(
+      {.index = index,
+       .uuid = absl::BytesToHexString({properties.uuid.bytes, sizeof properties.uuid.bytes}),
+       .architecture = architecture,
+       .memory_bytes = memory,
+       .held = index == held_gpu},
+      properties.name);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu(int local_rank, DType precision) {
+  ASSIGN_OR_RETURN(const int count, CountGpus());
+  ASSIGN_OR_RETURN(const auto found, Inspect(local_rank % count, precision));
+  const auto& [card, name] = found;
+  RETURN_IF_ERROR(Check(cudaSetDevice(card.index)));
+  held_gpu = card.index;
+  return std::make_unique<CudaDevice>(card, name);
+}
+
+absl::StatusOr<std::vector<Card>> ListGpus(int local_rank, DType precision) {
+  ASSIGN_OR_RETURN(const int count, CountGpus());
+  std::vector<Card> cards;
+  for (int distance = 0; distance < count; ++distance) {
+    const auto found = Inspect((local_rank + distance) % count, precision);
+    if (distance == 0) RETURN_IF_ERROR(found.status());
+    if (found.ok()) cards.push_back(found->first);
+  }
+  std::ranges::stable_partition(cards, &Card::held);
+  return cards;
+}
+
+absl::StatusOr<int> UsableCudnn() { return CudnnVersion(); }
+
+void QueueCollective(Stream& stream, std::shared_ptr<CollectiveProgress> progress,
+                     absl::FunctionRef<absl::Status()> queue) {
+  static_cast<CudaStream&>(stream).QueueWait(std::move(progress), queue);
 }
 
 CUstream_st* NativeStream(Stream& stream) { return static_cast<CudaStream&>(stream).handle(); }

@@ -1,12 +1,14 @@
 // Token and position embeddings.
 #include "kernels/cuda/simt.cuh"
+#include "kernels/positions.h"
 
 namespace lockstep::cuda {
 namespace {
 
 struct Tokens {
   const int32_t* ids;
-  int64_t count, length, width;
+  int64_t count, width;
+  Positions positions;
   op::VocabularyRange range;
 };
 
@@ -18,12 +20,12 @@ __global__ void __launch_bounds__(kThreads)
   if (token >= tokens.count) return;
   const int32_t id = tokens.ids[token];
   const int64_t width = tokens.width;
+  const int64_t position = tokens.positions.Of(token);
   for (int64_t col = Lane() * kPack; col < width; col += kStrip) {
     Pack sum = {};
     if (tokens.range.Contains(id)) {
       sum = Load(table + (id - tokens.range.first) * width, col, width);
-      if (positions != nullptr)
-        sum = sum + Load(positions + token % tokens.length * width, col, width);
+      if (positions != nullptr) sum = sum + Load(positions + position * width, col, width);
     }
     Store(sum, y + token * width, col, width);
   }
@@ -49,25 +51,31 @@ __global__ void __launch_bounds__(kThreads)
   AddRowsToStrip(
       last - first + 1, [&](int64_t i) { return d_y + order[first + i] * tokens.width; },
       blockIdx.x % strips, tokens.width, d_table + (id - tokens.range.first) * tokens.width,
-      staging);
+      op::Write::kAdd, staging);
 }
 
-// Seen as a matrix with a row for each sequence, d_y's column sums are the positions' gradient.
+// Seen as a ragged matrix with a row for each document, d_y's column sums are the positions'
+// gradient.
 template <typename T, typename Sum>
 __global__ void __launch_bounds__(kThreads)
-    AddToPositions(const T* d_y, int64_t sequences, int64_t size, Sum* d_positions) {
+    AddToPositions(const T* d_y, Positions positions, int64_t width, int64_t size, op::Write write,
+                   Sum* d_positions) {
   const int64_t first = ThreadInGrid() * kPack;
   if (first >= size) return;
   Pack sum = {};
-  for (int64_t sequence = 0; sequence < sequences; ++sequence)
-    sum = sum + Load(d_y + sequence * size, first, size);
-  Store(Load(d_positions, first, size) + sum, d_positions, first, size);
+  for (int64_t document = 0; document < positions.documents(); ++document) {
+    const int64_t end = positions.Length(document) * width;
+    if (first < end) sum = sum + Load(d_y + positions.Start(document) * width, first, end);
+  }
+  if (write == op::Write::kAdd) sum = Load(d_positions, first, size) + sum;
+  Store(sum, d_positions, first, size);
 }
 
 }  // namespace
 
 void Launch(Queue& queue, const op::Embedding& op) {
-  const Tokens tokens = {As<int32_t>(op.ids), op.y.rows(), op.length, op.y.cols(), op.range};
+  const Tokens tokens = {As<int32_t>(op.ids), op.y.rows(), op.y.cols(),
+                         Positions(op.documents, op.y.rows(), op.length), op.range};
   WithType(op.y.dtype(), [&]<typename T>(T) {
     LaunchBlocks(queue, CeilDiv(tokens.count, kWarps), Embed<T>, tokens, As<T>(op.table),
                  As<T>(op.positions), As<T>(op.y));
@@ -75,15 +83,17 @@ void Launch(Queue& queue, const op::Embedding& op) {
 }
 
 void Launch(Queue& queue, const op::EmbeddingBackward& op) {
-  const Tokens tokens = {As<int32_t>(op.ids), op.d_y.rows(), op.length, op.d_y.cols(), op.range};
+  const Tokens tokens = {As<int32_t>(op.ids), op.d_y.rows(), op.d_y.cols(),
+                         Positions(op.documents, op.d_y.rows(), op.length), op.range};
   const int64_t strips = CeilDiv(tokens.width, kStrip);
   const int64_t size = op.length * tokens.width;
+  if (op.table_write == op::Write::kSet) Launch(queue, op::Fill{op.d_table, 0});
   WithTypes(op.d_y.dtype(), op.d_table.dtype(), [&]<typename T, typename Sum>(T, Sum) {
     LaunchBlocks(queue, tokens.count * strips, AddToTable<T, Sum>, tokens, As<int32_t>(op.order),
                  strips, As<T>(op.d_y), As<Sum>(op.d_table));
     if (!op.d_positions) return;
     LaunchBlocks(queue, CeilDiv(size, kThreads * kPack), AddToPositions<T, Sum>, As<T>(op.d_y),
-                 tokens.count / op.length, size, As<Sum>(op.d_positions));
+                 tokens.positions, tokens.width, size, op.positions_write, As<Sum>(op.d_positions));
   });
 }
 

@@ -1,5 +1,6 @@
 // The Llama family's two ops on pairs of values: SwiGLU, and rotary positions.
 #include "kernels/cuda/simt.cuh"
+#include "kernels/positions.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -48,11 +49,11 @@ __global__ void __launch_bounds__(kThreads)
 // A warp has one token, and each lane a pack of pairs in one head at a time.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    Rotate(T* values, const float* angles, int64_t tokens, int64_t width, int64_t length, int heads,
-           int half, float direction) {
+    Rotate(T* values, const float* angles, int64_t tokens, int64_t width, Positions positions,
+           int heads, int half, float direction) {
   const int64_t token = WarpInGrid();
   if (token >= tokens) return;
-  const float* cosines = angles + token % length * 2 * half;
+  const float* cosines = angles + positions.Of(token) * 2 * half;
   const int packs_per_head = (half + kPack - 1) / kPack;
   for (int pack = Lane(); pack < heads * packs_per_head; pack += kWarp) {
     T* head = values + token * width + pack / packs_per_head * 2 * half;
@@ -89,7 +90,8 @@ void Launch(Queue& queue, const op::SwiGluBackward& op) {
 void Launch(Queue& queue, const op::Rotate& op) {
   WithType(op.values.dtype(), [&]<typename T>(T) {
     LaunchBlocks(queue, CeilDiv(op.values.rows(), kWarps), Rotate<T>, As<T>(op.values),
-                 As<float>(op.angles), op.values.rows(), op.values.cols(), op.angles.rows(),
+                 As<float>(op.angles), op.values.rows(), op.values.cols(),
+                 Positions(op.documents, op.values.rows(), op.angles.rows()),
                  static_cast<int>(op.heads), static_cast<int>(op.angles.cols() / 2),
                  op.backward ? -1.0F : 1.0F);
   });

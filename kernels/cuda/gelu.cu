@@ -57,7 +57,7 @@ void Launch(Queue& queue, const op::GeluBackward& op, Tensor partials) {
     LaunchBlocks(queue, bands.blocks(), GeluBackward<T>, As<T>(op.y), As<T>(op.gradient), bands,
                  As<float>(partials));
   });
-  LaunchAddPartials(queue, partials.Rows(0, bands.count), op.d_bias);
+  LaunchAddPartials(queue, partials.Rows(0, bands.count), op.write, op.d_bias);
 }
 
 }  // namespace lockstep::cuda

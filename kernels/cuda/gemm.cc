@@ -1,10 +1,12 @@
 #include "kernels/cuda/gemm.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "kernels/cuda/kernels.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -21,6 +23,7 @@ struct Destroyer {
 template <typename Handle, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>>;
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+using Operation = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
 
 // Sets an attribute of any kind of descriptor. The type of `value` must be the attribute's.
 absl::Status Set(auto setter, const auto& descriptor, auto attribute, auto value) {
@@ -56,52 +59,84 @@ absl::StatusOr<Layout> Describe(const Operand& operand, int64_t rows, int64_t co
   return layout;
 }
 
+// The heuristic takes the alignment of these two pointers from the first that it is shown, and a
+// plan serves every layer of one shape. cuBLASLt also wants GELU's rows in whole 16-byte pieces.
+bool SuitsEpilogue(const Product& product) {
+  const auto aligned = [](const void* data) {
+    return reinterpret_cast<uintptr_t>(data) % 256 == 0;
+  };
+  return aligned(product.bias) && aligned(product.gelu_input) &&
+         (product.gelu_input == nullptr || product.c.row_stride % 8 == 0);
+}
+
+absl::Status DescribeEpilogue(const Product& product, const Operation& operation) {
+  if (product.epilogue == Epilogue::kNone) return absl::OkStatus();
+  const auto describe = [&](auto attribute, auto value) {
+    return Set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
+  };
+  constexpr cublasLtEpilogue_t kEpilogues[] = {CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_BIAS,
+                                               CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+                                               CUBLASLT_EPILOGUE_DGELU};  // As in Epilogue.
+  RETURN_IF_ERROR(
+      describe(CUBLASLT_MATMUL_DESC_EPILOGUE, kEpilogues[static_cast<int>(product.epilogue)]));
+  if (product.bias != nullptr)
+    RETURN_IF_ERROR(describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias));
+  if (product.gelu_input == nullptr) return absl::OkStatus();
+  RETURN_IF_ERROR(describe(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, product.gelu_input));
+  return describe(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, product.c.row_stride);
+}
+
 }  // namespace
 
 // It computes c' = b' a', so our b is its A.
 struct Gemm::Plan {
-  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
+  Operation operation;
   Layout a, b, c;
   cublasLtMatmulHeuristicResult_t choice = {};
   int choices = 0;
 };
 
-absl::StatusOr<std::unique_ptr<Gemm>> Gemm::Create(cudaStream_t stream, Tensor workspace) {
+absl::StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Queue& queue, Tensor workspace) {
   cublasLtHandle_t handle = nullptr;
   RETURN_IF_ERROR(Check(cublasLtCreate(&handle)));
-  return absl::WrapUnique(new Gemm(handle, stream, workspace));
+  return absl::WrapUnique(new Gemm(handle, queue, workspace));
 }
 
-Gemm::Gemm(cublasLtHandle_t handle, cudaStream_t stream, Tensor workspace)
-    : handle_(handle), stream_(stream), workspace_(workspace) {}
+Gemm::Gemm(cublasLtHandle_t handle, Queue& queue, Tensor workspace)
+    : handle_(handle), queue_(queue), workspace_(workspace) {}
 
 Gemm::~Gemm() { cublasLtDestroy(handle_); }
 
 absl::Status Gemm::Run(const Product& product) {
-  const auto& [a, b, c, m, n, k, batch, alpha, beta, bias] = product;
+  const auto& [a, b, c, m, n, k, batch, alpha, beta, epilogue, bias, gelu_input] = product;
+  if (!SuitsEpilogue(product))
+    return absl::UnimplementedError("the epilogue's tensors are not aligned");
   const auto kind = [](const Operand& operand) {
     return static_cast<int64_t>(operand.dtype) * 2 + (operand.transposed ? 1 : 0);
   };
   std::unique_ptr<Plan>& plan =
-      plans_[{m, n, k, batch, bias == nullptr ? 0 : 1, kind(a), kind(b), kind(c), a.row_stride,
-              b.row_stride, c.row_stride, a.batch_stride, b.batch_stride, c.batch_stride,
-              AlignmentOf(a), AlignmentOf(b), AlignmentOf(c)}];
+      plans_[{m, n, k, batch, static_cast<int64_t>(epilogue), kind(a), kind(b), kind(c),
+              a.row_stride, b.row_stride, c.row_stride, a.batch_stride, b.batch_stride,
+              c.batch_stride, AlignmentOf(a), AlignmentOf(b), AlignmentOf(c)}];
   if (plan == nullptr) {
     auto made = std::make_unique<Plan>();
     RETURN_IF_ERROR(MakePlan(product, *made));
     plan = std::move(made);
+  }
+  if (plan->choices == 0 && epilogue == Epilogue::kNone && std::min({m, n, k}) == 1) {
+    LaunchThinProduct(queue_, product);
+    return absl::OkStatus();
   }
   if (plan->choices == 0) {
     return absl::UnimplementedError(
         absl::StrCat("cuBLASLt has no algorithm for ", batch, " products of ", m, " x ", k, " by ",
                      k, " x ", n, ". Use model sizes that are multiples of 8 on each rank."));
   }
-  if (bias != nullptr)
-    RETURN_IF_ERROR(Set(cublasLtMatmulDescSetAttribute, plan->operation,
-                        CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias));
+  RETURN_IF_ERROR(DescribeEpilogue(product, plan->operation));
   return Check(cublasLtMatmul(handle_, plan->operation.get(), &alpha, b.data, plan->b.get(), a.data,
                               plan->a.get(), &beta, c.data, plan->c.get(), c.data, plan->c.get(),
-                              &plan->choice.algo, workspace_.data(), workspace_.bytes(), stream_));
+                              &plan->choice.algo, workspace_.data(), workspace_.bytes(),
+                              queue_.stream));
 }
 
 // Takes the heuristic's first choice. Timing the candidates would make the bits depend on luck.
@@ -116,10 +151,7 @@ absl::Status Gemm::MakePlan(const Product& product, Plan& plan) const {
       describe(CUBLASLT_MATMUL_DESC_TRANSA, product.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
   RETURN_IF_ERROR(
       describe(CUBLASLT_MATMUL_DESC_TRANSB, product.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
-  if (product.bias != nullptr) {
-    RETURN_IF_ERROR(describe(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
-    RETURN_IF_ERROR(describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias));
-  }
+  RETURN_IF_ERROR(DescribeEpilogue(product, plan.operation));
   ASSIGN_OR_RETURN(plan.a, Describe(product.a, product.m, product.k, product.batch));
   ASSIGN_OR_RETURN(plan.b, Describe(product.b, product.k, product.n, product.batch));
   ASSIGN_OR_RETURN(plan.c, Describe(product.c, product.m, product.n, product.batch));
@@ -142,7 +174,9 @@ absl::Status Gemm::MakePlan(const Product& product, Plan& plan) const {
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle_, operation, plan.b.get(), plan.a.get(), plan.c.get(),
                                      plan.c.get(), created, 1, &plan.choice, &plan.choices);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) return Check(status);
+  // INVALID_VALUE is how it has refused operands of one row.
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE)
+    return Check(status);
   plan.choices = 0;
   return absl::OkStatus();
 }

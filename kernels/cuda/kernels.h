@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/product.h"
 #include "kernels/cuda/queue.h"
 #include "kernels/cuda/workspace.h"
 #include "kernels/ops.h"
@@ -27,7 +28,8 @@ void Launch(Queue& queue, const op::Fill& op);
 void LaunchBiasGelu(Queue& queue, Tensor y, Tensor bias, Tensor activated);
 
 // `partials` is from the workspace.
-void LaunchAddColumnSums(Queue& queue, Tensor values, Tensor sums, Tensor partials);
+void LaunchAddColumnSums(Queue& queue, Tensor values, op::Write write, Tensor sums,
+                         Tensor partials);
 void Launch(Queue& queue, const op::GeluBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::NormBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::Scan& op, Tensor partials);
@@ -38,17 +40,36 @@ void Launch(Queue& queue, const op::Scan& op, Tensor partials);
 void LaunchSplitHeads(Queue& queue, Heads shape, Tensor joined, Tensor apart);
 void LaunchJoinHeads(Queue& queue, Heads shape, Tensor apart, Tensor joined);  // Also from fp32.
 
-// The rows of scores that a chunk of queries has against the keys up to its own end, for each head
-// of each sequence. Keys that a query may not see get 0.
+// The rows of scores that a chunk of queries has against the keys from `first_key` up to its own
+// end, for each head of each sequence. Keys that a query may not see get 0.
 struct ScoreChunk {
-  int64_t first_query, queries, length;
-  Tensor scores;  // fp32 [sequences * heads * queries, at least first_query + queries]
-  Tensor log_sum_exp;
+  const op::Attention& op;
+  int64_t first_query, queries, first_key;
+  Tensor scores;  // fp32 [sequences * heads * queries, at least the keys]
 };
 void LaunchSoftmax(Queue& queue, const ScoreChunk& chunk, Tensor probabilities);
 
 // Recomputes the probabilities, and turns their fp32 gradient into that of the scores.
 void LaunchSoftmaxBackward(Queue& queue, const ScoreChunk& chunk, Tensor d_probabilities,
                            Tensor probabilities, Tensor d_scores);
+
+// The documents and heads that one call of cuDNN takes. Those past the op's last document are
+// empty.
+struct DocumentSlice {
+  const op::Attention& op;
+  int64_t first_document, first_head, heads;
+  Tensor statistics;  // fp32 [documents * heads, longest]: the log-sum-exps, as cuDNN has them
+  Tensor lengths;     // int32 [documents]
+  // Each is int64 [documents + 1], and has the element at which each document starts.
+  Tensor qkv_offsets, y_offsets;
+};
+// Writes the lengths and offsets, and for the backward pass also the statistics.
+void LaunchDescribeDocuments(Queue& queue, const DocumentSlice& slice, bool backward);
+// Copies the statistics of a forward pass into the op's log_sum_exp.
+void LaunchKeepStatistics(Queue& queue, const DocumentSlice& slice);
+
+// A plain product, with no epilogue and a thread for each result. It is only fast enough where a
+// side is 1, which is where cuBLASLt may have no algorithm.
+void LaunchThinProduct(Queue& queue, const Product& product);
 
 }  // namespace lockstep::cuda

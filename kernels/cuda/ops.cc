@@ -14,37 +14,54 @@ absl::Status Enqueue(const OneLaunch& op, Context& context) {
   return absl::OkStatus();
 }
 
-// A bias alone goes in the product's epilogue, where it costs no pass over memory. With an
-// activation there is a pass anyway, which adds the bias too.
+// Returns false, having queued nothing, if the caller is to do without the product's epilogue.
+absl::StatusOr<bool> TryEpilogue(const Product& product, Context& context) {
+  const GeluEpilogues gelu = context.fast_paths.gelu;
+  const bool has_gelu = product.gelu_input != nullptr;
+  if (has_gelu && gelu == GeluEpilogues::kNever) return false;
+  const absl::Status status = context.gemm->Run(product);
+  if (absl::IsUnimplemented(status) && !(has_gelu && gelu == GeluEpilogues::kAlways)) return false;
+  RETURN_IF_ERROR(status);
+  return true;
+}
+
 absl::Status Enqueue(const op::Linear& op, Context& context) {
   RETURN_IF_ERROR(context.Require(Carver()));
-  Product product = {
+  const Product plain = {
       Operand::Of(op.x), Operand::Of(op.weight, op.layout == op::WeightLayout::kOutIn),
       Operand::Of(op.y), op.x.rows(),
       op.y.cols(),       op.x.cols()};
-  if (op.bias && !op.activated && reinterpret_cast<uintptr_t>(op.bias.data()) % kAlignment == 0) {
-    product.bias = op.bias.data();
-    if (absl::Status status = context.gemm->Run(product); !absl::IsUnimplemented(status))
-      return status;
-    product.bias = nullptr;
+  if (op.bias) {
+    Product fused = plain;
+    fused.epilogue = Epilogue::kBias;
+    fused.bias = op.bias.data();
+    if (op.activated) {
+      fused.epilogue = Epilogue::kBiasGelu;
+      fused.c = Operand::Of(op.activated);
+      fused.gelu_input = op.y.data();
+    }
+    ASSIGN_OR_RETURN(const bool done, TryEpilogue(fused, context));
+    if (done) return absl::OkStatus();
   }
-  RETURN_IF_ERROR(context.gemm->Run(product));
+  RETURN_IF_ERROR(context.gemm->Run(plain));
   if (op.bias || op.activated) LaunchBiasGelu(context.queue, op.y, op.bias, op.activated);
   return absl::OkStatus();
 }
 
-absl::Status Enqueue(const op::LinearBackward& op, Context& context) {
-  const int64_t tokens = op.x.rows();
-  const int64_t in = op.x.cols();
-  const int64_t out = op.d_y.cols();
-  const bool in_out = op.layout == op::WeightLayout::kInOut;
+// cuBLASLt has epilogues for a bias's gradient too, but they cannot add to it, and store it in the
+// product's type.
+absl::Status EnqueueColumnSums(Tensor values, op::Write write, Tensor sums, Context& context) {
   Carver scratch(context.scratch.data());
-  const Tensor partials = op.d_bias ? TakeColumnPartials(scratch, tokens, out) : Tensor();
+  const Tensor partials = TakeColumnPartials(scratch, values.rows(), values.cols());
   RETURN_IF_ERROR(context.Require(scratch));
+  LaunchAddColumnSums(context.queue, values, write, sums, partials);
+  return absl::OkStatus();
+}
 
-  if (op.d_bias) LaunchAddColumnSums(context.queue, op.d_y, op.d_bias, partials);
-  RETURN_IF_ERROR(context.gemm->Run(
-      {Operand::Of(op.d_y), Operand::Of(op.weight, in_out), Operand::Of(op.d_x), tokens, in, out}));
+absl::Status EnqueueParameterGradients(const op::LinearBackward& op, Context& context) {
+  RETURN_IF_ERROR(context.Require(Carver()));
+  if (op.d_bias) RETURN_IF_ERROR(EnqueueColumnSums(op.d_y, op.write, op.d_bias, context));
+  const bool in_out = op.layout == op::WeightLayout::kInOut;
   const Tensor left = in_out ? op.x : op.d_y;
   const Tensor right = in_out ? op.d_y : op.x;
   return context.gemm->Run({.a = Operand::Of(left, /*transposed=*/true),
@@ -52,24 +69,49 @@ absl::Status Enqueue(const op::LinearBackward& op, Context& context) {
                             .c = Operand::Of(op.d_weight),
                             .m = left.cols(),
                             .n = right.cols(),
-                            .k = tokens,
-                            .beta = 1});
+                            .k = op.x.rows(),
+                            .beta = op.write == op::Write::kAdd ? 1.0F : 0.0F});
 }
 
-template <typename Summing>
-absl::Status EnqueueWithColumnSums(const Summing& op, const Tensor& summed, Context& context) {
+Product InputGradientOf(const op::LinearBackward& op) {
+  return {.a = Operand::Of(op.d_y),
+          .b = Operand::Of(op.weight, op.layout == op::WeightLayout::kInOut),
+          .c = Operand::Of(op.d_x),
+          .m = op.x.rows(),
+          .n = op.x.cols(),
+          .k = op.d_y.cols()};
+}
+
+absl::Status Enqueue(const op::LinearBackward& op, Context& context) {
+  RETURN_IF_ERROR(EnqueueParameterGradients(op, context));
+  return context.gemm->Run(InputGradientOf(op));
+}
+
+absl::Status Enqueue(const op::GeluBackward& op, Context& context) {
   Carver scratch(context.scratch.data());
-  const Tensor partials = TakeColumnPartials(scratch, summed.rows(), summed.cols());
+  const Tensor partials = TakeColumnPartials(scratch, op.y.rows(), op.y.cols());
   RETURN_IF_ERROR(context.Require(scratch));
   Launch(context.queue, op, partials);
   return absl::OkStatus();
 }
 
-absl::Status Enqueue(const op::GeluBackward& op, Context& context) {
-  return EnqueueWithColumnSums(op, op.y, context);
+absl::Status Enqueue(const op::LinearGeluBackward& op, Context& context) {
+  RETURN_IF_ERROR(EnqueueParameterGradients(op.linear, context));
+  Product fused = InputGradientOf(op.linear);
+  fused.epilogue = Epilogue::kGeluGradient;
+  fused.gelu_input = op.gelu.y.data();
+  ASSIGN_OR_RETURN(const bool done, TryEpilogue(fused, context));
+  if (done) return EnqueueColumnSums(op.gelu.gradient, op.gelu.write, op.gelu.d_bias, context);
+  RETURN_IF_ERROR(context.gemm->Run(InputGradientOf(op.linear)));
+  return Enqueue(op.gelu, context);
 }
+
 absl::Status Enqueue(const op::NormBackward& op, Context& context) {
-  return EnqueueWithColumnSums(op, op.x, context);
+  Carver scratch(context.scratch.data());
+  const Tensor partials = TakeNormPartials(scratch, op.x.rows(), op.x.cols());
+  RETURN_IF_ERROR(context.Require(scratch));
+  Launch(context.queue, op, partials);
+  return absl::OkStatus();
 }
 
 absl::Status Enqueue(const op::Scan& op, Context& context) {
@@ -80,11 +122,18 @@ absl::Status Enqueue(const op::Scan& op, Context& context) {
   return absl::OkStatus();
 }
 
+template <typename Pass>
+absl::Status EnqueueAttention(const Pass& pass, const op::Attention& op, Context& context) {
+  const auto fused = context.fast_paths.attention.find(AttentionShape::Of(op));
+  if (fused == context.fast_paths.attention.end()) return RunChunkedAttention(pass, context);
+  return fused->second.Run(pass, context);
+}
+
 absl::Status Enqueue(const op::Attention& op, Context& context) {
-  return RunAttention(op, context);
+  return EnqueueAttention(op, op, context);
 }
 absl::Status Enqueue(const op::AttentionBackward& op, Context& context) {
-  return RunAttention(op, context);
+  return EnqueueAttention(op, op.forward, context);
 }
 
 absl::Status Enqueue(const op::Copy& op, Context& context) {

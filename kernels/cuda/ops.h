@@ -2,15 +2,25 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 
 #include "absl/status/status.h"
+#include "kernels/cuda/device.h"
+#include "kernels/cuda/fused_attention.h"
 #include "kernels/cuda/gemm.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/device.h"
 
 namespace lockstep::cuda {
 
+// The libraries' faster ways that a device has been told to take.
+struct FastPaths {
+  std::map<AttentionShape, FusedAttention> attention;
+  GeluEpilogues gelu = GeluEpilogues::kNever;
+};
+
 struct Context {
+  const FastPaths& fast_paths;  // The device's.
   Queue queue;
   std::unique_ptr<Gemm> gemm;  // Null on a stream with no workspace.
   Tensor scratch;              // The workspace, less cuBLASLt's part.
@@ -22,7 +32,7 @@ struct Context {
 // A failed launch is left in the context's queue.
 absl::Status Run(const Op& op, Context& context);
 
-absl::Status RunAttention(const op::Attention& op, Context& context);
-absl::Status RunAttention(const op::AttentionBackward& op, Context& context);
+absl::Status RunChunkedAttention(const op::Attention& op, Context& context);
+absl::Status RunChunkedAttention(const op::AttentionBackward& op, Context& context);
 
 }  // namespace lockstep::cuda

@@ -11,6 +11,11 @@
 
 #include "kernels/cuda/kernels.h"
 
+// The test harness defines this, to count the bytes that a kernel moves.
+#ifndef LOCKSTEP_NOTE_ACCESS
+#define LOCKSTEP_NOTE_ACCESS(address, elements, is_write)
+#endif
+
 namespace lockstep::cuda {
 
 inline constexpr int kWarp = 32;
@@ -93,6 +98,7 @@ struct alignas(16) StoredPack {
 // end or a misaligned row takes the slow path, so any shape works, and the usual ones are fast.
 template <typename T>
 __device__ Pack Load(const T* row, int64_t col, int64_t width, float outside = 0) {
+  LOCKSTEP_NOTE_ACCESS(row + col, width - col, false);
   Pack pack;
   if (StoredPack<T>::FitsAt(row + col, width - col)) {
     StoredPack<T> stored;
@@ -107,6 +113,7 @@ __device__ Pack Load(const T* row, int64_t col, int64_t width, float outside = 0
 // Returns the values as they were stored, after rounding.
 template <typename T>
 __device__ Pack Store(Pack pack, T* row, int64_t col, int64_t width) {
+  LOCKSTEP_NOTE_ACCESS(row + col, width - col, true);
   StoredPack<T> stored;
   LOCKSTEP_FOR_PACK(i) stored.at[i] = static_cast<T>(pack.at[i]);
   if (StoredPack<T>::FitsAt(row + col, width - col)) {
@@ -172,7 +179,7 @@ __device__ inline float AcrossWarps(const Pack& sum, StripStaging& staging) {
 // Adds to one strip of `sums` the rows row_of(0) to row_of(rows - 1).
 template <typename Sum, typename RowOf>
 __device__ void AddRowsToStrip(int64_t rows, RowOf row_of, int64_t strip, int64_t width, Sum* sums,
-                               StripStaging& staging) {
+                               op::Write write, StripStaging& staging) {
   const int64_t col = strip * kStrip + Lane() * kPack;
   Pack sum = {};
   if (col < width) {
@@ -181,7 +188,8 @@ __device__ void AddRowsToStrip(int64_t rows, RowOf row_of, int64_t strip, int64_
   }
   const float total = AcrossWarps(sum, staging);
   if (const int64_t own = strip * kStrip + threadIdx.x; own < width)
-    sums[own] = static_cast<Sum>(static_cast<float>(sums[own]) + total);
+    sums[own] =
+        static_cast<Sum>(write == op::Write::kAdd ? static_cast<float>(sums[own]) + total : total);
 }
 
 }  // namespace lockstep::cuda

@@ -38,9 +38,16 @@ class Carver {
 // for the second launch to be short.
 constexpr int64_t BandsOf(int64_t rows) { return std::min<int64_t>(128, CeilDiv(rows, 32)); }
 
-// Room for the two gradients of a norm.
 inline Tensor TakeColumnPartials(Carver& workspace, int64_t rows, int64_t cols) {
-  return workspace.Take(DType::kF32, 2 * BandsOf(rows), cols);
+  return workspace.Take(DType::kF32, BandsOf(rows), cols);
+}
+
+// A norm's band is not cut into strips of columns, so it takes more bands to fill the device.
+constexpr int64_t NormBandsOf(int64_t rows) { return std::min<int64_t>(768, CeilDiv(rows, 16)); }
+
+// Room for the two gradients of a norm.
+inline Tensor TakeNormPartials(Carver& workspace, int64_t rows, int64_t cols) {
+  return workspace.Take(DType::kF32, 2 * NormBandsOf(rows), cols);
 }
 
 inline constexpr int64_t kPieceSize = 8192;  // Of a segment, for one block.
@@ -53,7 +60,7 @@ struct Heads {
   int64_t sequences, length, heads, head_width;
 };
 
-// The scratch of both of attention's passes.
+// The scratch of both of chunked attention's passes.
 struct AttentionBuffers {
   static constexpr int64_t kChunk = 128;
   static constexpr int64_t kStrideMultiple = 8;  // Tensor cores want rows of whole 16-byte pieces.
@@ -81,15 +88,24 @@ struct AttentionBuffers {
   Tensor scores, d_probabilities, probabilities, d_scores;
 };
 
-inline int64_t WorkspaceBytes(const Workload& workload) {
-  Carver columns, scan, attention;
-  TakeColumnPartials(columns, std::max<int64_t>(workload.sequences * workload.length, 1),
-                     workload.widest);
+// Ops take turns with the scratch, so it is as large as the largest of them needs.
+inline int64_t WorkspaceBytesBeside(const Carver& attention, const Workload& workload) {
+  const int64_t tokens = std::max<int64_t>(workload.sequences * workload.length, 1);
+  Carver columns, norm, scan;
+  TakeColumnPartials(columns, tokens, workload.widest);
+  TakeNormPartials(norm, tokens, workload.norm_width > 0 ? workload.norm_width : workload.widest);
   TakeScanPartials(scan, workload.largest_scan);
+  return kGemmWorkspaceBytes +
+         std::max({columns.bytes(), norm.bytes(), scan.bytes(), attention.bytes()});
+}
+
+// A stream's workspace, with chunked attention.
+inline int64_t WorkspaceBytes(const Workload& workload) {
+  Carver attention;
   const AttentionBuffers unplaced(
       {workload.sequences, workload.length, workload.heads, workload.head_width}, workload.dtype,
       attention);
-  return kGemmWorkspaceBytes + std::max({columns.bytes(), scan.bytes(), attention.bytes()});
+  return WorkspaceBytesBeside(attention, workload);
 }
 
 }  // namespace lockstep::cuda

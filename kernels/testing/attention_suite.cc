@@ -6,21 +6,23 @@
 namespace lockstep {
 namespace {
 
-struct Shape {
-  int64_t sequences, length, heads, width;
-  int64_t group = 1;
-};
-
 struct Reference {
   Matrix y, log_sum_exp, d_qkv;
 };
 
-void AttendOneQuery(const Shape& shape, const Matrix& qkv, const Matrix& d_y, int64_t token,
+// The first token that `token` sees.
+int64_t FirstKey(const AttentionCase& shape, int64_t token) {
+  int64_t first = token - token % shape.length;
+  for (const int64_t offset : shape.offsets) first = offset <= token ? offset : first;
+  return shape.window > 0 ? std::max(first, token - shape.window + 1) : first;
+}
+
+void AttendOneQuery(const AttentionCase& shape, const Matrix& qkv, const Matrix& d_y, int64_t token,
                     int64_t head, Reference& out) {
-  const int64_t position = token % shape.length, start = token - position;
+  const int64_t start = FirstKey(shape, token), position = token - start;
   const int64_t q = head * shape.width, k = d_y.cols + head / shape.group * shape.width,
                 v = k + d_y.cols / shape.group;
-  const double scale = 1 / std::sqrt(shape.width);
+  const double scale = shape.scale != 0 ? shape.scale : 1 / std::sqrt(shape.width);
   std::vector<double> p(position + 1), d_p(position + 1);
   double total = 0;
   double expected = 0;
@@ -33,7 +35,8 @@ void AttendOneQuery(const Shape& shape, const Matrix& qkv, const Matrix& d_y, in
     total += p[j];
     expected += p[j] * d_p[j];
   }
-  out.log_sum_exp(token / shape.length * shape.heads + head, position) = std::log(total);
+  out.log_sum_exp(token / shape.length * shape.heads + head, token % shape.length) =
+      std::log(total);
   for (int64_t j = 0; j <= position; ++j) {
     const double d_score = p[j] / total * (d_p[j] - expected / total) * scale;
     for (int64_t c = 0; c < shape.width; ++c) {
@@ -45,32 +48,59 @@ void AttendOneQuery(const Shape& shape, const Matrix& qkv, const Matrix& d_y, in
   }
 }
 
-TEST_P(OpTest, AttentionAndItsGradientMatchTheDefinition) {
-  std::vector<Shape> shapes = {{1, 1, 1, 1},   {3, 7, 3, 5},      {2, 32, 2, 24},
-                               {1, 267, 2, 3}, {1, 131, 6, 4, 3}, {2, 5, 2, 9, 2}};
-  if (fast()) shapes.push_back({2, 300, 2, 64});
-  for (const Shape shape : shapes) {
-    const int64_t tokens = shape.sequences * shape.length, width = shape.heads * shape.width;
-    const Matrix qkv = Random(tokens, width + 2 * width / shape.group), d_y = Random(tokens, width);
-    const op::Attention forward = {
-        Put(qkv), shape.length, shape.heads, Output(tokens, width),
-        Output(shape.sequences * shape.heads, shape.length, DType::kF32)};
-    const op::AttentionBackward backward = {forward, Put(d_y), Output(tokens, qkv.cols)};
-    Run(forward);
-    Run(backward);
+}  // namespace
 
-    Reference want = {
-        {tokens, width}, {shape.sequences * shape.heads, shape.length}, {tokens, qkv.cols}};
-    for (int64_t token = 0; token < tokens; ++token) {
-      for (int64_t head = 0; head < shape.heads; ++head)
-        AttendOneQuery(shape, qkv, d_y, token, head, want);
-    }
-    // Probabilities and score gradients may be rounded, and they weigh values of up to about 4.
-    const double slack = SumSlack(shape.length + shape.width) + 4 * UnitRoundoff(dtype());
-    EXPECT_TRUE(Matches(forward.y, want.y, slack));
-    EXPECT_TRUE(
-        Matches(forward.log_sum_exp, want.log_sum_exp, SumSlack(shape.length + shape.width)));
-    EXPECT_TRUE(Matches(backward.d_qkv, want.d_qkv, slack * std::sqrt(shape.group)));
+void OpTest::CheckAttention(const AttentionCase& shape) {
+  const int64_t tokens = shape.sequences * shape.length, width = shape.heads * shape.width;
+  const Matrix qkv = Random(tokens, width + 2 * width / shape.group), d_y = Random(tokens, width);
+  const op::Attention forward = {
+      Put(qkv),
+      shape.length,
+      shape.heads,
+      Output(tokens, width),
+      Output(shape.sequences * shape.heads, shape.length, DType::kF32),
+      shape.scale,
+      shape.window,
+      {shape.offsets.empty() ? Tensor() : PutIntegers(shape.offsets), shape.longest}};
+  const op::AttentionBackward backward = {forward, Put(d_y), Output(tokens, qkv.cols)};
+  Run(forward);
+  Run(backward);
+
+  Reference want = {
+      {tokens, width}, {shape.sequences * shape.heads, shape.length}, {tokens, qkv.cols}};
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t head = 0; head < shape.heads; ++head)
+      AttendOneQuery(shape, qkv, d_y, token, head, want);
+  }
+  // Probabilities and score gradients may be rounded, and they weigh values of up to about 4.
+  const double slack = SumSlack(shape.length + shape.width) + 4 * UnitRoundoff(dtype());
+  EXPECT_TRUE(Matches(forward.y, want.y, slack));
+  EXPECT_TRUE(Matches(forward.log_sum_exp, want.log_sum_exp, SumSlack(shape.length + shape.width)));
+  const double from_y = shape.fused ? 4 * UnitRoundoff(dtype()) : 0;
+  EXPECT_TRUE(Matches(backward.d_qkv, want.d_qkv, (slack + from_y) * std::sqrt(shape.group)));
+}
+
+namespace {
+
+TEST_P(OpTest, AttentionAndItsGradientMatchTheDefinition) {
+  std::vector<AttentionCase> shapes = {{1, 1, 1, 1},   {3, 7, 3, 5},      {2, 32, 2, 24},
+                                       {1, 267, 2, 3}, {1, 131, 6, 4, 3}, {2, 5, 2, 9, 2},
+                                       {1, 129, 1, 2}};
+  if (fast()) shapes.push_back({2, 300, 2, 64});
+  for (const AttentionCase& shape : shapes) CheckAttention(shape);
+}
+
+TEST_P(OpTest, AttentionTakesAScale) { CheckAttention({2, 19, 2, 9, 2, /*scale=*/0.125F}); }
+
+// Windows that are shorter than a vector, about one chunk, longer than two, and too long to matter.
+TEST_P(OpTest, AQuerySeesOnlyItsWindow) {
+  for (const int64_t window : {1, 5, 64, 131, 267}) CheckAttention({1, 267, 2, 3, 2, 0, window});
+}
+
+TEST_P(OpTest, AQuerySeesOnlyItsOwnDocument) {
+  for (const int64_t window : {0, 7}) {
+    CheckAttention({2, 150, 2, 5, 2, 0, window,
+                    /*offsets=*/{0, 0, 1, 9, 140, 150, 150, 217, 300, 300}, /*longest=*/131});
   }
 }
 

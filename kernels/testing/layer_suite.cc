@@ -235,5 +235,75 @@ TEST_P(OpTest, NormBackwardMatchesFiniteDifferences) {
   }
 }
 
+// Widths at which a GPU's threads share a row in each of their ways. Finite differences would take
+// too long here, and the test above ties this formula to them.
+TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
+  OpenStream({.dtype = dtype(), .sequences = 1, .length = 37, .head_width = 1, .widest = 8200});
+  for (const auto [tokens, width] : {std::pair{37, 520}, {19, 1099}, {3, 2056}, {2, 8200}}) {
+    const Matrix x = Random(tokens, width), gain = Random(1, width), d_y = Random(tokens, width);
+    const op::ResidualNorm forward = {.x = Put(x),
+                                      .gain = Put(gain),
+                                      .shift = Put(gain),
+                                      .y = Output(tokens, width),
+                                      .statistics = Output(tokens, 2, DType::kF32)};
+    const op::NormBackward op = {forward.x,
+                                 forward.statistics,
+                                 forward.gain,
+                                 Put(d_y),
+                                 Tensor(),
+                                 Output(tokens, width),
+                                 Output(1, width, DType::kF32),
+                                 Output(1, width, DType::kF32),
+                                 op::Write::kSet};
+    Run(forward);
+    Run(op);
+    const Matrix statistics = Get(forward.statistics);
+    Matrix d_x(tokens, width), d_gain(1, width), d_shift(1, width);
+    for (int64_t t = 0; t < tokens; ++t) {
+      std::vector<double> n = RowOf(x, t);
+      for (double& value : n) value = (value - statistics(t, 0)) * statistics(t, 1);
+      double mean_g = 0, mean_gn = 0;
+      for (int64_t c = 0; c < width; ++c) {
+        mean_g += d_y(t, c) * gain(0, c) / width;
+        mean_gn += d_y(t, c) * gain(0, c) * n[c] / width;
+        d_gain(0, c) += d_y(t, c) * n[c];
+        d_shift(0, c) += d_y(t, c);
+      }
+      for (int64_t c = 0; c < width; ++c)
+        d_x(t, c) = (d_y(t, c) * gain(0, c) - mean_g - n[c] * mean_gn) * statistics(t, 1);
+    }
+    EXPECT_TRUE(Matches(op.d_x, d_x, SumSlack(16)));
+    EXPECT_TRUE(Matches(op.d_gain, d_gain, SumSlack(tokens)));
+    EXPECT_TRUE(Matches(op.d_shift, d_shift, SumSlack(tokens)));
+  }
+}
+
+// The gradients that are set start as NaN, so it shows if one is read.
+TEST_P(OpTest, OneOpThatSetsGradientsEqualsTwoThatAddToZeros) {
+  constexpr int64_t kTokens = 35, kIn = 24, kOut = 16;
+  const Tensor x = Put(Random(kTokens, kIn)), weight = Put(Random(kIn, kOut)),
+               d_y = Put(Random(kTokens, kOut)), y = Put(Random(kTokens, kIn));
+  for (const DType gradient : GradientDtypes()) {
+    const auto layer = [&](op::Write write, double old) {
+      const auto sums = [&](int64_t rows, int64_t cols) {
+        return Put(Matrix(rows, cols, old), gradient);
+      };
+      const Tensor d_x = Output(kTokens, kIn);
+      return op::LinearGeluBackward{
+          {x, weight, op::WeightLayout::kInOut, d_y, d_x, sums(kIn, kOut), sums(1, kOut), write},
+          {y, d_x, sums(1, kIn), write}};
+    };
+    const op::LinearGeluBackward set = layer(op::Write::kSet, kNan),
+                                 added = layer(op::Write::kAdd, 0);
+    Run(set);
+    Run(added.linear);
+    Run(added.gelu);
+    EXPECT_EQ(Get(set.linear.d_x).values, Get(added.linear.d_x).values);
+    EXPECT_EQ(Get(set.linear.d_weight).values, Get(added.linear.d_weight).values);
+    EXPECT_EQ(Get(set.linear.d_bias).values, Get(added.linear.d_bias).values);
+    EXPECT_EQ(Get(set.gelu.d_bias).values, Get(added.gelu.d_bias).values);
+  }
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -99,5 +99,19 @@ TEST_P(OpTest, WithoutAShiftTheNormIsRms) {
   EXPECT_TRUE(Matches(backward.d_gain, d_gain, SumSlack(kTokens)));
 }
 
+TEST_P(OpTest, EachDocumentIsRotatedAsIfItBeganASequence) {
+  const Matrix values = Random(12, 8);
+  const Tensor angles = Put(Random(6, 4), DType::kF32);
+  const std::vector<int32_t> offsets = {0, 1, 1, 6, 8, 12};
+  const Tensor packed = Put(values), apart = Put(values);
+  Run(op::Rotate{
+      .values = packed, .heads = 2, .angles = angles, .documents = {PutIntegers(offsets)}});
+  for (size_t i = 0; i + 1 < offsets.size(); ++i) {
+    if (const int64_t length = offsets[i + 1] - offsets[i]; length > 0)
+      Run(op::Rotate{apart.Rows(offsets[i], length), 2, angles.Rows(0, length)});
+  }
+  EXPECT_EQ(Get(packed).values, Get(apart).values);
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -37,13 +37,17 @@ std::string OpTest::Name(const testing::TestParamInfo<ParamType>& info) {
 void OpTest::SetUp() {
   device_ = std::get<Backend>(GetParam()).open();
   if (device_ == nullptr) GTEST_SKIP() << "not available on this machine";
-  const int64_t bytes = device_->WorkspaceBytes({.dtype = dtype(),
-                                                 .sequences = fast() ? 7 : 3,
-                                                 .length = 300,
-                                                 .heads = 3,
-                                                 .head_width = fast() ? 64 : 24,
-                                                 .widest = 1100,
-                                                 .largest_scan = 200'000});
+  OpenStream({.dtype = dtype(),
+              .sequences = fast() ? 7 : 3,
+              .length = 300,
+              .heads = 3,
+              .head_width = fast() ? 64 : 24,
+              .widest = 1100,
+              .largest_scan = 200'000});
+}
+
+void OpTest::OpenStream(const Workload& workload) {
+  const int64_t bytes = device_->WorkspaceBytes(workload);
   ASSERT_OK_AND_ASSIGN(stream_,
                        device_->NewStream(Allocate(DType::kByte, 1, bytes, Memory::kDevice)));
 }

@@ -34,6 +34,18 @@ struct Matrix {
   std::vector<double> values;
 };
 
+struct AttentionCase {
+  int64_t sequences, length, heads, width;
+  int64_t group = 1;
+  float scale = 0;
+  int64_t window = 0;
+  std::vector<int32_t> offsets;  // Of documents.
+  int64_t longest = 0;
+  // A fused backward pass takes each query's sum of p d_p from y, which has been rounded. That
+  // error is as large as those of the rounded probabilities, and comes on top of them.
+  bool fused = false;
+};
+
 // The nearest value of a type, by the compiler's own conversions.
 double RoundTo(DType dtype, double value);
 
@@ -67,6 +79,13 @@ class OpTest : public testing::TestWithParam<std::tuple<Backend, DType>> {
   Matrix Get(const Tensor& tensor);
 
   void Run(const Op& op) { stream_->Run(op); }
+
+  Device& device() const { return *device_; }
+  Stream& stream() const { return *stream_; }
+  void OpenStream(const Workload& workload);  // In place of the one that a test starts with.
+
+  // Runs both passes on random inputs, and compares them with the definition.
+  void CheckAttention(const AttentionCase& shape);
 
   // Each element may be off by one rounding to the tensor's type, plus `slack`.
   testing::AssertionResult Matches(const Tensor& tensor, const Matrix& want, double slack);

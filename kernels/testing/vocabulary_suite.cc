@@ -44,6 +44,44 @@ TEST_P(OpTest, EmbeddingServesOnlyItsOwnRange) {
   }
 }
 
+TEST_P(OpTest, EmbeddedPositionsRestartWithEachDocumentAndGradientsCanBeSet) {
+  constexpr int64_t kLength = 5, kTokens = 10, kWidth = 13;
+  const std::vector<int32_t> position_of = {0, 1, 0, 1, 2, 0, 0, 1, 2, 3};
+  const op::Documents documents = {PutIntegers({0, 2, 2, 5, 6, 10, 10})};
+  const Matrix table = Random(2, kWidth), positions = Random(kLength, kWidth),
+               d_y = Random(kTokens, kWidth);
+  const op::Embedding forward = {PutIntegers(std::vector<int32_t>(kTokens, 1)),
+                                 kLength,
+                                 {0, 2},
+                                 Put(table),
+                                 Put(positions),
+                                 Output(kTokens, kWidth),
+                                 documents};
+  const op::EmbeddingBackward backward = {forward.ids,
+                                          PutIntegers({0, 1, 2, 3, 4, 5, 6, 7, 8, 9}),
+                                          kLength,
+                                          forward.range,
+                                          Put(d_y),
+                                          Output(2, kWidth),
+                                          Output(kLength, kWidth),
+                                          documents,
+                                          op::Write::kSet,
+                                          op::Write::kSet};
+  Run(forward);
+  Run(backward);
+  Matrix y(kTokens, kWidth), d_table(2, kWidth), d_positions(kLength, kWidth);
+  for (int64_t t = 0; t < kTokens; ++t) {
+    for (int64_t c = 0; c < kWidth; ++c) {
+      y(t, c) = table(1, c) + positions(position_of[t], c);
+      d_table(1, c) += d_y(t, c);
+      d_positions(position_of[t], c) += d_y(t, c);
+    }
+  }
+  EXPECT_TRUE(Matches(forward.y, y, SumSlack(0)));
+  EXPECT_TRUE(Matches(backward.d_table, d_table, SumSlack(kTokens)));
+  EXPECT_TRUE(Matches(backward.d_positions, d_positions, SumSlack(kTokens)));
+}
+
 TEST_P(OpTest, CrossEntropyOverAnySplitEqualsTheWhole) {
   struct Split {
     std::vector<int32_t> counts;

@@ -5,19 +5,31 @@ package(default_testonly = True)
 cc_library(
     name = "doubles",
     srcs = [
+        "counting.cc",
         "cublas_double.cc",
+        "cudnn_descriptor.h",
+        "cudnn_double.cc",
+        "cudnn_execution.cc",
+        "cudnn_graph.cc",
+        "cudnn_graph.h",
         "fibers.cc",
         "nccl_double.cc",
         "runtime_double.cc",
     ],
     hdrs = [
+        "counting.h",
         "fibers.h",
         "harness.h",
         "runtime_double.h",
     ],
     copts = ["-O2"],
+    linkopts = [
+        "-Wl,--wrap=dlopen",
+        "-Wl,--export-dynamic-symbol=cudnn*",
+    ],
     deps = [
         "@cuda//:cublas",
+        "@cuda//:cudnn",
         "@deps//:abseil",
     ],
     alwayslink = True,
@@ -59,12 +71,69 @@ cc_test(
     ],
 )
 
+cc_library(
+    name = "fast_path_suite",
+    srcs = ["fast_path_suite.cc"],
+    hdrs = ["fast_path_suite.h"],
+    deps = [
+        "//kernels/cuda:host",
+        "//kernels/cuda:probe",
+        "//kernels/testing:op_suite",
+    ],
+    alwayslink = True,
+)
+
 cc_test(
     name = "ops_test",
     srcs = ["ops_test.cc"],
     deps = [
         ":backend",
-        "//kernels/testing:op_suite",
+        ":fast_path_suite",
+    ],
+)
+
+# cuDNN wants every function of the driver to exist. These all fail, with CUDA_ERROR_STUB_LIBRARY.
+genrule(
+    name = "failing_driver",
+    srcs = ["@cuda//:driver_header"],
+    outs = ["failing_driver.c"],
+    cmd = "grep -oE '\\<cu[A-Z]\\w*' $< | sort -u | " +
+          "sed 's/.*/__attribute__((weak)) int &(void) { return 34; }/' > $@",
+)
+
+cc_binary(
+    name = "libcuda.so.1",
+    srcs = [
+        "driver_stub.cc",
+        ":failing_driver",
+    ],
+    linkopts = ["-Wl,-soname,libcuda.so.1"],
+    linkshared = True,
+)
+
+cc_test(
+    name = "cudnn_plans_test",
+    srcs = ["cudnn_plans_test.cc"],
+    data = [":libcuda.so.1"],
+    shard_count = 2,
+    tags = ["no-asan"],  # Nearly all that it runs is NVIDIA's.
+    deps = [
+        "//base:testing",
+        "//kernels/cuda:host",
+        "//kernels/cuda:kernels",
+    ],
+)
+
+cc_binary(
+    name = "step-cost",
+    srcs = ["step_cost.cc"],
+    deps = [
+        ":backend",
+        "//base:command_line",
+        "//bench:observed_rank",
+        "//job:resolve",
+        "//worker:inventory",
+        "@deps//:json",
     ],
 )
 
@@ -88,9 +157,8 @@ cc_binary(
     name = "gpu-ops-test",
     srcs = ["gpu_ops_test.cc"],
     deps = [
-        "//kernels/cuda:host",
+        ":fast_path_suite",
         "//kernels/cuda:kernels",
-        "//kernels/testing:op_suite",
         "//tests:local_ranks",
         "//worker/collectives:nccl",
     ],

@@ -1,13 +1,18 @@
 // A strict stand-in for cuBLASLt's handle, heuristic and product. The descriptors are the real
 // library's, which work without a GPU, so it checks their attributes' sizes and values itself.
+//
+// DOUBLE_GELU=erf gives its epilogues the other form of GELU, and `none` leaves it without them.
 #include <cublasLt.h>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <map>
+#include <numbers>
 #include <vector>
 
+#include "tests/cuda/counting.h"
 #include "tests/cuda/runtime_double.h"
 
 struct cublasLtContext {
@@ -18,6 +23,12 @@ namespace {
 
 using lockstep::doubles::IsDeviceMemory;
 using lockstep::doubles::Require;
+using lockstep::doubles::SettingIs;
+
+double Gelu(double x, bool erf_form) {
+  if (erf_form) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
 
 template <typename T>
 T Get(auto getter, auto descriptor, auto attribute) {
@@ -50,6 +61,7 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 
   int64_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
+  double bytes() const { return static_cast<double>(batch * cols * rows * element_bytes()); }
   int64_t extent() const {
     return ((batch - 1) * stride + (cols - 1) * ld + rows) * element_bytes();
   }
@@ -103,16 +115,54 @@ struct Problem {
             "the shapes of a product agree");
     Require(a.batch == d.batch && b.batch == d.batch && (d.batch == 1 || d.stride >= d.cols * d.ld),
             "batches agree, and outputs do not overlap");
-    if (get(CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_DEFAULT) return;
-    Require(get(CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS && d.type == a.type,
-            "the only epilogue relied on is a bias, on an output of the inputs' type");
-    bias = Get<const void*>(cublasLtMatmulDescGetAttribute, operation,
-                            CUBLASLT_MATMUL_DESC_BIAS_POINTER);
-    Require(IsDeviceMemory(bias, d.rows * d.element_bytes()), "the bias is in device memory");
+    if (const int32_t epilogue = get(CUBLASLT_MATMUL_DESC_EPILOGUE);
+        epilogue != CUBLASLT_EPILOGUE_DEFAULT)
+      ReadEpilogue(epilogue, operation);
+  }
+
+  void ReadEpilogue(int32_t epilogue, cublasLtMatmulDesc_t operation) {
+    Require((epilogue == CUBLASLT_EPILOGUE_BIAS || epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS ||
+             epilogue == CUBLASLT_EPILOGUE_DGELU) &&
+                d.type == a.type && d.batch == 1,
+            "the only epilogues relied on are a bias and GELU, on an output of the inputs' type");
+    if (epilogue != CUBLASLT_EPILOGUE_DGELU) {
+      bias = Get<const void*>(cublasLtMatmulDescGetAttribute, operation,
+                              CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+      Require(IsDeviceMemory(bias, d.rows * d.element_bytes()), "the bias is in device memory");
+    }
+    if (epilogue == CUBLASLT_EPILOGUE_BIAS) return;
+    gelu_input = Get<void*>(cublasLtMatmulDescGetAttribute, operation,
+                            CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER);
+    gelu_ld = Get<int64_t>(cublasLtMatmulDescGetAttribute, operation,
+                           CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD);
+    Require(gelu_ld % 8 == 0 && gelu_ld >= d.rows &&
+                IsDeviceMemory(gelu_input, d.cols * gelu_ld * d.element_bytes()),
+            "GELU's input is in device memory, with a leading dimension that is a multiple of 8");
   }
 
   int64_t Signature() const {
-    return ((d.rows * 65599 + d.cols) * 257 + k) * 64 + d.type * 2 + (bias == nullptr ? 0 : 1);
+    return ((d.rows * 65599 + d.cols) * 257 + k) * 64 + d.type * 4 + (bias == nullptr ? 0 : 1) +
+           (gelu_input == nullptr ? 0 : 2);
+  }
+
+  lockstep::doubles::Launch Cost(float beta) const {
+    const int passes = 1 + (beta == 0 ? 0 : 1) + (gelu_input == nullptr ? 0 : 1);
+    return {2.0 * d.batch * d.rows * d.cols * k, a.bytes() + b.bytes() + passes * d.bytes()};
+  }
+
+  // With a bias, `gelu_input` is written. Without, it is read.
+  float Finish(float value, int64_t row, int64_t col) const {
+    if (bias != nullptr) value += d.Read(bias, row);
+    if (gelu_input == nullptr) return value;
+    const int64_t at = col * gelu_ld + row;
+    if (bias != nullptr) {
+      d.Write(gelu_input, at, value);
+      return static_cast<float>(Gelu(value, erf_form));
+    }
+    constexpr double kStep = 0x1p-14;
+    const double x = d.Read(gelu_input, at);
+    return static_cast<float>(value * (Gelu(x + kStep, erf_form) - Gelu(x - kStep, erf_form)) /
+                              (2 * kStep));
   }
 
   void Compute(float alpha, const void* data_a, const void* data_b, float beta,
@@ -128,9 +178,9 @@ struct Problem {
         }
         for (int64_t row = 0; row < d.rows; ++row) {
           const int64_t at = index * d.stride + col * d.ld + row;
-          d.Write(data_d, at,
-                  alpha * sums[row] + (beta == 0 ? 0 : beta * d.Read(data_d, at)) +
-                      (bias == nullptr ? 0 : d.Read(bias, row)));
+          d.Write(
+              data_d, at,
+              Finish(alpha * sums[row] + (beta == 0 ? 0 : beta * d.Read(data_d, at)), row, col));
         }
       }
     }
@@ -140,6 +190,9 @@ struct Problem {
   bool transpose_a, transpose_b;
   int64_t k;
   const void* bias = nullptr;
+  void* gelu_input = nullptr;
+  int64_t gelu_ld = 0;
+  bool erf_form = SettingIs("DOUBLE_GELU", "erf");
 };
 
 // The algorithm that is chosen needs all that the heuristic was promised.
@@ -179,8 +232,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
           requested == 1,
       "for repeatable bits, k is split only in the compute type, and there is no choosing by "
       "timing");
-  // The real one may have no algorithm, so this one has none for some biases.
-  *returned = problem.bias != nullptr && problem.d.rows % 8 != 0 ? 0 : 1;
+  // The real one may have no algorithm, and has three ways to say so.
+  if (std::min({problem.d.rows, problem.d.cols, problem.k}) == 1)
+    return CUBLAS_STATUS_INVALID_VALUE;
+  const bool lacks_epilogue =
+      (problem.bias != nullptr && problem.d.rows % 8 != 0) ||
+      (problem.gelu_input != nullptr && (problem.k % 8 != 0 || SettingIs("DOUBLE_GELU", "none")));
+  *returned = lacks_epilogue ? 0 : 1;
   if (*returned == 0)
     return problem.d.rows % 2 == 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
   const Algorithm algorithm = {problem.Signature(),
@@ -224,6 +282,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   const cudaError_t error = lockstep::doubles::Enqueue(
       stream, "matmul",
       [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
+        if (lockstep::doubles::IsCounting()) {
+          lockstep::doubles::Count(problem.Cost(beta));
+          return true;
+        }
         // Spoils both ends of the workspace, in case anything else lives there.
         const size_t spoiled = std::min<size_t>(workspace_bytes, 1024);
         std::memset(workspace, 0xFF, spoiled);

@@ -140,10 +140,11 @@ void RunWarp(unsigned first, const std::vector<unsigned>& lane_order) {
 
 }  // namespace
 
-void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel,
+             unsigned spacing) {
   body = &kernel;
-  for (const unsigned block : InOrder(blocks)) {
-    block_index = {block, 0, 0};
+  for (const unsigned block : InOrder(blocks / spacing)) {
+    block_index = {block * spacing + spacing / 2, 0, 0};
     const std::vector<unsigned> lane_order = InOrder(kLanes);
     do {
       for (const unsigned warp : InOrder(threads / kLanes)) RunWarp(warp * kLanes, lane_order);

@@ -17,7 +17,9 @@ inline ThreadOrder thread_order = ThreadOrder::kShuffled;
 inline uint3 thread_index;
 inline uint3 block_index;
 
-void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+// Runs the middle one of every `spacing` blocks.
+void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel,
+             unsigned spacing = 1);
 
 // From within a kernel. All threads of the block, or all lanes of the warp, must come to the same
 // line: that is stricter than hardware, which excuses those that have returned.

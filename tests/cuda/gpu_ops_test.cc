@@ -2,6 +2,7 @@
 // Without a GPU every test is skipped.
 #include "absl/time/clock.h"
 #include "kernels/testing/op_fixture.h"
+#include "tests/cuda/fast_path_suite.h"
 #include "tests/local_ranks.h"
 #include "worker/collectives/nccl_group.h"
 
@@ -20,6 +21,10 @@ Backend Gpu() {
 
 INSTANTIATE_TEST_SUITE_P(Hardware, OpTest,
                          testing::Combine(testing::Values(Gpu()), OpTest::Precisions()),
+                         OpTest::Name);
+
+INSTANTIATE_TEST_SUITE_P(Hardware, FastPathTest,
+                         testing::Combine(testing::Values(Gpu()), FastPathTest::Precisions()),
                          OpTest::Name);
 
 // All of NCCL that one GPU can show: connecting, queueing and aborting.

@@ -19,7 +19,7 @@ using testing::HasSubstr;
 
 class FolderRendezvous final : public Rendezvous {
  public:
-  bool GenerationIsOver() override { return false; }
+  bool GenerationIsOver() override { return std::filesystem::exists(folder_.path() / "over"); }
 
   void Publish(const std::string& key, const std::string& value) override {
     CHECK_OK(CreateFolders((folder_.path() / key).parent_path()));
@@ -35,16 +35,15 @@ class FolderRendezvous final : public Rendezvous {
 };
 
 struct Rank {
-  Rank(int index, bool staged, Rendezvous& rendezvous)
-      : index(index), gpu(cuda::OpenGpu(index, DType::kF32).value()) {
+  Rank(int index, bool staged, absl::Duration timeout, Rendezvous& rendezvous)
+      : index(index), rendezvous(rendezvous), gpu(cuda::OpenGpu(index, DType::kF32).value()) {
     const Axis axis = {index, 2};
-    group =
-        staged
-            ? StageThroughHost(
-                  ConnectGlooGroup({"test", axis, "127.0.0.1", absl::Hours(1)}, rendezvous).value(),
-                  *gpu)
-                  .value()
-            : Nccl::Start(*gpu, absl::Hours(1))->Connect("test", axis, rendezvous).value();
+    if (!staged) nccl = Nccl::Start(*gpu, timeout);
+    group = staged ? StageThroughHost(
+                         ConnectGlooGroup({"test", axis, "127.0.0.1", timeout}, rendezvous).value(),
+                         *gpu)
+                         .value()
+                   : nccl->Connect("test", axis, rendezvous).value();
     stream = gpu->NewStream(Tensor()).value();
   }
 
@@ -70,7 +69,9 @@ struct Rank {
   absl::Status Wait(absl::Duration timeout) const { return stream->Wait(absl::Now() + timeout); }
 
   int index;
+  Rendezvous& rendezvous;
   std::unique_ptr<cuda::Gpu> gpu;
+  std::shared_ptr<Nccl> nccl;
   std::unique_ptr<Group> group;
   std::vector<Buffer> buffers;
   std::unique_ptr<Stream> stream;
@@ -79,7 +80,7 @@ struct Rank {
 // Runs each body in a new process, and expects both to pass and to tear down without hanging. The
 // deadlines that are not under test are an hour, so a wait that is not ended times the test out.
 void RunRanks(const std::function<void(Rank&)>& first, const std::function<void(Rank&)>& second,
-              bool staged = false) {
+              bool staged = false, absl::Duration timeout = absl::Hours(1)) {
   SetNcclDefaults();
   IgnoreWriteSignals();
   FolderRendezvous rendezvous;
@@ -89,7 +90,7 @@ void RunRanks(const std::function<void(Rank&)>& first, const std::function<void(
     children.push_back(fork());
     if (children.back() != 0) continue;
     {
-      Rank rank(index, staged, rendezvous);
+      Rank rank(index, staged, timeout, rendezvous);
       (index == 0 ? first : second)(rank);
     }
     std::fflush(nullptr);
@@ -134,17 +135,89 @@ TEST(GpuGroups, ASilentPeerEndsTheWaitAtItsDeadline) {
       StaySilent);
 }
 
-TEST(GpuGroups, AbortFromAnotherThreadEndsTheWait) {
+// On GPU 1, since a new thread is on GPU 0, and the doubles abort if that gets a context.
+TEST(GpuGroups, AbortFromAnotherThreadEndsTheWaitAndTouchesNoOtherGpu) {
+  RunRanks(StaySilent, [](Rank& rank) {
+    rank.group->AllReduce(*rank.stream, rank.Put({1}));
+    const std::jthread aborter([&] {
+      absl::SleepFor(absl::Milliseconds(50));
+      rank.group->Abort();
+    });
+    EXPECT_TRUE(absl::IsAborted(rank.Wait(absl::Hours(1))));
+  });
+}
+
+TEST(GpuGroups, TheEndOfTheGenerationEndsAWaitToConnect) {
+  RunRanks(
+      [](Rank& rank) {
+        EXPECT_TRUE(
+            absl::IsAborted(rank.nccl->Connect("second", {0, 2}, rank.rendezvous).status()));
+      },
+      [](Rank& rank) {
+        EXPECT_OK(rank.rendezvous.Await("second/nccl-id").status());
+        rank.rendezvous.Publish("over", "");
+      });
+}
+
+TEST(GpuGroups, AnAbortGetsPastALaunchThatIsStuckBehindAnotherCommunicator) {
+  const auto connect = [](Rank& rank) {
+    return rank.nccl->Connect("second", {rank.index, 2}, rank.rendezvous).value();
+  };
+  RunRanks([&](Rank& rank) { connect(rank); },
+           [&](Rank& rank) {
+             const std::unique_ptr<Group> second = connect(rank);
+             const Tensor tensor = rank.Put({1});
+             second->AllReduce(*rank.stream, tensor);
+             setenv("DOUBLE_FAULT", "stuck_launch", 1);
+             const std::jthread aborter([&] {
+               absl::SleepFor(absl::Milliseconds(200));
+               second->Abort();
+             });
+             rank.group->AllReduce(*rank.stream, tensor);
+             EXPECT_TRUE(absl::IsAborted(rank.stream->status()));
+           });
+}
+
+// Both ranks have queued three collectives. Rank 1's GPU hangs between the first and the second.
+TEST(GpuGroups, ProgressIsWhereTheGpuIsAndNotWhatIsQueued) {
+  const auto body = [](Rank& rank) {
+    setenv("DOUBLE_FAULT", "hang", 1);
+    const Tensor tensor = rank.Put({1});
+    for (int i = 0; i < 3; ++i) {
+      rank.group->AllReduce(*rank.stream, tensor);
+      rank.stream->Run(op::Fill{tensor, 1});
+    }
+    EXPECT_FALSE(rank.Wait(absl::Seconds(2)).ok());
+    EXPECT_EQ(rank.group->progress(), rank.index == 1 ? 1 : 2);
+    EXPECT_EQ(rank.group->tracker()->inside(), rank.index == 0);
+    // The hung rank keeps its sockets open for a while, and then leaves, since it cannot tear down.
+    rank.rendezvous.Publish(absl::StrCat("done-", rank.index), "");
+    EXPECT_OK(rank.rendezvous.Await("done-0").status());
+    std::fflush(nullptr);
+    _exit(testing::Test::HasFailure() ? 1 : 0);
+  };
+  for (const bool staged : {false, true})
+    RunRanks(body, body, staged, /*timeout=*/absl::Seconds(1));
+}
+
+TEST(GpuGroups, AWaitForAPeerCountsAsBlocked) {
+  static constexpr absl::Duration kLate = absl::Milliseconds(400);
   RunRanks(
       [](Rank& rank) {
         rank.group->AllReduce(*rank.stream, rank.Put({1}));
-        const std::jthread aborter([&] {
-          absl::SleepFor(absl::Milliseconds(50));
-          rank.group->Abort();
+        const std::jthread herald([&] {
+          while (rank.group->progress() == 0) absl::SleepFor(absl::Milliseconds(1));
+          rank.rendezvous.Publish("waiting", "");
         });
-        EXPECT_TRUE(absl::IsAborted(rank.Wait(absl::Hours(1))));
+        EXPECT_OK(rank.Wait(absl::Hours(1)));
+        EXPECT_GE(rank.stream->blocked(), kLate);
       },
-      StaySilent);
+      [](Rank& rank) {
+        EXPECT_OK(rank.rendezvous.Await("waiting").status());
+        absl::SleepFor(kLate);
+        rank.group->AllReduce(*rank.stream, rank.Put({1}));
+        EXPECT_OK(rank.Wait(absl::Hours(1)));
+      });
 }
 
 TEST(GpuGroups, AnNcclErrorEndsTheWait) {

@@ -8,11 +8,18 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstring>
 #include <source_location>
 
+#include "tests/cuda/counting.h"
 #include "tests/cuda/fibers.h"
 #include "tests/cuda/runtime_double.h"
+
+#define LOCKSTEP_NOTE_ACCESS(address, elements, is_write)                                        \
+  if (lockstep::doubles::noting_accesses)                                                        \
+  lockstep::doubles::NoteAccess(address, std::min<int64_t>(elements, kPack) * sizeof *(address), \
+                                is_write)
 
 inline const uint3& threadIdx = lockstep::doubles::thread_index;
 inline const uint3& blockIdx = lockstep::doubles::block_index;

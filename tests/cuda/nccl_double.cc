@@ -3,6 +3,11 @@
 // Nothing is buffered: a send ends only when it has been received. A process's operations run in
 // the order of their calls, across communicators. So ranks that disagree on that order deadlock,
 // and ranks that disagree on an operation get an error. A dead peer raises none.
+//
+// Its kinds of DOUBLE_FAULT:
+//   nccl, silent       a collective raises a remote error, or never ends
+//   stuck_launch       an operation is not accepted while an earlier one has yet to end
+//   system, death      connecting raises a system error, or kills the process
 #include <fcntl.h>
 #include <nccl.h>
 #include <sys/mman.h>
@@ -10,6 +15,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <memory>
@@ -22,6 +28,7 @@
 namespace {
 
 using lockstep::doubles::Require;
+using lockstep::doubles::SettingIs;
 
 constexpr int kMaxRanks = 4;
 constexpr size_t kMaxBytes = 64 << 20;
@@ -50,6 +57,7 @@ struct Mailbox {
 // The file is sparse, and starts as zeros.
 struct Shared {
   std::atomic<int> gpu_plus_one[kMaxRanks];
+  size_t host[kMaxRanks];              // The hash of NCCL_HOSTID. It is set before the GPU is.
   Mailbox mail[kMaxRanks][kMaxRanks];  // From, to.
 };
 
@@ -64,6 +72,9 @@ struct Communicator {
   std::atomic<ncclResult_t> error = ncclSuccess;
   std::function<void()> unaccepted;  // Puts the last call's operation on its stream.
   int polls_left = 0;
+  bool launch_is_stuck = false;
+  int unfinished = 0;       // Operations that are on a stream.
+  size_t first_to_add = 0;  // Unless the algorithm is fixed, each communicator has its own order.
 };
 
 struct Message {
@@ -118,7 +129,7 @@ struct Inside {
   static inline std::atomic<int> count = 0;
 };
 
-int live_communicators = 0;
+std::set<Communicator*> live_communicators;
 bool abort_begun = false;  // Some communicators have been aborted, and some not.
 int group_depth = 0;
 std::shared_ptr<Operation> grouped;
@@ -145,8 +156,10 @@ ncclResult_t Issue(const std::shared_ptr<Operation>& operation, const char* name
   const bool silent = lockstep::doubles::FaultIsDue("silent");
   lockstep::doubles::Reserve(operation->stream, true);
   comm.polls_left = 1;
+  comm.launch_is_stuck = lockstep::doubles::FaultIsDue("stuck_launch");
   comm.unaccepted = [=] {
     lockstep::doubles::Reserve(operation->stream, false);
+    ++operation->comm->unfinished;
     lockstep::doubles::Enqueue(operation->stream, name, [=, turn = operations_issued++] {
       if (operations_ended != turn) return false;
       if (!operation->comm->aborted) {
@@ -154,6 +167,7 @@ ncclResult_t Issue(const std::shared_ptr<Operation>& operation, const char* name
         if (fails || silent || !operation->Exchange()) return false;
         operation->finish();
       }
+      --operation->comm->unfinished;
       ++operations_ended;
       return true;
     });
@@ -197,7 +211,8 @@ ncclResult_t Collective(const std::shared_ptr<Communicator>& comm, cudaStream_t 
                      : envelope.type == ncclBfloat16 ? AddRounded<__nv_bfloat16>
                                                      : AddRounded<float>;
     // Communicators with other members start their ring at other ranks.
-    std::ranges::rotate(*terms, terms->begin() + comm->shared->gpu_plus_one[0] % comm->size);
+    std::ranges::rotate(
+        *terms, terms->begin() + (comm->shared->gpu_plus_one[0] + comm->first_to_add) % comm->size);
     std::memcpy(to, terms->front().data(), bytes);
     for (size_t rank = 1; rank < terms->size(); ++rank)
       add(static_cast<char*>(to), (*terms)[rank].data(), envelope.count);
@@ -214,9 +229,11 @@ Operation& Grouped(const std::shared_ptr<Communicator>& comm, cudaStream_t strea
 }
 
 void Join(Communicator& comm) {
-  std::set<int> gpus;
-  for (int rank = 0; rank < comm.size; ++rank) gpus.insert(comm.shared->gpu_plus_one[rank]);
-  if (gpus.contains(0)) return;
+  std::set<std::pair<size_t, int>> gpus;
+  for (int rank = 0; rank < comm.size; ++rank) {
+    if (comm.shared->gpu_plus_one[rank] == 0) return;
+    gpus.emplace(comm.shared->host[rank], comm.shared->gpu_plus_one[rank]);
+  }
   comm.joined = true;
   unlink(comm.file.c_str());
   if (std::ssize(gpus) < comm.size) comm.error = ncclInvalidUsage;  // Two ranks on one GPU.
@@ -247,13 +264,20 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
                                     ncclConfig_t* config) {
   const Inside inside;
   Require(config->blocking == 0, "communicators are non-blocking");
-  Require(getenv("NCCL_ALGO") != nullptr && getenv("NCCL_NVLS_ENABLE") != nullptr &&
-              getenv("NCCL_LAUNCH_ORDER_IMPLICIT") != nullptr,
-          "repeatable bits need NCCL_ALGO and NCCL_NVLS_ENABLE");
+  Require(SettingIs("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
+          "two communicators keep their launches in order");
+  static const bool kWithoutNvls = SettingIs("NCCL_NVLS_ENABLE", "0");
+  Require(SettingIs("NCCL_NVLS_ENABLE", "0") == kWithoutNvls,
+          "NCCL_NVLS_ENABLE is read once in a process");
+  const bool fixed_order = kWithoutNvls && SettingIs("NCCL_ALGO", "Ring");
+  lockstep::doubles::Trace(fixed_order ? "ring-only" : "any-algorithm");
+  if (lockstep::doubles::FaultIsDue("death")) raise(SIGKILL);
   Require(size <= kMaxRanks && rank < size, "the double has four ranks at most");
   lockstep::doubles::Trace("allocate");
   const int file = open(id.internal, O_RDWR | O_CLOEXEC);
-  Require(file >= 0, "each communicator has a fresh id");
+  static std::set<std::string> used_ids;
+  Require(used_ids.emplace(id.internal).second, "each communicator has a fresh id");
+  if (file < 0) return ncclRemoteError;  // A peer has already given up.
   const auto comm = std::make_shared<Communicator>();
   comm->shared = static_cast<Shared*>(
       mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
@@ -261,9 +285,16 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   comm->file = id.internal;
   comm->rank = rank;
   comm->size = size;
-  comm->shared->gpu_plus_one[rank] = lockstep::doubles::CurrentGpu() + 1;
+  if (!fixed_order) comm->first_to_add = std::hash<std::string>()(comm->file) % size;
+  const char* host = getenv("NCCL_HOSTID");
+  comm->shared->host[rank] = std::hash<std::string>()(host == nullptr ? "" : host);
+  if (lockstep::doubles::FaultIsDue("system")) {
+    comm->error = ncclSystemError;
+  } else {
+    comm->shared->gpu_plus_one[rank] = lockstep::doubles::ProcessGpu() + 1;
+  }
   *handle = new ncclComm{comm};
-  ++live_communicators;
+  live_communicators.insert(comm.get());
   return ncclInProgress;
 }
 
@@ -271,20 +302,29 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   const Inside inside;
   Communicator& comm = *handle->state;
   if (!comm.joined) Join(comm);
-  if (comm.unaccepted && comm.polls_left-- == 0) std::exchange(comm.unaccepted, nullptr)();
-  *state = !comm.joined || comm.unaccepted ? ncclInProgress : comm.error.load();
+  const bool stuck = comm.launch_is_stuck && operations_ended < operations_issued;
+  if (comm.unaccepted && !stuck && comm.polls_left-- == 0)
+    std::exchange(comm.unaccepted, nullptr)();
+  *state = comm.error;
+  if (*state == ncclSuccess && (!comm.joined || comm.unaccepted)) *state = ncclInProgress;
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   const Inside inside;
   Require(group_depth > 0, "communicators are aborted in a group");
+  lockstep::doubles::UseThreadsGpu();  // It selects the caller's GPU again when it is done.
   lockstep::doubles::Trace("abort");
+  live_communicators.erase(handle->state.get());
+  Require(!handle->state->unaccepted ||
+              std::ranges::none_of(live_communicators, &Communicator::unfinished),
+          "an abort joins a launch thread only once the kernels that may hold it up have been told "
+          "to stop");
   handle->state->aborted = true;
   if (handle->state->unaccepted) std::exchange(handle->state->unaccepted, nullptr)();
   unlink(handle->state->file.c_str());
   delete handle;
-  abort_begun = --live_communicators > 0;
+  abort_begun = !live_communicators.empty();
   return ncclSuccess;
 }
 
@@ -336,6 +376,7 @@ ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataTyp
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
+  if (result == ncclSystemError) return "unhandled system error";
   return result == ncclRemoteError ? "remote process exited or there was a network error"
                                    : "invalid usage";
 }

@@ -1,6 +1,7 @@
 // Runs the op suite on the .cu sources as they are, in the harness, in three orders of threads.
 #include "kernels/cuda/device.h"
 #include "kernels/testing/op_fixture.h"
+#include "tests/cuda/fast_path_suite.h"
 #include "tests/cuda/fibers.h"
 
 namespace lockstep {
@@ -19,6 +20,11 @@ INSTANTIATE_TEST_SUITE_P(Harness, OpTest,
                                                           InOrder("reverse", kReverse),
                                                           InOrder("shuffled", kShuffled)),
                                           OpTest::Precisions()),
+                         OpTest::Name);
+
+INSTANTIATE_TEST_SUITE_P(Harness, FastPathTest,
+                         testing::Combine(testing::Values(InOrder("shuffled", kShuffled)),
+                                          FastPathTest::Precisions()),
                          OpTest::Name);
 
 }  // namespace

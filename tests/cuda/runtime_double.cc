@@ -1,9 +1,13 @@
 #include "tests/cuda/runtime_double.h"
 
+#include <fcntl.h>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -12,9 +16,11 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <random>
 
 #include "absl/strings/str_cat.h"
+#include "tests/cuda/counting.h"
 #include "tests/cuda/fibers.h"
 
 struct CUstream_st {
@@ -25,19 +31,29 @@ struct CUstream_st {
 };
 
 struct CUevent_st {
-  std::shared_ptr<bool> reached = std::make_shared<bool>(true);  // Of its latest record.
+  struct Mark {
+    std::chrono::steady_clock::time_point when;
+    std::atomic<bool> reached = false;
+  };
+
+  std::shared_ptr<Mark> Latest() {
+    const std::scoped_lock lock(mutex);
+    return latest;
+  }
+
+  const bool timed;
+  std::mutex mutex;
+  std::shared_ptr<Mark> latest;  // Null until it is first recorded.
 };
 
 namespace lockstep::doubles {
 namespace {
 
-constexpr size_t kArenaBytes = size_t{1} << 36;
+constexpr size_t kArenaBytes = size_t{1} << 38;
 constexpr size_t kGranule = 256;
+constexpr size_t kHugePage = 2 << 20;
 
-int64_t Setting(const char* name, int64_t fallback) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? fallback : std::strtoll(text, nullptr, 10);
-}
+thread_local int threads_gpu = 0;
 
 using Extents = std::map<const char*, size_t>;
 
@@ -48,12 +64,23 @@ bool Within(const Extents& extents, const void* address, size_t bytes) {
          first + bytes <= std::prev(after)->first + std::prev(after)->second;
 }
 
+// With huge pages, there are few for each poll to open and close. A count touches too little of
+// each.
+char* MapArena() {
+  void* mapped = mmap(nullptr, kArenaBytes + kHugePage, PROT_NONE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  char* arena = static_cast<char*>(mapped) + -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
+  madvise(arena, kArenaBytes, IsCounting() ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  return arena;
+}
+
 struct Runtime {
   // Opens device memory to the host, for as long as `work` plays the device.
   void AsDevice(const std::function<void()>& work) const {
-    mprotect(arena, arena_used, PROT_READ | PROT_WRITE);
+    const size_t whole_pages = (arena_used / kHugePage + 1) * kHugePage;
+    mprotect(arena, whole_pages, PROT_READ | PROT_WRITE);
     work();
-    mprotect(arena, arena_used, PROT_NONE);
+    mprotect(arena, whole_pages, PROT_NONE);
   }
 
   bool Step(CUstream_st& stream) const {
@@ -82,6 +109,7 @@ struct Runtime {
   void Synchronize() {
     for (CUstream_st& stream : streams) {
       if (!stream.tasks.empty()) Advance(stream);
+      while (hung) pause();
       Require(stream.tasks.empty() || sticky != cudaSuccess,
               "this call would wait for ever on a stream that waits for a peer");
     }
@@ -94,8 +122,7 @@ struct Runtime {
   }
 
   // Addresses are never reused, so a stale pointer stays bad.
-  char* const arena = static_cast<char*>(
-      mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  char* const arena = MapArena();
   size_t arena_used = 0;
   Extents device, pinned;
   std::list<CUstream_st> streams;
@@ -103,6 +130,8 @@ struct Runtime {
   std::mt19937 coin{1};  // NOLINT(bugprone-random-generator-seed)
   bool others_first = false;
   int gpu = 0;
+  pid_t gpu_user = 0;  // The process that has a context on it. A child of fork() starts afresh.
+  bool hung = false;
   cudaError_t sticky = cudaSuccess;
   int64_t fault_chances = 0;
   std::ofstream trace;
@@ -114,6 +143,16 @@ Runtime& State() {
 }
 
 }  // namespace
+
+int64_t Setting(const char* name, int64_t fallback) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? fallback : std::strtoll(text, nullptr, 10);
+}
+
+bool SettingIs(const char* name, std::string_view value) {
+  const char* text = std::getenv(name);
+  return text != nullptr && text == value;
+}
 
 void Violation(std::string_view rule) {
   std::cerr << "violation: " << rule << "\n";
@@ -137,12 +176,18 @@ cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, std::function<void()>
   Require(
       grid.y * grid.z * block.y * block.z == 1 && block.x % 32 == 0 && config.dynamicSmemBytes == 0,
       "the harness runs one-dimensional grids of whole warps, with static shared memory");
-  return Enqueue(config.stream, "launch",
-                 [=, kernel = std::move(kernel), faults = FaultIsDue("sticky")] {
-                   if (faults) State().sticky = cudaErrorIllegalAddress;
-                   RunGrid(grid.x, block.x, kernel);
-                   return true;
-                 });
+  if (FaultIsDue("hang")) {
+    return Enqueue(config.stream, "launch", [] {
+      State().hung = true;
+      return false;
+    });
+  }
+  return Enqueue(
+      config.stream, "launch", [=, kernel = std::move(kernel), faults = FaultIsDue("sticky")] {
+        if (faults) State().sticky = cudaErrorIllegalAddress;
+        IsCounting() ? CountKernel(grid.x, block.x, kernel) : RunGrid(grid.x, block.x, kernel);
+        return true;
+      });
 }
 
 void Reserve(cudaStream_t stream, bool reserved) { stream->reserved = reserved; }
@@ -151,12 +196,26 @@ bool IsDeviceMemory(const void* address, size_t bytes) {
   return Within(State().device, address, bytes);
 }
 
-int CurrentGpu() { return State().gpu; }
+void UseThreadsGpu() {
+  Runtime& runtime = State();
+  if (runtime.gpu_user != getpid()) {
+    runtime.gpu_user = getpid();
+    runtime.gpu = threads_gpu;
+    if (const char* folder = std::getenv("DOUBLE_TRACE"))
+      runtime.trace.open(absl::StrCat(folder, "/gpu-", runtime.gpu, ".trace"));
+  }
+  Require(threads_gpu == runtime.gpu, "a process makes a context on its own GPU only");
+}
+
+int ProcessGpu() { return State().gpu; }
 
 bool FaultIsDue(std::string_view kind) {
-  const char* fault = std::getenv("DOUBLE_FAULT");
-  return fault != nullptr && fault == kind && CurrentGpu() == 1 &&
-         State().fault_chances++ >= Setting("DOUBLE_FAULT_AFTER", 0);
+  if (!SettingIs("DOUBLE_FAULT", kind) || ProcessGpu() != 1 ||
+      State().fault_chances++ < Setting("DOUBLE_FAULT_AFTER", 0))
+    return false;
+  const char* once = std::getenv("DOUBLE_FAULT_ONCE");
+  static const bool kIsOurs = once == nullptr || close(open(once, O_CREAT | O_EXCL, 0600)) == 0;
+  return kIsOurs;
 }
 
 void Trace(std::string_view name, cudaStream_t stream) {
@@ -186,9 +245,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 
 cudaError_t cudaSetDevice(int device) {
   if (device >= Setting("DOUBLE_GPUS", 4)) return cudaErrorInvalidDevice;
-  State().gpu = device;
-  if (const char* folder = std::getenv("DOUBLE_TRACE"))
-    State().trace.open(absl::StrCat(folder, "/gpu-", device, ".trace"));
+  threads_gpu = device;
+  UseThreadsGpu();
   return cudaSuccess;
 }
 
@@ -212,7 +270,8 @@ cudaError_t cudaMalloc(void** address, size_t bytes) {
   char* first = runtime.arena + runtime.arena_used;
   const size_t footprint = (bytes / kGranule + 2) * kGranule;
   runtime.arena_used += footprint;
-  runtime.AsDevice([&] { std::memset(first, 0xFF, footprint); });  // A NaN in every type.
+  // This is a NaN in every type. A count leaves the pages alone, since it may need a whole card's.
+  if (!IsCounting()) runtime.AsDevice([&] { std::memset(first, 0xFF, footprint); });
   ASAN_POISON_MEMORY_REGION(first + bytes, footprint - bytes);
   runtime.device[first] = bytes;
   *address = first;
@@ -231,6 +290,10 @@ cudaError_t cudaFree(void* address) {
 
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
   Trace("allocate");
+  size_t pinned = bytes;
+  for (const auto& [first, size] : State().pinned) pinned += size;
+  if (std::cmp_greater(pinned, Setting("DOUBLE_PINNABLE", INT64_MAX)))
+    return cudaErrorMemoryAllocation;
   if (posix_memalign(address, kGranule, bytes) != 0) return cudaErrorMemoryAllocation;
   std::memset(*address, 0xFF, bytes);
   State().pinned[static_cast<char*>(*address)] = bytes;
@@ -254,6 +317,9 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
             "a copy stays within device or pinned memory");
   }
   return Enqueue(stream, IsDeviceMemory(to, bytes) ? "upload" : "download", [=] {
+    if (IsCounting())
+      Count({.bytes = static_cast<double>(bytes) *
+                      (IsDeviceMemory(to, bytes) + IsDeviceMemory(from, bytes))});
     std::memcpy(to, from, bytes);
     return true;
   });
@@ -290,9 +356,9 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return stream->tasks.empty() ? cudaSuccess : cudaErrorNotReady;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   Trace("allocate");
-  *event = new CUevent_st;
+  *event = new CUevent_st{.timed = (flags & cudaEventDisableTiming) == 0};
   return cudaSuccess;
 }
 
@@ -302,10 +368,35 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  event->reached = std::make_shared<bool>(false);
-  return Enqueue(stream, "record", [reached = event->reached] { return *reached = true; });
+  const auto mark = std::make_shared<CUevent_st::Mark>();
+  {
+    const std::scoped_lock lock(event->mutex);
+    event->latest = mark;
+  }
+  return Enqueue(stream, "record", [mark] {
+    mark->when = std::chrono::steady_clock::now();
+    return mark->reached = true;
+  });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  return Enqueue(stream, "follow", [reached = event->reached] { return *reached; });
+  return Enqueue(stream, "follow",
+                 [mark = event->Latest()] { return mark == nullptr || mark->reached; });
+}
+
+// These two may be called from any thread, and run no work.
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  UseThreadsGpu();
+  const auto mark = event->Latest();
+  return mark == nullptr || mark->reached ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t begin, cudaEvent_t end) {
+  UseThreadsGpu();
+  const auto first = begin->Latest(), second = end->Latest();
+  Require(begin->timed && end->timed && first != nullptr && second != nullptr,
+          "only events that were made for timing, and recorded, have a time");
+  if (!first->reached || !second->reached) return cudaErrorNotReady;
+  *milliseconds = std::chrono::duration<float, std::milli>(second->when - first->when).count();
+  return cudaSuccess;
 }

@@ -6,14 +6,17 @@
 //
 // The environment sets the scene:
 //   DOUBLE_GPUS, DOUBLE_ARCHITECTURE, DOUBLE_MEMORY   4 GPUs of sm_90, with 2^32 bytes each
-//   DOUBLE_FAULT, DOUBLE_FAULT_AFTER   `sticky`, `nccl` or `silent`: befalls GPU 1 after that many
-//                                      launches or collectives
+//   DOUBLE_PINNABLE                    how many bytes of host memory a process may pin
+//   DOUBLE_FAULT, DOUBLE_FAULT_AFTER   befalls GPU 1 after that many chances: `sticky` or `hang` in
+//                                      a launch, and those that the other doubles list
+//   DOUBLE_FAULT_ONCE                  a file to create, so that it befalls only one process
 //   DOUBLE_TRACE                       a folder for gpu-N.trace, with a line for each call
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -39,7 +42,13 @@ void Reserve(cudaStream_t stream, bool reserved);
 // Whether the bytes lie within one live allocation on the device.
 bool IsDeviceMemory(const void* address, size_t bytes);
 
-int CurrentGpu();
+// As in CUDA, each thread has a current GPU, which starts as 0, and using it makes a context there.
+// That takes memory from whichever rank has that GPU, so a process may use only one.
+void UseThreadsGpu();
+int ProcessGpu();
+
+int64_t Setting(const char* name, int64_t fallback);
+bool SettingIs(const char* name, std::string_view value);
 bool FaultIsDue(std::string_view kind);  // Counts a chance for it.
 void Trace(std::string_view name, cudaStream_t stream = nullptr);
 

@@ -148,7 +148,7 @@ def test_doctor_fails_only_for_what_was_asked_of_the_host(run, tmp_path, monkeyp
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     run.train("steps=1")
     found = results(expect=0)
-    assert set(found) == {"driver", "nccl", "shm", "run-dir", "coordinator"}
+    assert set(found) == {"driver", "nccl", "cudnn", "shm", "run-dir", "coordinator"}
     assert (found["driver"], found["coordinator"]) == ("warning", "ok")
     assert results("--gpu", expect=1)["driver"] == "failed"
     assert results("--checkpoint-dir", run.job, expect=1)["checkpoint-dir"] == "failed"

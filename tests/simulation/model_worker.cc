@@ -42,6 +42,9 @@ std::vector<v1::WorkerMessage> ModelWorker::Work() {
 
 void ModelWorker::Begin(v1::Assignment assignment) {
   assignment_ = std::move(assignment);
+  // Left to themselves, the ranks of each generation would choose another.
+  micro_ = assignment_.gpu_choices().micro();
+  if (micro_ == 0) micro_ = static_cast<int>(conversation_.generation());
   EXPECT_TRUE(generation().rounds.emplace(assignment_.rank(), 0).second)
       << "two workers hold one rank";
   Say().mutable_publish()->set_key(absl::StrCat(assignment_.rank()));
@@ -55,7 +58,7 @@ void ModelWorker::Take(const v1::CoordinatorMessage& answer) {
   if (answer.has_order()) return Obey(answer.order());
   Decide(answer.decision());
   Obey(answer.decision());
-  if (!answer.decision().has_next()) Say().mutable_ready()->set_round(answer.decision().round());
+  if (!answer.decision().has_next()) SayReady().set_round(answer.decision().round());
 }
 
 void ModelWorker::Load() {
@@ -67,7 +70,13 @@ void ModelWorker::Load() {
     weights_ = shards.at(assignment_.rank());
     EXPECT_EQ(weights_, shards.at(0));
   }
-  Say().mutable_ready();
+  SayReady();
+}
+
+v1::Ready& ModelWorker::SayReady() {
+  v1::Ready& ready = *Say().mutable_ready();
+  ready.mutable_gpu_choices()->set_micro(micro_);
+  return ready;
 }
 
 void ModelWorker::Decide(const v1::Decision& decision) {
@@ -75,6 +84,8 @@ void ModelWorker::Decide(const v1::Decision& decision) {
   EXPECT_TRUE(generation().decisions.emplace(decision.round(), heard).first->second == heard)
       << "two ranks acted differently on step " << decision.step();
   EXPECT_EQ(decision.step(), order_.step());
+  if (world_.micro == 0) world_.micro = micro_;
+  EXPECT_EQ(micro_, world_.micro) << "the run did not keep its micro-batch";
   if (decision.apply()) weights_.Apply(decision);
 }
 
@@ -92,6 +103,10 @@ void ModelWorker::Obey(const Orders& orders) {
 
 void ModelWorker::Compute() {
   if (world_.Fault(300)) return Fail(v1::Failure::KIND_OWN);
+  if (world_.bad_host && world_.Fault(100)) {
+    world_.bad_host = false;
+    return Fail(v1::Failure::KIND_HOST);
+  }
   if (generation().broken) return Fail(v1::Failure::KIND_PEER_LOST);
   for (const auto& [rank, round] : generation().rounds) {
     if (round < order_.round()) return;

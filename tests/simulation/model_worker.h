@@ -37,6 +37,8 @@ struct World {
   std::mt19937_64 random;
   int faults_left = 0;
   bool flaky_devices = false;  // A fault may also change a vote.
+  bool bad_host = false;       // One worker has yet to blame its host. A second might end the run.
+  int micro = 0;               // That of the first step that a rank heard decided.
   MemoryRecord record;
   std::map<std::string, std::map<int, Weights>> shards;  // By folder, then rank.
 
@@ -64,6 +66,7 @@ class ModelWorker {
   void Begin(v1::Assignment assignment);
   void Take(const v1::CoordinatorMessage& answer);
   void Load();
+  v1::Ready& SayReady();
   void Decide(const v1::Decision& decision);
   template <typename Orders>
   void Obey(const Orders& orders);
@@ -79,6 +82,7 @@ class ModelWorker {
   std::vector<v1::WorkerMessage> said_;
   Phase phase_ = Phase::kIdle;
   v1::Assignment assignment_;
+  int micro_ = 0;
   v1::StepOrder order_;
   Weights weights_;
   std::optional<std::pair<v1::CheckpointOrder, Weights>> writing_;

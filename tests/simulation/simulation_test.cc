@@ -63,6 +63,7 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
     World world(seed, job);
     world.faults_left = 1 + seed % 23;
     world.flaky_devices = seed % 7 == 0;
+    world.bad_host = true;
     ASSERT_TRUE(Cluster(world, ranks + seed % 5 / 3).RunToTheEnd());
     CheckEnding(world, ranks);
     EXPECT_TRUE(world.flaky_devices || Rows(world) == undisturbed[job]);
@@ -72,10 +73,12 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
       seen[NameOf(static_cast<v1::Event::Kind>(kind))] += count;
     for (const auto& [cause, count] : totals.recoveries())
       seen[NameOf(static_cast<v1::Cause>(cause))] += count;
+    seen["bad_host"] += world.bad_host ? 0 : 1;
     seen["skip"] += totals.steps() - totals.applied();
   }
-  for (const char* what : {"skip", "caught_up", "mismatch", "checkpoint_failed", "worker_lost",
-                           "worker_hung", "worker_failed", "drain", "coordinator_restart"}) {
+  for (const char* what :
+       {"skip", "bad_host", "caught_up", "mismatch", "checkpoint_failed", "worker_lost",
+        "worker_hung", "worker_failed", "drain", "coordinator_restart"}) {
     EXPECT_GE(seen[what], kSchedules / 200) << "too few schedules had " << what;
   }
 }

@@ -1,4 +1,4 @@
-"""Presents the CUDA toolkit in $LOCKSTEP_CUDA_ROOT, if there is one, as libraries."""
+"""Presents the CUDA toolkit in $LOCKSTEP_CUDA_ROOT, if there is one, and cuDNN, as libraries."""
 
 # Only these are inputs of a compilation. The toolkit has thousands more.
 _HEADERS = ["*.h", "*.hpp", "crt/*", "nv/**", "cccl/nv/**"]
@@ -8,12 +8,24 @@ package(default_visibility = ["//visibility:public"])
 
 cc_library(
     name = "headers",
-    hdrs = glob({headers}),
+    hdrs = glob({headers}, exclude = ["include/cudnn*"]),
     includes = ["include", "include/cccl", "nccl"],
     target_compatible_with = {compatible},
 )
 
+filegroup(name = "driver_header", srcs = glob(["include/cuda.h"]), target_compatible_with = {compatible})
+
 cc_library(name = "cublas", linkopts = {search} + ["-lcublasLt"], deps = [":headers"])
+
+# It is loaded at run time, if it is there, so nothing links it.
+cc_library(
+    name = "cudnn",
+    hdrs = glob(["cudnn/include/**/*.h"]),
+    includes = ["cudnn/include"],
+    defines = ["NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING", "CUDNN_FRONTEND_SKIP_JSON_LIB"],
+    linkopts = ["-Wl,-rpath,{cudnn}/lib"],
+    deps = [":headers"],
+)
 
 cc_library(name = "libraries", linkopts = ["-lnccl", "-lcudart_static", "-lrt"], deps = [":cublas"])
 """
@@ -26,8 +38,10 @@ def _first_with(ctx, folders, file):
 
 def _cuda_toolkit_impl(ctx):
     root = ctx.getenv("LOCKSTEP_CUDA_ROOT", "")
+    cudnn = ctx.getenv("LOCKSTEP_CUDNN", "")
     folders = []
     if root:
+        ctx.symlink(cudnn + "/include", "cudnn/include")
         prefixes = [root + "/targets/x86_64-linux", root]
         includes = [prefix + "/include" for prefix in prefixes] + ["/usr/include"]
         libraries = [prefix + "/lib" for prefix in prefixes] + [root + "/lib64", "/usr/lib/x86_64-linux-gnu"]
@@ -44,6 +58,7 @@ def _cuda_toolkit_impl(ctx):
     ctx.file("toolkit.bzl", "CUDA_ROOT = %r\nCUDA_ONLY = %r\n" % (root, compatible))
     ctx.file("BUILD", _BUILD.format(
         headers = ["include/" + pattern for pattern in _HEADERS] + ["nccl/*"],
+        cudnn = cudnn,
         compatible = compatible,
         search = ["-L%s" % ctx.path("lib")] + ["-Wl,-rpath," + folder for folder in folders] + ["-Wl,--allow-shlib-undefined"],
     ))

@@ -13,8 +13,9 @@ _FLAGS = [
     "--ptxas-options=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error",
     "-gencode=arch=compute_75,code=sm_75",
     "-gencode=arch=compute_80,code=sm_80",
-    # With PTX, which the driver compiles for newer cards.
-    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+    "-gencode=arch=compute_90,code=sm_90",
+    # With PTX, which the driver compiles for a card that none of the others suits.
+    "-gencode=arch=compute_100,code=[sm_100,compute_100]",
 ]
 
 def _compile_impl(ctx):

@@ -8,11 +8,13 @@ package(default_visibility = [
 cc_library(
     name = "checkpoint",
     srcs = [
+        "downloader.cc",
         "initial_weights.cc",
         "shard_writer.cc",
         "state_loader.cc",
     ],
     hdrs = [
+        "downloader.h",
         "initial_weights.h",
         "shard_writer.h",
         "state_loader.h",

@@ -1,5 +1,7 @@
 #include "worker/checkpoint/shard_writer.h"
 
+#include <algorithm>
+
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "worker/checkpoint/state_loader.h"
@@ -29,8 +31,10 @@ absl::StatusOr<v1::Shard> Commit(absl::StatusOr<OutputFile> out,
 
 }  // namespace
 
-ShardWriter::ShardWriter(const ModelState& state, bool from_a_copy, MemoryPlan& plan)
-    : state_(state), from_a_copy_(from_a_copy) {
+ShardWriter::ShardWriter(const ModelState& state, bool on_host, bool from_a_copy, MemoryPlan& plan)
+    : state_(state), from_a_copy_(from_a_copy || !on_host) {
+  if (!on_host)
+    downloader_.emplace(std::ranges::max(state.table(), {}, &UnitLayout::size).size, plan);
   for (const auto& [role, name] : kStoredRoles) {
     for (int unit = 0; unit < state.units(); ++unit) {
       const UnitLayout& layout = state.table()[unit];
@@ -39,7 +43,7 @@ ShardWriter::ShardWriter(const ModelState& state, bool from_a_copy, MemoryPlan& 
       std::erase_if(pieces, [](const Piece& piece) { return !piece.parameter->owner; });
       if (pieces.empty()) continue;
       parts_.push_back({role, name, unit, std::move(pieces)});
-      if (from_a_copy) plan.Add(parts_.back().host, DType::kF32, 1, layout.shard.count, Use::kHost);
+      if (from_a_copy_) plan.AddPageable(parts_.back().host, DType::kF32, 1, layout.shard.count);
     }
   }
 }
@@ -49,7 +53,9 @@ absl::Status ShardWriter::Start(std::filesystem::path file, Stream& stream, absl
   if (thread_.joinable()) thread_.join();
   for (Part& part : parts_) {
     const Tensor shard = state_.Shard(part.role, part.unit);
-    if (from_a_copy_) {
+    if (downloader_) {
+      RETURN_IF_ERROR(downloader_->Copy(shard, part.host, stream, timeout));
+    } else if (from_a_copy_) {
       stream.Run(op::Copy{shard, part.host});
     } else {
       part.host = shard;

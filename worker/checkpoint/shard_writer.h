@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <thread>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "absl/time/time.h"
 #include "base/file.h"
 #include "proto/control.pb.h"
+#include "worker/checkpoint/downloader.h"
 #include "worker/model_state.h"
 
 namespace lockstep {
@@ -26,7 +28,8 @@ class ShardWriter {
  public:
   using Done = std::function<void(const absl::StatusOr<v1::Shard>&)>;
 
-  ShardWriter(const ModelState& state, bool from_a_copy, MemoryPlan& plan);
+  // `on_host` is Device::IsHost(). Where it is false, the shard is always written from a copy.
+  ShardWriter(const ModelState& state, bool on_host, bool from_a_copy, MemoryPlan& plan);
 
   // Waits for the shard before, and then for the stream. Another thread writes the shard and calls
   // `done`. Only the device's errors are returned.
@@ -53,6 +56,7 @@ class ShardWriter {
   const ModelState& state_;
   const bool from_a_copy_;
   std::deque<Part> parts_;
+  std::optional<Downloader> downloader_;  // Only where the device is not the host.
 
   mutable std::mutex mutex_;  // Guards the next two, and is held to read the state in place.
   bool reading_state_ = false;

@@ -124,7 +124,7 @@ class GlooGroup final : public Group {
   void Exchange(Stream& stream, std::span<const Transfer> sends,
                 std::span<const Transfer> receives) {
     if (!stream.Wait(absl::Now() + absl::FromChrono(timeout_)).ok()) return;
-    CountExchange();
+    tracker()->Enter();
     const auto begun = std::chrono::steady_clock::now();
     try {
       const size_t receiving = Post(sends, receives);
@@ -133,6 +133,7 @@ class GlooGroup final : public Group {
             i < receiving ? live_[i]->waitRecv(timeout_) : live_[i]->waitSend(timeout_);
         if (!done) throw std::runtime_error("aborted");
       }
+      tracker()->Leave();
     } catch (const std::exception& error) {
       Abort();
       CloseEveryPair();

@@ -9,10 +9,25 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "job/layout.h"
 #include "kernels/device.h"
 
 namespace lockstep {
+
+// The system refused a transport something, such as a socket or shared memory. That is the host's
+// fault, unless a peer has just died, which only the coordinator can tell.
+inline constexpr char kHostFaultPayload[] = "lockstep/host-fault";
+
+inline absl::Status HostFault(std::string_view message) {
+  absl::Status status = absl::UnavailableError(message);
+  status.SetPayload(kHostFaultPayload, absl::Cord());
+  return status;
+}
+
+inline bool IsHostFault(const absl::Status& status) {
+  return status.GetPayload(kHostFaultPayload).has_value();
+}
 
 // Every operation is queued on a stream, works in place, and reports an error by failing the
 // stream, with ABORTED if a peer is lost. As under NCCL, all ranks issue their operations in one
@@ -25,7 +40,9 @@ class Group {
     Tensor tensor;
   };
 
-  explicit Group(Axis axis) : axis_(axis) {}
+  explicit Group(Axis axis, std::shared_ptr<CollectiveProgress> progress =
+                                std::make_shared<CollectiveProgress>())
+      : axis_(axis), progress_(std::move(progress)) {}
   virtual ~Group() = default;
 
   Axis axis() const { return axis_; }
@@ -45,19 +62,19 @@ class Group {
   // From any thread: ends every wait, now and later.
   virtual void Abort() = 0;
 
-  // From any thread: how many exchanges this rank has begun.
-  int64_t progress() const { return progress_; }
+  // These two are for any thread. The first is how many exchanges this rank has begun.
+  int64_t progress() const { return progress_->entered(); }
+  const std::shared_ptr<CollectiveProgress>& tracker() const { return progress_; }
 
  protected:
   Tensor PartOf(const Tensor& tensor, int index) const {
     CHECK_EQ(tensor.size() % axis_.size, 0);
     return tensor.Elements(index * (tensor.size() / axis_.size), tensor.size() / axis_.size);
   }
-  void CountExchange() { ++progress_; }
 
  private:
   const Axis axis_;
-  std::atomic<int64_t> progress_ = 0;
+  const std::shared_ptr<CollectiveProgress> progress_;
 };
 
 // A rank with no peers along the axis. It can be aborted too, which cuts a long step short.

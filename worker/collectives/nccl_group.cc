@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
@@ -21,12 +22,21 @@ namespace {
 
 constexpr std::chrono::seconds kAbortDeadline{5};
 
+// The variables that SetNcclDefaults has set for the order of sums. The user's own are not here.
+std::vector<const char*> ordering_variables;
+
 absl::Status Check(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
   const std::string message =
       absl::StrCat("NCCL: ", ncclGetErrorString(result), ": ", ncclGetLastError(nullptr));
-  return result == ncclRemoteError || result == ncclSystemError ? absl::AbortedError(message)
-                                                                : absl::InternalError(message);
+  if (result == ncclSystemError) {
+    return HostFault(absl::StrCat(message,
+                                  ". Check that NCCL_SOCKET_IFNAME names an interface that reaches "
+                                  "the other hosts, that /dev/shm "
+                                  "has 1 GiB free, and that `ulimit -l` is unlimited. "
+                                  "NCCL_DEBUG=INFO shows the call that failed."));
+  }
+  return result == ncclRemoteError ? absl::AbortedError(message) : absl::InternalError(message);
 }
 
 ncclDataType_t TypeOf(const Tensor& tensor) {
@@ -55,22 +65,30 @@ class Communicators final : public Nccl,
                             public cuda::Peers,
                             public std::enable_shared_from_this<Communicators> {
  public:
-  explicit Communicators(absl::Duration timeout) : timeout_(timeout) {}
+  Communicators(int gpu, absl::Duration timeout) : gpu_(gpu), timeout_(timeout) {}
   // Not ncclCommDestroy, which waits for the peers.
   ~Communicators() override { Abort(); }
 
   absl::StatusOr<std::unique_ptr<Group>> Connect(const std::string& name, Axis axis,
                                                  Rendezvous& rendezvous) override;
 
-  // Makes a call, and waits until NCCL has accepted it. Until then, nothing else may be given to
-  // NCCL or put on the stream.
-  absl::Status Call(absl::FunctionRef<ncclResult_t()> call) {
-    RETURN_IF_ERROR(Locked(call).status());
+  // Makes a call on a communicator, and waits until NCCL has accepted
+  // it. Until then, nothing else may be given to NCCL or put on the stream. With a `rendezvous`,
+  // the end of the generation ends the wait. Later, an Abort() does.
+  absl::Status Call(const ncclComm_t& handle, absl::FunctionRef<ncclResult_t()> call,
+                    Rendezvous* rendezvous = nullptr) {
+    RETURN_IF_ERROR(Locked([&] {
+                      const ncclResult_t result = call();
+                      last_called_ = handle;
+                      return result;
+                    }).status());
     const absl::Time deadline = absl::Now() + timeout_;
     while (absl::Now() < deadline) {
       ASSIGN_OR_RETURN(const ncclResult_t state, Locked([&] { return State(); }));
       if (state == ncclSuccess) return absl::OkStatus();
-      std::this_thread::yield();
+      if (rendezvous != nullptr && rendezvous->GenerationIsOver())
+        return absl::AbortedError("NCCL: aborted");
+      rendezvous != nullptr ? absl::SleepFor(absl::Milliseconds(1)) : std::this_thread::yield();
     }
     return absl::AbortedError(
         absl::StrCat("NCCL: a peer did not connect in ", absl::FormatDuration(timeout_)));
@@ -85,6 +103,14 @@ class Communicators final : public Nccl,
     const Watchdog watchdog;
     const std::scoped_lock lock(mutex_);
     if (handles_.empty()) return;
+    for (const auto& tracker : trackers_) tracker->Freeze();
+    // NCCL ends by selecting the calling thread's GPU again, which makes a context on it. In a
+    // thread that has selected none, that is GPU 0.
+    cudaSetDevice(gpu_);
+    // An abort tells one communicator's kernels to stop, and then joins its launch thread, which
+    // may be stuck behind another's kernel. Only the one called last can have such a thread.
+    std::ranges::stable_partition(handles_,
+                                  [&](ncclComm_t handle) { return handle != last_called_; });
     ncclGroupStart();
     for (ncclComm_t handle : std::exchange(handles_, {})) ncclCommAbort(handle);
     ncclGroupEnd();
@@ -109,10 +135,14 @@ class Communicators final : public Nccl,
     return ncclSuccess;
   }
 
+  const int gpu_;
   const absl::Duration timeout_;
   std::atomic<bool> aborted_ = false;
-  std::mutex mutex_;
+
+  std::mutex mutex_;  // Guards the next three.
   std::vector<ncclComm_t> handles_;
+  ncclComm_t last_called_ = nullptr;
+  std::vector<std::shared_ptr<CollectiveProgress>> trackers_;
 };
 
 class NcclGroup final : public Group {
@@ -160,8 +190,9 @@ class NcclGroup final : public Group {
  private:
   void Issue(Stream& stream, absl::FunctionRef<ncclResult_t(cudaStream_t)> call) {
     if (!stream.status().ok()) return;
-    CountExchange();
-    stream.Fail(all_->Call([&] { return call(cuda::NativeStream(stream)); }));
+    cuda::QueueCollective(stream, tracker(), [&] {
+      return all_->Call(handle_, [&] { return call(cuda::NativeStream(stream)); });
+    });
     if (!stream.status().ok()) Abort();
   }
 
@@ -184,12 +215,19 @@ absl::StatusOr<std::unique_ptr<Group>> Communicators::Connect(const std::string&
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t handle = nullptr;
-  RETURN_IF_ERROR(Call([&] {
-    const ncclResult_t result = ncclCommInitRankConfig(&handle, axis.size, id, axis.index, &config);
-    if (handle != nullptr) handles_.push_back(handle);
-    return result;
-  }));
-  return std::make_unique<NcclGroup>(axis, shared_from_this(), handle);
+  RETURN_IF_ERROR(Call(
+      handle,
+      [&] {
+        const ncclResult_t result =
+            ncclCommInitRankConfig(&handle, axis.size, id, axis.index, &config);
+        if (handle != nullptr) handles_.push_back(handle);
+        return result;
+      },
+      &rendezvous));
+  auto group = std::make_unique<NcclGroup>(axis, shared_from_this(), handle);
+  const std::scoped_lock lock(mutex_);
+  trackers_.push_back(group->tracker());
+  return group;
 }
 
 }  // namespace
@@ -201,14 +239,29 @@ int NcclVersion() {
 }
 
 void SetNcclDefaults() {
-  setenv("NCCL_ALGO", "Ring", /*replace=*/0);
-  setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
+  for (const auto& [name, value] : {std::pair("NCCL_ALGO", "Ring"), {"NCCL_NVLS_ENABLE", "0"}}) {
+    if (std::getenv(name) != nullptr) continue;
+    setenv(name, value, /*replace=*/0);
+    ordering_variables.push_back(name);
+  }
   // Two communicators work on two streams at once, which can deadlock if launches change order.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
 }
 
+void ChooseNcclAlgorithms(bool deterministic) {
+  static const bool kChosen = deterministic;
+  if (deterministic != kChosen && !ordering_variables.empty()) {
+    Say("deterministic has changed, which NCCL follows only in a new process. Start this worker "
+        "again");
+    std::_Exit(kExitFailure);
+  }
+  if (deterministic) return;
+  // Other threads exist by now. Unlike setenv, unsetenv frees nothing that they may be reading.
+  for (const char* name : ordering_variables) unsetenv(name);
+}
+
 std::shared_ptr<Nccl> Nccl::Start(cuda::Gpu& gpu, absl::Duration timeout) {
-  auto communicators = std::make_shared<Communicators>(timeout);
+  auto communicators = std::make_shared<Communicators>(gpu.card().index, timeout);
   gpu.SetPeers(communicators);
   return communicators;
 }

@@ -15,6 +15,11 @@ namespace lockstep {
 // otherwise. Call it before the process has a second thread.
 void SetNcclDefaults();
 
+// Takes back what SetNcclDefaults asked for the order of sums, unless `deterministic`. Call it
+// before each generation's first use of NCCL. NCCL reads some settings only once, so a process
+// whose job changes its mind exits with 1, to be restarted.
+void ChooseNcclAlgorithms(bool deterministic);
+
 // As 22903 for 2.29.3, and 0 in a build without CUDA.
 int NcclVersion();
 
@@ -25,7 +30,8 @@ class Nccl {
   static std::shared_ptr<Nccl> Start(cuda::Gpu& gpu, absl::Duration timeout);
   virtual ~Nccl() = default;
 
-  // No two members may share a GPU. 16-bit sums are rounded at each hop of the ring.
+  // No two members may share a GPU. 16-bit sums are rounded at each hop of the ring. It fails with
+  // ABORTED as soon as the generation is over.
   virtual absl::StatusOr<std::unique_ptr<Group>> Connect(const std::string& name, Axis axis,
                                                          Rendezvous& rendezvous) = 0;
 };

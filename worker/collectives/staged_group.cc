@@ -18,13 +18,15 @@ Tensor Piece(const Tensor& tensor, int64_t first, int64_t count) {
 }
 
 // The group is used on one stream, whose order keeps a download from overtaking the last upload.
+// Its progress is that of the host's group, which waits for the device before each exchange.
 class StagedGroup final : public Group {
  public:
   StagedGroup(std::unique_ptr<Group> host, Buffer staging)
-      : Group(host->axis()), host_(std::move(host)), staging_(std::move(staging)) {}
+      : Group(host->axis(), host->tracker()),
+        host_(std::move(host)),
+        staging_(std::move(staging)) {}
 
   void AllReduce(Stream& stream, Tensor tensor) override {
-    CountExchange();
     const Tensor staging = Staging(tensor.dtype());
     for (int64_t first = 0; first < tensor.size(); first += staging.size()) {
       const Tensor piece = Piece(tensor, first, staging.size());
@@ -44,7 +46,6 @@ class StagedGroup final : public Group {
 
   void SendReceive(Stream& stream, std::span<const Transfer> sends,
                    std::span<const Transfer> receives) override {
-    CountExchange();
     CHECK_LE(sends.size() + receives.size(), kStagingBytes / kTransferBytes);
     for (int64_t round = 0;; ++round) {
       staged_.clear();
@@ -81,7 +82,6 @@ class StagedGroup final : public Group {
 
   // Stages the same stretch of every rank's part at a time.
   void ByParts(Stream& stream, Tensor tensor, void (Group::*collective)(Stream&, Tensor)) {
-    CountExchange();
     const Tensor staging = Staging(tensor.dtype());
     const int64_t most = staging.size() / axis().size;
     for (int64_t first = 0; first < PartOf(tensor, 0).size(); first += most) {

@@ -14,7 +14,7 @@ class Embedding final : public Unit {
 
   std::vector<TensorShape> SavedShapes() const override { return {}; }
 
-  void Forward(const Pass& pass, Tensor y) const override {
+  Residual Forward(const Pass& pass, Residual, Tensor y) const override {
     pass.stream.Run(op::Embedding{.ids = pass.batch.ids,
                                   .length = shared_.length,
                                   .range = shared_.vocabulary,
@@ -22,16 +22,22 @@ class Embedding final : public Unit {
                                   .positions = pass.weights[embedding::kPositions],
                                   .y = y});
     pass.tensor_group.AllReduce(pass.stream, y);
+    return {};
   }
 
-  void Backward(const Pass& pass, ModelState::View gradients, Tensor flow) const override {
+  void Backward(const Pass& pass, ModelState::View gradients, op::Write write,
+                Tensor flow) const override {
+    // A tied head has had its turn, and has set the whole of the table's gradient.
+    const op::Write table_write = shared_.head_shares_table ? op::Write::kAdd : write;
     pass.stream.Run(op::EmbeddingBackward{.ids = pass.batch.learning_ids,
                                           .order = pass.batch.order,
                                           .length = shared_.length,
                                           .range = shared_.vocabulary,
                                           .d_y = flow,
                                           .d_table = gradients[embedding::kTokens],
-                                          .d_positions = gradients[embedding::kPositions]});
+                                          .d_positions = gradients[embedding::kPositions],
+                                          .table_write = table_write,
+                                          .positions_write = write});
   }
 
  private:
@@ -48,16 +54,15 @@ class Head final : public Unit {
     return {shared_.Activation(shared_.width), shared_.Statistics(2)};
   }
 
-  void Forward(const Pass& pass, Tensor) const override {
-    pass.stream.Run(op::ResidualNorm{.x = pass.x,
-                                     .gain = pass.weights[head::kGain],
-                                     .shift = pass.weights[head::kShift],
-                                     .epsilon = shared_.epsilon,
-                                     .y = pass.saved[kNormed],
-                                     .statistics = pass.saved[kStatistics]});
+  Residual Forward(const Pass& pass, Residual residual, Tensor) const override {
+    pass.stream.Run(shared_.Norm(residual, pass.x, pass.weights[head::kGain],
+                                 pass.weights[head::kShift], pass.saved[kNormed],
+                                 pass.saved[kStatistics]));
+    return {};
   }
 
-  void Backward(const Pass& pass, ModelState::View gradients, Tensor flow) const override {
+  void Backward(const Pass& pass, ModelState::View gradients, op::Write write,
+                Tensor flow) const override {
     const auto& [stream, group, batch, w, x, saved] = pass;
     for (int64_t first = 0; first < shared_.tokens; first += shared_.logits.rows()) {
       const Tensor d_logits = Score(pass, first);
@@ -66,7 +71,8 @@ class Head final : public Unit {
                                     .layout = WeightLayout::kOutIn,
                                     .d_y = d_logits,
                                     .d_x = shared_.d_normed.Rows(first, d_logits.rows()),
-                                    .d_weight = gradients[head::kWeight]});
+                                    .d_weight = gradients[head::kWeight],
+                                    .write = first == 0 ? write : op::Write::kAdd});
     }
     group.AllReduce(stream, shared_.d_normed);
     stream.Run(op::NormBackward{.x = x,
@@ -75,13 +81,15 @@ class Head final : public Unit {
                                 .d_y = shared_.d_normed,
                                 .d_x = flow,
                                 .d_gain = gradients[head::kGain],
-                                .d_shift = gradients[head::kShift]});
+                                .d_shift = gradients[head::kShift],
+                                .write = write});
   }
 
-  void Evaluate(const Pass& pass, Tensor y) const override {
-    Forward(pass, y);
+  Residual Evaluate(const Pass& pass, Residual residual, Tensor y) const override {
+    Forward(pass, residual, y);
     for (int64_t first = 0; first < shared_.tokens; first += shared_.logits.rows())
       Score(pass, first);
+    return {};
   }
 
  private:

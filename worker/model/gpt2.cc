@@ -20,16 +20,12 @@ class Block final : public Unit {
     return shapes;
   }
 
-  void Forward(const Pass& pass, Tensor y) const override {
+  Residual Forward(const Pass& pass, Residual residual, Tensor y) const override {
     using enum gpt2::Index;
     const auto& [stream, group, batch, w, x, saved] = pass;
 
-    stream.Run(op::ResidualNorm{.x = x,
-                                .gain = w[kAttentionGain],
-                                .shift = w[kAttentionShift],
-                                .epsilon = shared_.epsilon,
-                                .y = saved[kAttentionInput],
-                                .statistics = saved[kAttentionStatistics]});
+    stream.Run(shared_.Norm(residual, x, w[kAttentionGain], w[kAttentionShift],
+                            saved[kAttentionInput], saved[kAttentionStatistics]));
     stream.Run(op::Linear{.x = saved[kAttentionInput],
                           .weight = w[kQkvWeight],
                           .bias = w[kQkvBias],
@@ -40,15 +36,8 @@ class Block final : public Unit {
     group.AllReduce(stream, saved[kMiddle]);
 
     // A row-parallel layer's bias is added after the all-reduce, or each rank would add it once.
-    stream.Run(op::ResidualNorm{.x = x,
-                                .branch = saved[kMiddle],
-                                .bias = w[kAttentionOutBias],
-                                .sum = saved[kMiddle],
-                                .gain = w[kMlpGain],
-                                .shift = w[kMlpShift],
-                                .epsilon = shared_.epsilon,
-                                .y = saved[kMlpInput],
-                                .statistics = saved[kMlpStatistics]});
+    stream.Run(shared_.Norm({x, w[kAttentionOutBias]}, saved[kMiddle], w[kMlpGain], w[kMlpShift],
+                            saved[kMlpInput], saved[kMlpStatistics]));
     stream.Run(op::Linear{.x = saved[kMlpInput],
                           .weight = w[kUpWeight],
                           .bias = w[kUpBias],
@@ -56,22 +45,24 @@ class Block final : public Unit {
                           .activated = saved[kActivated]});
     stream.Run(op::Linear{.x = saved[kActivated], .weight = w[kDownWeight], .y = y});
     group.AllReduce(stream, y);
-    stream.Run(op::ResidualNorm{.x = saved[kMiddle], .branch = y, .bias = w[kDownBias], .sum = y});
+    return {saved[kMiddle], w[kDownBias]};
   }
 
-  void Backward(const Pass& pass, ModelState::View gradients, Tensor flow) const override {
+  void Backward(const Pass& pass, ModelState::View gradients, op::Write write,
+                Tensor flow) const override {
     using enum gpt2::Index;
     Stream& stream = pass.stream;
     const std::span<const Tensor> saved = pass.saved;
     const ModelState::View w = pass.weights;
     const auto linear = [&](Saved input, gpt2::Index weight, Tensor d_bias, Tensor d_y,
                             Tensor d_x) {
-      stream.Run(op::LinearBackward{.x = saved[input],
-                                    .weight = w[weight],
-                                    .d_y = d_y,
-                                    .d_x = d_x,
-                                    .d_weight = gradients[weight],
-                                    .d_bias = d_bias});
+      return op::LinearBackward{.x = saved[input],
+                                .weight = w[weight],
+                                .d_y = d_y,
+                                .d_x = d_x,
+                                .d_weight = gradients[weight],
+                                .d_bias = d_bias,
+                                .write = write};
     };
     const auto norm = [&](Tensor input, Saved statistics, gpt2::Index gain, gpt2::Index shift) {
       pass.tensor_group.AllReduce(stream, shared_.d_normed);
@@ -82,21 +73,24 @@ class Block final : public Unit {
                                   .d_residual = flow,
                                   .d_x = flow,
                                   .d_gain = gradients[gain],
-                                  .d_shift = gradients[shift]});
+                                  .d_shift = gradients[shift],
+                                  .write = write});
     };
 
     const Tensor d_up = shared_.d_wide.View(0, shared_.tokens, shared_.mlp_width);
-    linear(kActivated, kDownWeight, gradients[kDownBias], flow, d_up);
-    stream.Run(op::GeluBackward{.y = saved[kUp], .gradient = d_up, .d_bias = gradients[kUpBias]});
-    linear(kMlpInput, kUpWeight, Tensor(), d_up, shared_.d_normed);
+    stream.Run(op::LinearGeluBackward{
+        linear(kActivated, kDownWeight, gradients[kDownBias], flow, d_up),
+        {.y = saved[kUp], .gradient = d_up, .d_bias = gradients[kUpBias], .write = write}});
+    stream.Run(linear(kMlpInput, kUpWeight, Tensor(), d_up, shared_.d_normed));
     norm(saved[kMiddle], kMlpStatistics, kMlpGain, kMlpShift);
 
     const Tensor d_attended = shared_.d_narrow.View(0, shared_.tokens, shared_.attention_width);
     const Tensor d_qkv = shared_.d_wide.View(0, shared_.tokens, 3 * shared_.attention_width);
-    linear(kAttended, kAttentionOutWeight, gradients[kAttentionOutBias], flow, d_attended);
+    stream.Run(
+        linear(kAttended, kAttentionOutWeight, gradients[kAttentionOutBias], flow, d_attended));
     stream.Run(
         op::AttentionBackward{.forward = Attention(saved), .d_y = d_attended, .d_qkv = d_qkv});
-    linear(kAttentionInput, kQkvWeight, gradients[kQkvBias], d_qkv, shared_.d_normed);
+    stream.Run(linear(kAttentionInput, kQkvWeight, gradients[kQkvBias], d_qkv, shared_.d_normed));
     norm(pass.x, kAttentionStatistics, kAttentionGain, kAttentionShift);
   }
 

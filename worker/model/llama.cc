@@ -30,51 +30,43 @@ class Block final : public Unit {
     return shapes;
   }
 
-  void Forward(const Pass& pass, Tensor y) const override {
+  Residual Forward(const Pass& pass, Residual residual, Tensor y) const override {
     const auto& [stream, group, batch, w, x, saved] = pass;
     const auto linear = [&pass](Saved input, const Layer& layer, Tensor bias, Tensor out) {
       pass.stream.Run(op::Linear{pass.saved[input], layer.Weight(pass.weights),
                                  op::WeightLayout::kOutIn, bias, out});
     };
 
-    stream.Run(op::ResidualNorm{.x = x,
-                                .gain = w[llama::kAttentionGain],
-                                .epsilon = shared_.epsilon,
-                                .y = saved[kAttentionInput],
-                                .statistics = saved[kAttentionStatistics]});
+    stream.Run(shared_.Norm(residual, x, w[llama::kAttentionGain], /*shift=*/Tensor(),
+                            saved[kAttentionInput], saved[kAttentionStatistics]));
     linear(kAttentionInput, qkv_, qkv_.Bias(w), saved[kQkv]);
     stream.Run(Rotation(saved[kQkv], /*backward=*/false));
     stream.Run(Attention(saved));
     linear(kAttended, out_, Tensor(), saved[kMiddle]);
     group.AllReduce(stream, saved[kMiddle]);
 
-    stream.Run(op::ResidualNorm{.x = x,
-                                .branch = saved[kMiddle],
-                                .bias = out_.Bias(w),
-                                .sum = saved[kMiddle],
-                                .gain = w[llama::kMlpGain],
-                                .epsilon = shared_.epsilon,
-                                .y = saved[kMlpInput],
-                                .statistics = saved[kMlpStatistics]});
+    stream.Run(shared_.Norm({x, out_.Bias(w)}, saved[kMiddle], w[llama::kMlpGain],
+                            /*shift=*/Tensor(), saved[kMlpInput], saved[kMlpStatistics]));
     linear(kMlpInput, gate_up_, gate_up_.Bias(w), saved[kGateUp]);
     stream.Run(op::SwiGlu{saved[kGateUp], saved[kActivated]});
     linear(kActivated, down_, Tensor(), y);
     group.AllReduce(stream, y);
-    stream.Run(op::ResidualNorm{.x = saved[kMiddle], .branch = y, .bias = down_.Bias(w), .sum = y});
+    return {saved[kMiddle], down_.Bias(w)};
   }
 
-  void Backward(const Pass& pass, ModelState::View gradients, Tensor flow) const override {
+  void Backward(const Pass& pass, ModelState::View gradients, op::Write write,
+                Tensor flow) const override {
     Stream& stream = pass.stream;
     const std::span<const Tensor> saved = pass.saved;
     const auto linear = [&](Saved input, const Layer& layer, Tensor d_y, Tensor d_x) {
       stream.Run(op::LinearBackward{saved[input], layer.Weight(pass.weights),
                                     op::WeightLayout::kOutIn, d_y, d_x, layer.Weight(gradients),
-                                    layer.Bias(gradients)});
+                                    layer.Bias(gradients), write});
     };
     const auto norm = [&](Tensor input, Saved statistics, llama::Index gain) {
       pass.tensor_group.AllReduce(stream, shared_.d_normed);
       stream.Run(op::NormBackward{input, saved[statistics], pass.weights[gain], shared_.d_normed,
-                                  flow, flow, gradients[gain]});
+                                  flow, flow, gradients[gain], /*d_shift=*/Tensor(), write});
     };
     const auto like = [&](const Tensor& scratch, Saved shape) {
       return scratch.View(0, shared_.tokens, saved[shape].cols());

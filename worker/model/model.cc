@@ -8,10 +8,14 @@ namespace {
 
 // The head takes tokens in chunks, so that their logits have about this many elements at most.
 constexpr int64_t kLogitElements = int64_t{1} << 27;
+// Each chunk reads and writes the head's whole gradient. With a vocabulary of 128,000, a GPU needs
+// twice as many tokens for the product to take longer than that.
+constexpr int64_t kLogitElementsOnGpu = int64_t{1} << 28;
 
 }  // namespace
 
-Model Model::Make(const v1::ResolvedJob& job, const ModelState& state, MemoryPlan& plan) {
+Model Model::Make(const v1::ResolvedJob& job, const ModelState& state, bool on_host,
+                  MemoryPlan& plan) {
   const v1::ModelConfig& config = job.model();
   const bool llama = config.family() == v1::ModelConfig::FAMILY_LLAMA;
   const Axis tensor = state.position().tensor;
@@ -22,20 +26,21 @@ Model Model::Make(const v1::ResolvedJob& job, const ModelState& state, MemoryPla
   const Parameter words =
       MakeParameterTable(config, {.tensor = tensor}).front().parameters[embedding::kTokens];
   const Range vocabulary = words.slices.front().box.rows;
-  Model model = {
-      std::make_unique<Shared>(Shared{.config = config,
-                                      .dtype = state.dtype(),
-                                      .tokens = sequences * length,
-                                      .length = length,
-                                      .width = config.width(),
-                                      .heads = heads,
-                                      .kv_heads = kv_heads,
-                                      .attention_width = heads * config.head_width(),
-                                      .qkv_width = (heads + 2 * kv_heads) * config.head_width(),
-                                      .mlp_width = ShareOf(config.mlp_width(), tensor).count,
-                                      .vocabulary = {static_cast<int32_t>(vocabulary.first),
-                                                     static_cast<int32_t>(vocabulary.count)},
-                                      .epsilon = static_cast<float>(config.norm_epsilon())})};
+  Model model = {std::make_unique<Shared>(
+      Shared{.config = config,
+             .dtype = state.dtype(),
+             .tokens = sequences * length,
+             .length = length,
+             .width = config.width(),
+             .heads = heads,
+             .kv_heads = kv_heads,
+             .attention_width = heads * config.head_width(),
+             .qkv_width = (heads + 2 * kv_heads) * config.head_width(),
+             .mlp_width = ShareOf(config.mlp_width(), tensor).count,
+             .vocabulary = {static_cast<int32_t>(vocabulary.first),
+                            static_cast<int32_t>(vocabulary.count)},
+             .epsilon = static_cast<float>(config.norm_epsilon()),
+             .head_shares_table = config.tied_head() && state.position().last_stage()})};
   Shared& shared = *model.shared;
 
   const int64_t wide = std::max(shared.qkv_width, (llama ? 2 : 1) * shared.mlp_width);
@@ -47,8 +52,9 @@ Model Model::Make(const v1::ResolvedJob& job, const ModelState& state, MemoryPla
           std::max(shared.attention_width, llama ? shared.mlp_width : 0));
   scratch(shared.d_wide, shared.tokens, wide);
   if (state.position().last_stage()) {
+    const int64_t elements = on_host ? kLogitElements : kLogitElementsOnGpu;
     const int64_t chunk =
-        std::min(shared.tokens, std::max<int64_t>(kLogitElements / words.rows / 128, 1) * 128);
+        std::min(shared.tokens, std::max<int64_t>(elements / words.rows / 128, 1) * 128);
     scratch(shared.logits, chunk, words.rows);
     plan.Add(shared.logit_statistics, DType::kF32, tensor.size * chunk, 3, Use::kActivations);
   }
@@ -64,7 +70,9 @@ Model Model::Make(const v1::ResolvedJob& job, const ModelState& state, MemoryPla
                     .heads = heads,
                     .head_width = config.head_width(),
                     .widest = std::max({wide, shared.width, words.rows}),
-                    .largest_scan = std::ranges::max(state.table(), {}, &UnitLayout::size).size};
+                    .largest_scan = std::ranges::max(state.table(), {}, &UnitLayout::size).size,
+                    .norm_width = shared.width,
+                    .kv_heads = kv_heads};
   for (const UnitLayout& unit : state.table()) {
     const auto block = llama ? MakeLlamaBlock : MakeGpt2Block;
     model.units.push_back((unit.kind == UnitLayout::kEmbedding ? MakeEmbedding

@@ -9,7 +9,9 @@
 namespace lockstep {
 
 struct Model {
-  static Model Make(const v1::ResolvedJob& job, const ModelState& state, MemoryPlan& plan);
+  // `on_host` is Device::IsHost().
+  static Model Make(const v1::ResolvedJob& job, const ModelState& state, bool on_host,
+                    MemoryPlan& plan);
 
   // Once the plan is allocated, and before any pass.
   void QueueConstants(Stream& stream) const;

@@ -19,6 +19,7 @@ struct Shared {
   int64_t mlp_width;
   op::VocabularyRange vocabulary;
   float epsilon;
+  bool head_shares_table;  // The head is on this stage, and is tied to the embedding.
 
   Tensor d_normed;  // [tokens, width]
   Tensor d_narrow;  // The gradient of attention's output, or of SwiGLU's.
@@ -29,6 +30,18 @@ struct Shared {
 
   TensorShape Activation(int64_t cols) const { return {dtype, tokens, cols}; }
   TensorShape Statistics(int64_t cols) const { return {DType::kF32, tokens, cols}; }
+
+  // Adds `residual` to `input` in place, and normalises the sum into `y`.
+  op::ResidualNorm Norm(Residual residual, Tensor input, Tensor gain, Tensor shift, Tensor y,
+                        Tensor statistics) const {
+    op::ResidualNorm norm = residual.AddedTo(input);
+    norm.gain = gain;
+    norm.shift = shift;
+    norm.epsilon = epsilon;
+    norm.y = y;
+    norm.statistics = statistics;
+    return norm;
+  }
 };
 
 // `shared` must outlive the unit.

@@ -26,6 +26,19 @@ struct TensorShape {
   int64_t cols;
 };
 
+// What is still to be added to a block's output. The norm that reads the output next can add it in
+// the same pass over memory. Without `x`, nothing is.
+struct Residual {
+  Tensor x;
+  Tensor bias;  // Optional.
+
+  // The op that completes `output` in place. The caller may add a norm to it.
+  op::ResidualNorm AddedTo(Tensor output) const {
+    if (!x) return {.x = output};
+    return {.x = x, .branch = output, .bias = bias, .sum = output};
+  }
+};
+
 // All that one unit's two passes over one micro-batch work on.
 struct Pass {
   Stream& stream;
@@ -44,14 +57,18 @@ class Unit {
 
   virtual std::vector<TensorShape> SavedShapes() const = 0;
 
-  // The last unit has no `y`.
-  virtual void Forward(const Pass& pass, Tensor y) const = 0;
+  // First adds `residual` to pass.x, and returns what is still to be added to `y`. That refers to
+  // the pass's saved tensors and weights. The last unit has no `y`.
+  virtual Residual Forward(const Pass& pass, Residual residual, Tensor y) const = 0;
 
   // With no backward pass to follow. The last unit writes the losses.
-  virtual void Evaluate(const Pass& pass, Tensor y) const { Forward(pass, y); }
+  virtual Residual Evaluate(const Pass& pass, Residual residual, Tensor y) const {
+    return Forward(pass, residual, y);
+  }
 
-  // Adds to `gradients`, and turns `flow` from the gradient of y into the gradient of x.
-  virtual void Backward(const Pass& pass, ModelState::View gradients, Tensor flow) const = 0;
+  // Writes `gradients`, and turns `flow` from the gradient of y into the gradient of x.
+  virtual void Backward(const Pass& pass, ModelState::View gradients, op::Write write,
+                        Tensor flow) const = 0;
 };
 
 }  // namespace lockstep

@@ -35,7 +35,6 @@ Executor::Executor(Model model, const ModelState& state, int micro_batches, bool
 void Executor::QueueStep(const Step& step, Hook before_reduction) {
   const auto input = [&](int micro) { return micro < micro_batches_ ? At(micro, 0).x : Tensor(); };
   step.replicas.BeginStep(step.groups);
-  step.replicas.ZeroGradients();
   Exchange(step, -1, Tensor(), input(0));
   for (int micro = 0; micro < ahead_; ++micro) {
     Forward(step, micro);
@@ -55,10 +54,12 @@ void Executor::QueueEvaluation(const Step& step) const {
   step.replicas.BeginStep(step.groups);
   for (int micro = 0; micro < micro_batches_; ++micro) {
     Exchange(step, -1, Tensor(), At(micro, 0).x);
+    Residual residual;
     for (int unit = 0; unit < state_.units(); ++unit) {
       step.replicas.FetchWeights(unit, unit + 1);
-      model_.units[unit]->Evaluate(PassOver(step, step.batches.At(micro), micro, unit),
-                                   OutputOf(micro, unit));
+      residual = model_.units[unit]->Evaluate(PassOver(step, step.batches.At(micro), micro, unit),
+                                              residual, OutputOf(micro, unit));
+      residual = HandOn(step, micro, unit, residual);
     }
     Exchange(step, 1, output_, Tensor());
   }
@@ -73,16 +74,26 @@ Pass Executor::PassOver(const Step& step, const MicroBatch& batch, int micro, in
           Recomputes(unit) ? recomputed_ : At(micro, unit).saved};
 }
 
-void Executor::RunUnitForward(const Step& step, int micro, int unit) {
-  model_.units[unit]->Forward(PassOver(step, step.batches.At(micro), micro, unit),
-                              OutputOf(micro, unit));
+Residual Executor::RunUnitForward(const Step& step, int micro, int unit, Residual residual) {
   if (Recomputes(unit)) recomputed_for_ = {micro, unit};
+  return model_.units[unit]->Forward(PassOver(step, step.batches.At(micro), micro, unit), residual,
+                                     OutputOf(micro, unit));
+}
+
+// The sum cannot wait at the end of a stage. Nor can it under ZeRO-3 if it has a bias, whose buffer
+// is refilled while the next unit runs.
+Residual Executor::HandOn(const Step& step, int micro, int unit, Residual residual) const {
+  const bool loses_bias = residual.bias && state_.TakesTurns(Role::kWeights, unit);
+  if (!residual.x || (unit + 1 < state_.units() && !loses_bias)) return residual;
+  step.stream.Run(residual.AddedTo(OutputOf(micro, unit)));
+  return {};
 }
 
 void Executor::Forward(const Step& step, int micro) {
+  Residual residual;
   for (int unit = 0; unit < state_.units(); ++unit) {
     step.replicas.FetchWeights(unit, unit + 1);
-    RunUnitForward(step, micro, unit);
+    residual = HandOn(step, micro, unit, RunUnitForward(step, micro, unit, residual));
   }
 }
 
@@ -91,13 +102,15 @@ void Executor::Backward(const Step& step, int micro, Hook before_reduction) {
   for (int unit = state_.units() - 1; unit >= 0; --unit) {
     step.replicas.FetchWeights(unit, unit - 1);
     if (Recomputes(unit) && recomputed_for_ != std::pair(micro, unit))
-      RunUnitForward(step, micro, unit);
+      RunUnitForward(step, micro, unit, Residual());  // The first run completed its input.
     step.replicas.BeforeBackward(unit);
+    const bool each_time = step.replicas.ReducesEachMicroBatch(unit);
+    const op::Write write = micro == 0 || each_time ? op::Write::kSet : op::Write::kAdd;
     model_.units[unit]->Backward(PassOver(step, step.batches.At(micro), micro, unit),
-                                 state_.Unit(Role::kGradients, unit), flow_);
-    if (micro + 1 < micro_batches_ && !step.replicas.ReducesEachMicroBatch(unit)) continue;
+                                 state_.Unit(Role::kGradients, unit), write, flow_);
+    if (micro + 1 < micro_batches_ && !each_time) continue;
     before_reduction(unit, micro);
-    step.replicas.Reduce(unit);
+    step.replicas.Reduce(unit, micro == 0 || !each_time ? op::Write::kSet : op::Write::kAdd);
   }
 }
 

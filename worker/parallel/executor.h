@@ -54,7 +54,9 @@ class Executor {
     return unit + 1 < state_.units() ? At(micro, unit + 1).x : output_;
   }
   Pass PassOver(const Step& step, const MicroBatch& batch, int micro, int unit) const;
-  void RunUnitForward(const Step& step, int micro, int unit);
+  Residual RunUnitForward(const Step& step, int micro, int unit, Residual residual);
+  // Returns a unit's residual for the next unit to add, or else adds it now and returns none.
+  Residual HandOn(const Step& step, int micro, int unit, Residual residual) const;
   void Forward(const Step& step, int micro);
   void Backward(const Step& step, int micro, Hook before_reduction);
   // With the stage before (-1) or after (1), if there is one. Either tensor may be absent.

@@ -17,20 +17,15 @@ absl::Status Replicas::Open(Device& device, Stream& compute) {
   for (std::unique_ptr<Event>& event : departures_) {
     ASSIGN_OR_RETURN(event, device.NewEvent());
   }
+  // Each step sets the gradients that it computes. Padding and unused positions keep these zeros.
+  for (int unit = 0; unit < state_.units(); ++unit)
+    compute.Run(op::Fill{state_.Whole(Role::kGradients, unit), 0});
   return absl::OkStatus();
 }
 
 void Replicas::BeginStep(const Groups& groups) {
   groups_ = &groups;
   gathered_.assign(gathered_.size(), false);
-}
-
-void Replicas::ZeroGradients() {
-  state_.Zero(Role::kGradients, *compute_);
-  for (int unit = 0; unit < state_.units(); ++unit) {
-    if (state_.IsSharded(Role::kGradients) && !ReducesEachMicroBatch(unit))
-      compute_->Run(op::Fill{state_.Whole(Role::kGradients, unit), 0});
-  }
 }
 
 void Replicas::FetchWeights(int unit, int next) {
@@ -61,10 +56,9 @@ void Replicas::BeforeBackward(int unit) {
   if (!ReducesEachMicroBatch(unit)) return;
   const int slot = unit % ModelState::kSlots;
   if (std::exchange(departing_[slot], false)) MakeComputeWaitFor(*departures_[slot]);
-  compute_->Run(op::Fill{state_.Whole(Role::kGradients, unit), 0});
 }
 
-void Replicas::Reduce(int unit) {
+void Replicas::Reduce(int unit, op::Write write) {
   for (const Parameter* parameter : state_.InWhole(unit).parameters) {
     if (parameter->partial)
       groups_->kv->AllReduce(
@@ -81,9 +75,12 @@ void Replicas::Reduce(int unit) {
   } else {
     groups_->data->ReduceScatter(*traffic_, whole);
   }
-  if (state_.IsSharded(Role::kGradients))
-    traffic_->Run(
-        op::Add{state_.PartOfWhole(Role::kGradients, unit), state_.Shard(Role::kGradients, unit)});
+  if (state_.IsSharded(Role::kGradients)) {
+    const Tensor reduced = state_.PartOfWhole(Role::kGradients, unit);
+    const Tensor shard = state_.Shard(Role::kGradients, unit);
+    traffic_->Run(write == op::Write::kSet ? Op(op::Copy{reduced, shard})
+                                           : Op(op::Add{reduced, shard}));
+  }
   if (ReducesEachMicroBatch(unit)) {
     traffic_->Record(*departures_[unit % ModelState::kSlots]);
     departing_[unit % ModelState::kSlots] = true;

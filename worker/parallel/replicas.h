@@ -19,7 +19,6 @@ class Replicas {
 
   // Starts from weights of which only the shards are sure to be current.
   void BeginStep(const Groups& groups);
-  void ZeroGradients();
 
   // Before a pass over `unit`. It also sends for the weights of `next`, if there is such a unit.
   void FetchWeights(int unit, int next);
@@ -28,7 +27,8 @@ class Replicas {
 
   // Whether a unit's gradients cannot wait in their buffer for the next micro-batch.
   bool ReducesEachMicroBatch(int unit) const { return state_.TakesTurns(Role::kGradients, unit); }
-  void Reduce(int unit);
+  // `write` is for the shard, where that is apart from the unit's whole buffer.
+  void Reduce(int unit, op::Write write);
 
   // Whatever is queued on the compute stream afterwards sees the step's whole gradient in the
   // shards.

@@ -35,6 +35,8 @@ spec:
             - --health-listen=0.0.0.0:{{ .Values.workers.healthPort }}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            # The driver keeps the kernels that it compiles here, since the home folder is read-only.
+            - {name: CUDA_CACHE_PATH, value: /tmp/cuda-cache}
             {{- include "lockstep.clientEnv" (list . (printf "lockstep-%s" $name) "worker-token") | nindent 12 }}
             {{- range $key, $value := .Values.workers.nccl }}
             - name: {{ $key }}

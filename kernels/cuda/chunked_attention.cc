@@ -1,8 +1,7 @@
 // Attention by chunks of queries: batched products, with a softmax kernel between them. Only one
 // chunk's scores exist at a time, so memory is linear in the sequence length, and each chunk meets
-// only the keys up to its own end.
+// only the keys from its window up to its own end.
 #include <algorithm>
-#include <cmath>
 
 #include "base/status_macros.h"
 #include "kernels/cuda/ops.h"
@@ -17,6 +16,8 @@ Operand Transposed(Operand operand) {
   operand.transposed = true;
   return operand;
 }
+
+bool Slides(const op::Attention& op) { return op.window > 0 && op.window < op.length; }
 
 struct Buffers : AttentionBuffers {
   Buffers(const op::Attention& op, Carver& scratch)
@@ -33,20 +34,23 @@ struct Buffers : AttentionBuffers {
 // One chunk of queries, and the three shapes of product that it takes part in.
 class Chunk {
  public:
-  Chunk(const Buffers& buffers, int64_t first, Gemm& gemm)
-      : shape_(buffers.shape),
+  Chunk(const op::Attention& op, const Buffers& buffers, int64_t first, Gemm& gemm)
+      : op_(op),
+        shape_(buffers.shape),
         first_(first),
         queries_(std::min(kChunk, shape_.length - first)),
-        keys_(first + queries_),
+        first_key_(Slides(op) ? std::max<int64_t>(first - op.window + 1, 0) : 0),
+        keys_(first + queries_ - first_key_),
         batch_(shape_.sequences * shape_.heads),
         gemm_(gemm) {}
 
   Tensor Rows(const Tensor& scores) const {
     return scores.View(0, batch_ * queries_, RoundUp(keys_, kStrideMultiple));
   }
-  ScoreChunk Describe(const Tensor& scores, const Tensor& log_sum_exp) const {
-    return {first_, queries_, shape_.length, Rows(scores), log_sum_exp};
+  ScoreChunk Describe(const Tensor& scores) const {
+    return {op_, first_, queries_, first_key_, Rows(scores)};
   }
+  int64_t first_key() const { return first_key_; }
 
   // scores = alpha by_query by_key'
   absl::Status Score(Operand by_query, Operand by_key, const Tensor& scores, float alpha) const {
@@ -59,12 +63,13 @@ class Chunk {
     return gemm_.Run(
         {Batch(scores), by_key, by_query, queries_, shape_.head_width, keys_, batch_, alpha});
   }
-  // by_key += alpha scores' by_query. The last chunk sees every key, so it goes first and only
-  // sets.
+  // by_key += alpha scores' by_query. Without a window the last chunk sees every key, so it goes
+  // first and only sets.
   absl::Status SumOverQueries(const Tensor& scores, Operand by_query, Operand by_key,
                               float alpha) const {
     return gemm_.Run({Transposed(Batch(scores)), by_query, by_key, keys_, shape_.head_width,
-                      queries_, batch_, alpha, keys_ == shape_.length ? 0.0F : 1.0F});
+                      queries_, batch_, alpha,
+                      !Slides(op_) && keys_ == shape_.length ? 0.0F : 1.0F});
   }
 
  private:
@@ -72,53 +77,57 @@ class Chunk {
     return {scores.data(), scores.dtype(), Rows(scores).cols(), queries_ * Rows(scores).cols()};
   }
 
+  const op::Attention& op_;
   Heads shape_;
-  int64_t first_, queries_, keys_, batch_;
+  int64_t first_, queries_, first_key_, keys_, batch_;
   Gemm& gemm_;
 };
 
 enum Part : uint8_t { kQ, kK, kV };
 
-float ScaleOf(const Heads& shape) { return 1 / std::sqrt(static_cast<float>(shape.head_width)); }
-
 }  // namespace
 
-absl::Status RunAttention(const op::Attention& op, Context& context) {
+absl::Status RunChunkedAttention(const op::Attention& op, Context& context) {
   Carver scratch(context.scratch.data());
   const Buffers b(op, scratch);
   RETURN_IF_ERROR(context.Require(scratch));
+  const float scale = op::ScaleOrDefault(op.scale, op.head_width());
   LaunchSplitHeads(context.queue, b.shape, op.qkv, b.qkv);
   for (int64_t first = 0; first < op.length; first += kChunk) {
-    const Chunk chunk(b, first, *context.gemm);
-    RETURN_IF_ERROR(
-        chunk.Score(b.Part(b.qkv, kQ, first), b.Part(b.qkv, kK), b.scores, ScaleOf(b.shape)));
-    LaunchSoftmax(context.queue, chunk.Describe(b.scores, op.log_sum_exp), b.probabilities);
-    RETURN_IF_ERROR(
-        chunk.SumOverKeys(b.probabilities, b.Part(b.qkv, kV), b.Part(b.y, 0, first), 1));
+    const Chunk chunk(op, b, first, *context.gemm);
+    const Operand k = b.Part(b.qkv, kK, chunk.first_key()),
+                  v = b.Part(b.qkv, kV, chunk.first_key());
+    RETURN_IF_ERROR(chunk.Score(b.Part(b.qkv, kQ, first), k, b.scores, scale));
+    LaunchSoftmax(context.queue, chunk.Describe(b.scores), b.probabilities);
+    RETURN_IF_ERROR(chunk.SumOverKeys(b.probabilities, v, b.Part(b.y, 0, first), 1));
   }
   LaunchJoinHeads(context.queue, b.shape, b.y, op.y);
   return absl::OkStatus();
 }
 
-absl::Status RunAttention(const op::AttentionBackward& op, Context& context) {
+absl::Status RunChunkedAttention(const op::AttentionBackward& op, Context& context) {
   Carver scratch(context.scratch.data());
   const Buffers b(op.forward, scratch);
   RETURN_IF_ERROR(context.Require(scratch));
-  const float scale = ScaleOf(b.shape);
+  const float scale = op::ScaleOrDefault(op.forward.scale, b.shape.head_width);
+  if (Slides(op.forward)) Launch(context.queue, op::Fill{b.d_qkv, 0});
   LaunchSplitHeads(context.queue, b.shape, op.forward.qkv, b.qkv);
   LaunchSplitHeads(context.queue, b.shape, op.d_y, b.y);
   for (int64_t first = (b.shape.length - 1) / kChunk * kChunk; first >= 0; first -= kChunk) {
-    const Chunk chunk(b, first, *context.gemm);
+    const Chunk chunk(op.forward, b, first, *context.gemm);
+    const Operand k = b.Part(b.qkv, kK, chunk.first_key()),
+                  v = b.Part(b.qkv, kV, chunk.first_key());
     const Operand q = b.Part(b.qkv, kQ, first);
     const Operand d_y = b.Part(b.y, 0, first);
-    RETURN_IF_ERROR(chunk.Score(q, b.Part(b.qkv, kK), b.scores, scale));
-    RETURN_IF_ERROR(chunk.Score(d_y, b.Part(b.qkv, kV), b.d_probabilities, 1));
-    LaunchSoftmaxBackward(context.queue, chunk.Describe(b.scores, op.forward.log_sum_exp),
-                          b.d_probabilities, b.probabilities, b.d_scores);
+    RETURN_IF_ERROR(chunk.Score(q, k, b.scores, scale));
+    RETURN_IF_ERROR(chunk.Score(d_y, v, b.d_probabilities, 1));
+    LaunchSoftmaxBackward(context.queue, chunk.Describe(b.scores), b.d_probabilities,
+                          b.probabilities, b.d_scores);
+    RETURN_IF_ERROR(chunk.SumOverKeys(b.d_scores, k, b.Part(b.d_qkv, kQ, first), scale));
     RETURN_IF_ERROR(
-        chunk.SumOverKeys(b.d_scores, b.Part(b.qkv, kK), b.Part(b.d_qkv, kQ, first), scale));
-    RETURN_IF_ERROR(chunk.SumOverQueries(b.d_scores, q, b.Part(b.d_qkv, kK), scale));
-    RETURN_IF_ERROR(chunk.SumOverQueries(b.probabilities, d_y, b.Part(b.d_qkv, kV), 1));
+        chunk.SumOverQueries(b.d_scores, q, b.Part(b.d_qkv, kK, chunk.first_key()), scale));
+    RETURN_IF_ERROR(
+        chunk.SumOverQueries(b.probabilities, d_y, b.Part(b.d_qkv, kV, chunk.first_key()), 1));
   }
   LaunchJoinHeads(context.queue, b.shape, b.d_qkv, op.d_qkv);
   return absl::OkStatus();

@@ -1,53 +1,27 @@
-"""The CUDA worker's real source, on the host harness and the doubles. No GPU is involved."""
+"""Training on the doubles under each layout, and what the shipped worker is made of."""
 
 import itertools
-import os
+import json
 import re
-import shutil
+import struct
 import subprocess
 
 import pytest
 
-from tests.harness import PROGRAMS, REFERENCE, Run, assert_matches_case
+from tests.harness import PROGRAMS, REFERENCE, assert_matches_case, lockstep
 
-DOUBLED_WORKER = PROGRAMS.parent / "tests/cuda/lockstep-worker"
 BOTH = "parallel={tensor: 2, data: 2}"
 
-needs_toolkit = pytest.mark.skipif(
-    not os.environ.get("LOCKSTEP_CUDA_ROOT"), reason="no CUDA toolkit"
-)
 
-
-@pytest.fixture(scope="module")
-def doubled(tmp_path_factory):
-    """The three programs, with the worker that is linked against the doubles."""
-    folder = tmp_path_factory.mktemp("doubled")
-    for program in (PROGRAMS / "lockstep", PROGRAMS / "lockstep-coordinator", DOUBLED_WORKER):
-        shutil.copy(program, folder)
-    return folder
-
-
-@pytest.fixture
-def train(tmp_path, doubled, monkeypatch):
-    def start(*settings, case="gpt2", expect=0, **scene):
-        for name, value in scene.items():
-            monkeypatch.setenv(f"DOUBLE_{name.upper()}", str(value))
-        run = Run(tmp_path / "run", REFERENCE / case / "job.json", doubled)
-        return run.train("device=cuda", *settings, expect=expect)
-
-    return start
-
-
-@needs_toolkit
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 @pytest.mark.parametrize("layout", ["parallel={}", BOTH])
 def test_the_reference_case_matches(train, precision, layout):
     run = train(f"precision={precision}", layout, "loss_scale.initial=1024", "batch.micro=2")
-    assert "ready on cuda (a test double, sm_90)\n" in run.result.stderr
+    attention = "chunked" if precision == "fp32" else "fused"
+    assert f"ready on cuda (a test double, sm_90), with {attention} attention" in run.result.stderr
     assert_matches_case(run, REFERENCE / "gpt2", precision)
 
 
-@needs_toolkit
 @pytest.mark.parametrize(
     "layout",
     [
@@ -61,16 +35,17 @@ def test_sharded_layouts_match(train, layout):
     run = train(
         "precision=fp16", f"parallel={layout}", "loss_scale.initial=1024", "batch.micro=2", gpus=8
     )
-    assert "staged" not in run.result.stderr
+    assert "with fused attention\n" in run.result.stderr
     assert not run.events("audit_failed")
     assert_matches_case(run, REFERENCE / "gpt2", "fp16")
 
 
-@needs_toolkit
 @pytest.mark.parametrize(
     ("precision", "layout"),
     [
         ("fp32", "{}"),
+        ("fp16", "{}"),
+        ("bf16", "{}"),
         ("fp16", "{tensor: 4}"),
         ("bf16", "{tensor: 2, pipeline: 2, data: 2, zero: 1}"),
     ],
@@ -85,17 +60,50 @@ def test_llama_matches(train, precision, layout):
         "validation.batches=1",
     ]
     run = train(*settings, case="llama", gpus=8)
+    assert ("with fused attention" in run.result.stderr) == (precision != "fp32")
     assert_matches_case(run, REFERENCE / "llama", precision)
     assert run.history()[-1]["validation_loss"] < run.history()[0]["loss"]
 
 
-@needs_toolkit
 def test_an_automatic_micro_batch_shrinks_to_fit(train):
     run = train("batch={global: 64, micro: auto}", "steps=1", memory=(2**30 + 40 * 2**20) * 10 // 9)
     assert re.search(r"batch.micro lowered to (8|16|32) to fit", run.result.stderr)
 
 
-@needs_toolkit
+def test_an_automatic_micro_batch_fills_a_gpu_and_a_cpus_stays_small():
+    def micro(device):
+        job = REFERENCE.parents[1] / "bench/gpt2-124m-gpu.json"
+        flags = ["--set=batch.global=512", f"--set=device={device}", "--memory=72GB", "--json"]
+        return json.loads(lockstep("plan", job, *flags).stdout)["micro"]
+
+    assert (micro("cuda"), micro("cpu")) == (64, 4)
+
+
+def test_a_resumed_run_keeps_its_micro_batch_on_a_larger_gpu(train):
+    settings = ["batch={global: 64, micro: auto}", "precision=bf16"]
+    first = train(*settings, "steps=1", memory=(2**30 + 38 * 2**20) * 10 // 9)
+    micro = re.search(r"batch.micro lowered to (\d+)", first.result.stderr)[1]
+    assert f"with batch.micro {micro}," in train(*settings, "steps=2").result.stderr
+    assert "with batch.micro 64\n" in train(*settings, "steps=1", name="new").result.stderr
+
+
+def test_a_checkpoint_is_larger_than_what_may_be_pinned(train, tmp_path, case):
+    """The state is 26 MB, and the embedding alone takes three of the pieces that it travels in."""
+    config = json.loads((case / "model/config.json").read_text()) | {"n_positions": 66_000}
+    (case / "model/config.json").write_text(json.dumps(config))
+    (case / "model/model.safetensors").unlink()
+    job, frozen = case / "job.json", "optimizer={lr: 0, min_lr: 0}"
+    on_gpu = train("steps=1", frozen, job=job, pinnable=12 << 20)
+    on_cpu = train("steps=1", frozen, "device=cpu", job=job, name="cpu")
+    assert on_gpu.bits()[1] == on_cpu.bits()[1]
+
+
+def test_a_step_has_no_pass_that_zeroes_gradients_or_adds_a_residual(step_cost):
+    by_op = step_cost(REFERENCE / "gpt2/job.json", "precision=bf16", "batch.micro=8")["by_op"]
+    assert "Fill" not in by_op
+    assert by_op["ResidualNorm"]["launches"] == 2 * 4 + 1  # Only the norms themselves.
+
+
 def test_ranks_that_share_a_gpu_stage_through_the_host_and_say_so(train):
     settings = ["precision=fp16", "gradient_dtype=model", "parallel={tensor: 3, data: 2}"]
     run = train(*settings, case="odd", gpus=1)
@@ -103,52 +111,25 @@ def test_ranks_that_share_a_gpu_stage_through_the_host_and_say_so(train):
     assert_matches_case(run, REFERENCE / "odd", "fp16")
 
 
-@needs_toolkit
 def test_a_steady_step_allocates_nothing_waits_twice_and_reduces_during_backward(train, tmp_path):
     train(BOTH, "steps=4", "precision=bf16", "batch.micro=2", trace=tmp_path)
     for gpu in range(4):
-        # Each step begins with the upload of its tokens. Streams are 1 to compute and 2 to reduce.
-        *_, second, third, _ = (tmp_path / f"gpu-{gpu}.trace").read_text().split("upload 1\n")
+        trace = (tmp_path / f"gpu-{gpu}.trace").read_text()
+        # Each step begins with the upload of its tokens. The stream after that one reduces.
+        compute = int(re.findall(r"upload (\d+)", trace)[-1])
+        *_, second, third, _ = trace.split(f"upload {compute}\n")
         assert second == third
         calls = third.splitlines()
         assert not {"allocate 0", "plan 0"} & set(calls)
-        assert [call for call in calls if call.startswith("wait")] == ["wait 1"] * 2
-        reductions = [index for index, call in enumerate(calls) if call == "all-reduce 2"]
+        assert [call for call in calls if call.startswith("wait")] == [f"wait {compute}"] * 2
+        reductions = [
+            index for index, call in enumerate(calls) if call == f"all-reduce {compute + 1}"
+        ]
         assert len(reductions) == 6  # The head, four blocks and the embedding.
         for earlier, later in itertools.pairwise(reductions[:5]):
-            assert "matmul 1" in calls[earlier:later]
+            assert f"matmul {compute}" in calls[earlier:later]
 
 
-@needs_toolkit
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("silent", r"no progress in 3s|did not finish its work in time"),
-        ("nccl", r"worker rank 1 .*NCCL: remote process exited"),
-        ("sticky", r"worker rank 1 .*CUDA error 700"),
-    ],
-)
-def test_a_fault_ends_the_run_and_every_communicator(train, tmp_path, fault, message):
-    limit = "faults.step_timeout=" + ("3s" if fault == "silent" else "1h")
-    run = train(
-        BOTH, limit, "faults.max_restarts=0", fault=fault, fault_after=100, trace=tmp_path, expect=1
-    )
-    assert re.search(message, run.result.stderr), run.result.stderr
-    assert "violation" not in run.result.stderr
-    assert (tmp_path / "gpu-1.trace").read_text().count("abort") == 2
-
-
-@needs_toolkit
-def test_survivors_of_a_gpu_fault_regroup_and_the_run_still_matches(train):
-    """Each new worker on that GPU fails again, a few steps further on."""
-    run = train(BOTH, "checkpoint.every_steps=1", fault="sticky", fault_after=1500)
-    assert {cause for cause, _ in run.recoveries()} == {"worker_failed"}
-    assert len(run.events("join")) == 4 + len(run.events("loss"))
-    assert "violation" not in run.result.stderr
-    assert_matches_case(run, REFERENCE / "gpt2", "fp32")
-
-
-@needs_toolkit
 @pytest.mark.parametrize(
     ("scene", "message"),
     [
@@ -175,13 +156,28 @@ def test_the_shipped_worker_never_falls_back_in_silence(run, monkeypatch):
     )
 
 
-@needs_toolkit
-def test_only_the_worker_links_cuda_and_it_links_the_real_libraries():
+def test_only_the_worker_links_cuda_and_it_links_the_real_libraries(toolkit):
     def libraries(program):
         return re.findall(
-            r"libcublasLt|libnccl", subprocess.check_output(["ldd", PROGRAMS / program], text=True)
+            r"libcublasLt|libnccl|libcudnn",
+            subprocess.check_output(["ldd", PROGRAMS / program], text=True),
         )
 
     assert set(libraries("lockstep-worker")) == {"libcublasLt", "libnccl"}
     assert libraries("lockstep-coordinator") == libraries("lockstep") == []
     assert b"a test double" not in (PROGRAMS / "lockstep-worker").read_bytes()
+
+
+def test_the_worker_has_machine_code_for_every_card_from_turing_to_blackwell(toolkit):
+    program = (PROGRAMS / "lockstep-worker").read_bytes()
+    fatbin, machine_code = struct.pack("<IHH", 0xBA55ED50, 1, 16), 2
+    found = set()
+    for header in re.finditer(re.escape(fatbin), program):
+        at = header.end() + 8
+        end = at + struct.unpack_from("<Q", program, header.end())[0]
+        while at < end:
+            kind, _, header_bytes, size = struct.unpack_from("<HHIQ", program, at)
+            if kind == machine_code:
+                found.add(struct.unpack_from("<I", program, at + 28)[0])
+            at += header_bytes + size
+    assert found == {75, 80, 90, 100}

@@ -1,0 +1,1 @@
+"""Checks the CUDA back end on real hardware. docs/gpus.md describes each row."""

@@ -1,0 +1,64 @@
+// Times each op of a step on a real device, and prints the seconds of each kind as JSON.
+#include <iostream>
+#include <map>
+
+#include "base/status_macros.h"
+#include "bench/observed_rank.h"
+#include "bench/stopwatch.h"
+#include "job/resolve.h"
+#include "nlohmann/json.hpp"
+#include "worker/backend.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kSteps = 3;  // Only the last counts.
+
+class AloneRendezvous final : public Rendezvous {
+ public:
+  void Publish(const std::string& key, const std::string& value) override { entries_[key] = value; }
+  absl::StatusOr<std::string> Await(const std::string& key) override {
+    if (!entries_.contains(key))
+      return BadInput("this is for one worker. Leave `parallel` out of the job.");
+    return entries_[key];
+  }
+  bool GenerationIsOver() override { return false; }
+
+ private:
+  std::map<std::string, std::string> entries_;
+};
+
+absl::StatusOr<int> Main(std::span<char*> words) {
+  const Usage usage = {
+      .command = "step-profile",
+      .summary = "Times a step by op. It waits after each, which adds a few microseconds.",
+      .arguments = {"JOB"},
+      .flags = {{"set", "KEY=VALUE", "override a key of the job; may be repeated"}}};
+  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
+  v1::Assignment assignment;
+  assignment.set_local_workers(1);
+  ASSIGN_OR_RETURN(*assignment.mutable_job(), ResolveJob(line.argument(0), line.GetAll("set")));
+  AloneRendezvous rendezvous;
+  ASSIGN_OR_RETURN(const Backend backend, OpenBackend(assignment, "", rendezvous));
+  ASSIGN_OR_RETURN(const auto rank, ObservedRank::Create(backend.job, *backend.device));
+  RETURN_IF_ERROR(rank->LoadInitialWeights());
+
+  std::map<std::string, double> seconds;
+  for (int step = 0; step < kSteps; ++step) {
+    seconds.clear();
+    RETURN_IF_ERROR(rank->Step([&](std::string_view op, absl::FunctionRef<void()> run) {
+      Stopwatch watch;
+      run();
+      seconds[std::string(op)] += watch.Lap();
+    }));
+  }
+  std::cout << nlohmann::json(seconds) << "\n";
+  return kExitDone;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  return lockstep::Conclude(lockstep::Main(std::span(argv, argc)));
+}

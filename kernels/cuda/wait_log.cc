@@ -1,0 +1,85 @@
+#include "kernels/cuda/wait_log.h"
+
+#include <condition_variable>
+#include <utility>
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr std::chrono::milliseconds kWatchPeriod{100};
+
+}  // namespace
+
+WaitLog::~WaitLog() {
+  watcher_ = {};
+  for (cudaEvent_t event : all_events_) cudaEventDestroy(event);
+}
+
+void WaitLog::Around(std::shared_ptr<CollectiveProgress> progress, absl::FunctionRef<bool()> wait) {
+  if (progress != nullptr && !watcher_.joinable())
+    watcher_ = std::jthread([this](const std::stop_token& stop) { Watch(stop); });
+  cudaEvent_t begin = RecordEvent();
+  if (begin == nullptr) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    spans_.push_back({begin, nullptr, std::move(progress)});
+  }
+  if (!wait()) return;
+  cudaEvent_t end = RecordEvent();
+  const std::scoped_lock lock(mutex_);
+  spans_.back().end = end;
+}
+
+absl::Duration WaitLog::TakeTime() {
+  const std::scoped_lock lock(mutex_);
+  CatchUp();
+  return std::exchange(time_, absl::ZeroDuration());
+}
+
+// Events are used again, so a steady step creates none.
+cudaEvent_t WaitLog::RecordEvent() {
+  cudaEvent_t event = nullptr;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (free_events_.empty()) CatchUp();
+    if (!free_events_.empty()) {
+      event = free_events_.back();
+      free_events_.pop_back();
+    }
+  }
+  if (event == nullptr && queue_.error == cudaSuccess) {
+    queue_.error = cudaEventCreateWithFlags(&event, cudaEventDefault);
+    if (queue_.error == cudaSuccess) all_events_.push_back(event);
+  }
+  if (queue_.error == cudaSuccess) queue_.error = cudaEventRecord(event, queue_.stream);
+  return queue_.error == cudaSuccess ? event : nullptr;
+}
+
+// An error only stops it. The stream's own Wait() reports that.
+void WaitLog::CatchUp() {
+  for (; !spans_.empty(); spans_.pop_front()) {
+    Span& span = spans_.front();
+    if (!span.entered) {
+      if (cudaEventQuery(span.begin) != cudaSuccess) return;
+      span.entered = true;
+      if (span.progress != nullptr) span.progress->Enter();
+    }
+    float milliseconds = 0;
+    if (span.end == nullptr || cudaEventQuery(span.end) != cudaSuccess ||
+        cudaEventElapsedTime(&milliseconds, span.begin, span.end) != cudaSuccess)
+      return;
+    if (span.progress != nullptr) span.progress->Leave();
+    time_ += absl::Milliseconds(milliseconds);
+    free_events_.insert(free_events_.end(), {span.begin, span.end});
+  }
+}
+
+void WaitLog::Watch(const std::stop_token& stop) {
+  if (cudaSetDevice(gpu_) != cudaSuccess) return;  // Every thread starts on GPU 0.
+  std::condition_variable_any stopped;
+  std::unique_lock lock(mutex_);
+  while (!stopped.wait_for(lock, stop, kWatchPeriod, [&] { return stop.stop_requested(); }))
+    CatchUp();
+}
+
+}  // namespace lockstep::cuda

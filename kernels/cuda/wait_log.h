@@ -1,0 +1,58 @@
+// When a stream waited for other ranks, from events on either side of each wait.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
+#include "kernels/cuda/queue.h"
+#include "kernels/device.h"
+
+namespace lockstep::cuda {
+
+// The host queues work far ahead of the GPU, so what it has queued says nothing of where a rank is,
+// or of where its time went.
+//
+// Use it from the stream's thread. A thread of its own keeps the progress fresh, since the stream's
+// may be blocked in a launch. That must not be the thread that sends heartbeats: a call into the
+// driver can block too.
+class WaitLog {
+ public:
+  WaitLog(int gpu, Queue& queue) : gpu_(gpu), queue_(queue) {}
+  ~WaitLog();
+
+  // `wait` queues something that waits for peers, and returns whether it could. `progress` may be
+  // null. A failure of CUDA is left in the queue.
+  void Around(std::shared_ptr<CollectiveProgress> progress, absl::FunctionRef<bool()> wait);
+
+  // How long the waits took that have ended since the last call.
+  absl::Duration TakeTime();
+
+ private:
+  struct Span {
+    cudaEvent_t begin, end;  // `end` is null until it has been recorded.
+    std::shared_ptr<CollectiveProgress> progress;
+    bool entered = false;
+  };
+
+  cudaEvent_t RecordEvent();  // Null if CUDA fails.
+  void CatchUp();             // Requires `mutex_`.
+  void Watch(const std::stop_token& stop);
+
+  const int gpu_;
+  Queue& queue_;
+  std::vector<cudaEvent_t> all_events_;
+
+  std::mutex mutex_;  // Guards the next three.
+  std::deque<Span> spans_;
+  std::vector<cudaEvent_t> free_events_;
+  absl::Duration time_;
+
+  std::jthread watcher_;  // Started by the first collective.
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,120 @@
+"""Fused attention and GELU's epilogues: when a run takes them, and what it does when it cannot."""
+
+import re
+
+import pytest
+
+from tests.harness import REFERENCE, assert_matches_case
+
+TOP = REFERENCE.parents[1]
+HALF = ["precision=bf16", "batch.micro=4"]
+
+
+def test_the_demos_model_learns_real_text_with_fused_attention(train, tmp_path):
+    settings = [
+        "steps=30",
+        "parallel={tensor: 1, data: 1}",
+        "batch.global=4",
+        "loss_scale.initial=1024",
+    ]
+    run = train(*settings, "attention=fused", job=TOP / "examples/demo/job.yaml", trace=tmp_path)
+    losses = [row["loss"] for row in run.history()]
+    assert losses[0] > 5.4
+    assert max(losses[-3:]) < 4
+    last_step = (tmp_path / "gpu-0.trace").read_text().split("upload")[-1]
+    assert last_step.count("cudnn") == 4  # Two layers, in both directions.
+
+
+@pytest.mark.parametrize(
+    ("scene", "reason"),
+    [
+        ({"cudnn": "absent"}, "on rank 0 cuDNN cannot be loaded"),
+        ({"cudnn": "old"}, "on rank 0 cuDNN is 9.10.2, which is older than 9.19.0"),
+        ({"cudnn": "refuses"}, "on rank 0 cuDNN: "),
+        ({"cudnn": "greedy"}, "on rank 0 cuDNN asks for 107"),
+        ({"cudnn": "wrong"}, "on rank 0 cuDNN's gradient of the queries was wrong in the probe"),
+        ({"cudnn": "unsteady"}, "on rank 0 cuDNN did not repeat its bits in the probe"),
+        ({"cudnn": "hides"}, "on rank 0 cuDNN hid an overflow in the probe"),
+        ({"architecture": 75}, "cuDNN's attention needs sm_80"),
+    ],
+)
+def test_auto_falls_back_and_says_why_and_fused_fails(train, scene, reason):
+    settings = ["precision=fp16", "loss_scale.initial=1024", "batch.micro=4", "steps=1"]
+    run = train(*settings, **scene)
+    assert f"with chunked attention, since {reason}" in run.result.stderr
+    assert run.bits() == train(*settings, "attention=chunked", name="chunked").bits()
+    refused = train(*settings, "attention=fused", name="fused", expect=2, **scene)
+    assert f"attention is fused, but {reason}" in refused.result.stderr
+
+
+def test_one_worker_without_cudnn_makes_every_rank_chunk(train):
+    run = train(*HALF, "parallel.data=2", cudnn="absent", cudnn_gpu=1)
+    assert "this worker cannot fuse attention: cuDNN cannot be loaded" in run.result.stderr
+    assert run.bits() == train(*HALF, "parallel.data=2", "attention=chunked", name="chunked").bits()
+    assert_matches_case(run, REFERENCE / "gpt2", "bf16")
+
+
+def test_a_run_that_began_chunked_stays_so_until_it_is_told_otherwise(train):
+    train(*HALF, "steps=1", cudnn="absent")
+    assert (
+        "with chunked attention, since the run's steps so far"
+        in train(*HALF, "steps=2").result.stderr
+    )
+    assert "with fused attention" in train(*HALF, "steps=3", "attention=fused").result.stderr
+
+
+@pytest.mark.parametrize("setting", ["device=cpu", "precision=fp32"])
+def test_fused_is_refused_where_there_is_none(run, setting):
+    stderr = run.train(
+        "device=auto", "precision=bf16", "attention=fused", setting, expect=2
+    ).result.stderr
+    assert re.search(r"attention is fused, which .*\. Use auto", stderr)
+
+
+def test_fused_attention_keeps_its_bits_through_a_lost_worker(train, tmp_path):
+    settings = [
+        "precision=fp16",
+        "loss_scale.initial=1024",
+        "batch.micro=auto",
+        "parallel={tensor: 2, data: 2}",
+        "checkpoint.every_steps=4",
+    ]
+    calm = train(*settings, case="llama", name="calm")
+    hit = train(
+        *settings, case="llama", fault="sticky", fault_after=600, fault_once=tmp_path / "once"
+    )
+    [(_, redone)] = hit.recoveries()
+    assert redone > 0
+    assert hit.bits() == calm.bits()
+
+
+def test_without_deterministic_a_run_is_right_but_its_bits_differ(train):
+    settings = ["precision=fp16", "loss_scale.initial=1024", "batch.micro=4", "deterministic=false"]
+    first, second = train(*settings), train(*settings, name="second")
+    assert_matches_case(first, REFERENCE / "gpt2", "fp16")
+    assert first.bits() != second.bits()
+
+
+def test_gelu_of_the_wrong_form_is_found_and_left_out(train):
+    wrong = train(*HALF, "steps=2", gelu="erf")
+    assert (
+        "GELU takes a pass of its own on this worker: cuBLASLt's GELU was wrong"
+        in wrong.result.stderr
+    )
+    assert wrong.bits() == train(*HALF, "steps=2", gelu="none", name="none").bits()
+    assert wrong.bits() != train(*HALF, "steps=2", name="right").bits()
+
+
+def test_gpt2_124m_takes_few_launches(step_cost):
+    cost = step_cost(TOP / "bench/gpt2-124m-gpu.json", "batch.global=8")
+    assert cost["total"]["launches"] <= 450
+    # The counts against arithmetic: the update reads 16 bytes of each parameter, and writes 14.
+    assert cost["by_op"]["Update"]["bytes"] == pytest.approx(30 * 124.5e6, rel=0.05)
+    assert cost["by_op"]["Attention"]["flops"] == 12 * 4 * 8 * 1024**2 * 768
+
+
+@pytest.mark.parametrize(
+    ("job", "least"), [("gpt2-124m-gpu.json", 0.45), ("llama-1b-gpu.json", 0.55)]
+)
+def test_the_cost_model_gives_the_mfu_that_the_manual_promises(step_cost, job, least):
+    assert least <= step_cost(TOP / "bench" / job)["estimated_mfu"] < 0.75
