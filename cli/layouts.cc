@@ -45,9 +45,7 @@ Layout Evaluate(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
   Layout layout;
   for (const bool recompute : {false, true}) {
     spec.mutable_parallel()->set_recompute(recompute);
-    if (job.micro_is_auto())
-      spec.mutable_batch()->set_micro(LargestAutoMicroBatch(spec, hardware.gpu));
-    FitMicroBatch(job, hardware, memory_bytes);
+    ChooseMicroBatch(job, hardware, memory_bytes);
     layout = {spec.parallel(), spec.batch().micro(),
               hardware.Needs(FullestRank(job, hardware).bytes)};
     if (layout.memory_bytes <= memory_bytes) break;
@@ -63,6 +61,14 @@ Layout Evaluate(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
 }
 
 }  // namespace
+
+void ChooseMicroBatch(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
+  constexpr int64_t kOfAn80GbCard = 75'000'000'000;
+  if (!job.micro_is_auto()) return;
+  job.mutable_spec()->mutable_batch()->set_micro(LargestAutoMicroBatch(job.spec(), hardware.gpu));
+  FitMicroBatch(job, hardware,
+                hardware.gpu && memory_bytes == kAnyMemory ? kOfAn80GbCard : memory_bytes);
+}
 
 std::vector<Layout> LayoutsFor(v1::ResolvedJob job, int devices, Hardware hardware,
                                int64_t memory_bytes) {

@@ -1,6 +1,7 @@
 // The ways to spread a job over some devices.
 #pragma once
 
+#include <limits>
 #include <vector>
 
 #include "worker/inventory.h"
@@ -19,5 +20,11 @@ struct Layout {
 // `memory_bytes`, if any does, and recomputes only if it has to.
 std::vector<Layout> LayoutsFor(v1::ResolvedJob job, int devices, Hardware hardware,
                                int64_t memory_bytes);
+
+inline constexpr int64_t kAnyMemory = std::numeric_limits<int64_t>::max();
+
+// Settles `batch.micro: auto` as workers would. Where they would fill a GPU of no given size, it
+// takes that to be an 80 GB card.
+void ChooseMicroBatch(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes);
 
 }  // namespace lockstep

@@ -1,6 +1,5 @@
 // lockstep plan
 #include <iostream>
-#include <limits>
 #include <thread>
 
 #include "absl/strings/numbers.h"
@@ -62,6 +61,9 @@ void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, int64_t memor
   for (const auto& [name, size] : rows)
     std::cout << absl::StrFormat("  %-30s %10s\n", name, Size(size));
   std::cout << "\nA checkpoint takes " << Size(checkpoint) << ".\n";
+  if (hardware.gpu && job.micro_is_auto() && memory == kAnyMemory)
+    std::cout << "batch.micro is auto, so it shrinks to fit. This is for an 80 GB card: give "
+                 "--memory for another.\n";
 }
 
 absl::Status PrintLayouts(const v1::ResolvedJob& job, int devices, Hardware hardware,
@@ -111,12 +113,10 @@ absl::StatusOr<int> Plan(const CommandLine& line) {
                            : std::max(1, cores / WorldSize(job.spec().parallel()))};
   if (hardware.gpu && job.spec().attention() != v1::ATTENTION_CHUNKED)
     hardware.fused = {.deterministic = job.spec().deterministic()};
-  if (job.micro_is_auto())
-    job.mutable_spec()->mutable_batch()->set_micro(LargestAutoMicroBatch(job.spec(), hardware.gpu));
-  ASSIGN_OR_RETURN(const int64_t memory,
-                   line.GetSize("memory", std::numeric_limits<int64_t>::max()));
+
+  ASSIGN_OR_RETURN(const int64_t memory, line.GetSize("memory", kAnyMemory));
   if (!line.Has("devices")) {
-    FitMicroBatch(job, hardware, memory);
+    ChooseMicroBatch(job, hardware, memory);
     PrintInventory(job, hardware, memory, line.Has("json"));
     if (hardware.Needs(FullestRank(job, hardware).bytes) > memory)
       Say("that does not fit in " + Size(memory) + ". --devices N lists the layouts that do.");

@@ -62,8 +62,8 @@ absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup
     }
     ASSIGN_OR_RETURN(setup.job_changes,
                      ChangesOnResume(manifest->job(), setup.job, manifest->step()));
-    *setup.state.mutable_gpu_choices() =
-        GpuChoicesOnResume(manifest->job(), manifest->gpu_choices(), setup.job);
+    *setup.state.mutable_gpu_choices() = manifest->gpu_choices();
+    CarryGpuArithmetic(manifest->job(), setup.job, *setup.state.mutable_gpu_choices());
     v1::Checkpoint& adopted = setup.adopted.emplace();
     adopted.set_name(name);
     adopted.set_step(manifest->step());
@@ -123,8 +123,7 @@ absl::Status Resume(Record::Header stored, Run::Setup& setup) {
     }
   } else {
     ASSIGN_OR_RETURN(setup.job_changes, ChangesOnResume(stored.job, setup.job, last_step));
-    *stored.state.mutable_gpu_choices() =
-        GpuChoicesOnResume(stored.job, stored.state.gpu_choices(), setup.job);
+    CarryGpuArithmetic(stored.job, setup.job, *stored.state.mutable_gpu_choices());
   }
   if (outcome == v1::OUTCOME_DIVERGED && !setup.job_changes.empty()) {
     return BadInput(setup.job_changes.front(), ", but the run diverged at step ", last_step,

@@ -161,7 +161,7 @@ class Run {
 
   bool rejoining_ = false;  // The holders of the stored generation are not all back yet.
   bool stopping_ = false;
-  bool blamed_a_host_ = false;  // Since the last step was settled.
+  std::multiset<std::string> blamed_hosts_;  // Since the last step was settled.
   bool suggested_bf16_ = false;
   std::optional<absl::Time> drain_deadline_;
   std::optional<v1::Finish> exit_;

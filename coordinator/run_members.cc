@@ -163,11 +163,12 @@ void Run::Lose(const Member& member, v1::Cause cause, const std::string& how) {
   if (held_a_rank) CountFailure(what);
 }
 
-// Another worker gets one try. If the system refuses that too, more restarts would not help.
+// More restarts would not help once one host has been blamed twice, or three hosts once.
 void Run::BlameHost(const Member& holder, const std::string& why) {
-  const std::string name = holder.Name();
+  const std::string name = holder.Name(), host = holder.identity.host();
   Lose(holder, v1::CAUSE_WORKER_FAILED, "failed: " + why);
-  if (!std::exchange(blamed_a_host_, true)) return;
+  blamed_hosts_.insert(host);
+  if (blamed_hosts_.count(host) < 2 && blamed_hosts_.size() < 3) return;
   // Hosts that have trained before may mend by themselves, so that end is not final.
   End(state_.totals().steps() == 0 ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED,
       absl::StrCat("gave up, since a new worker did not help: ", name, ": ", why));

@@ -75,7 +75,8 @@ void Run::SettleStep() {
   if (!verdict.ok()) return End(verdict.status());
   state_changed_ = true;
   last_progress_ = now_;
-  blamed_a_host_ = false;
+  blamed_hosts_.clear();
+  if (cursor().has_gpu_choices()) *state_.mutable_gpu_choices() = cursor().gpu_choices();
   heard_.ready.clear();
   heard_.checkpoint_failure.clear();
   if (cursor().decision().apply()) {
@@ -161,7 +162,7 @@ void Run::NoteStart() {
   state_.mutable_cursor()->set_started(true);
   state_.clear_last_loss();
   if (heard_.first_ready.has_gpu_choices())
-    *state_.mutable_gpu_choices() = heard_.first_ready.gpu_choices();
+    *state_.mutable_cursor()->mutable_gpu_choices() = heard_.first_ready.gpu_choices();
   last_progress_ = now_;
   const int workers = roster_.world_size();
   const std::string ready = absl::StrCat(workers, workers == 1 ? " worker" : " workers",

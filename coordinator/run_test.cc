@@ -302,6 +302,31 @@ TEST_F(RunTest, AHostFaultCostsThatWorkerAndASecondInARowEndsTheRun) {
   EXPECT_THAT(events_, HasSubstr("a new worker did not help: worker rank 1 (pid 4 on a): no shm"));
 }
 
+TEST_F(RunTest, FaultsOfTwoHostsCostTwoWorkersAndAThirdEndsTheRun) {
+  Create("");
+  Join(1);
+  for (const StreamId stream : {2, 3, 4}) {
+    EXPECT_FALSE(run_->state().has_finish());
+    Say(stream, absl::StrCat("join {host: 'b", stream, "' incarnation: ", stream, "}"));
+    Say(stream, "failure {kind: KIND_HOST}");
+    Pass(absl::Seconds(13), {{1, "heartbeat {}"}, {stream, "heartbeat {}"}});
+  }
+  EXPECT_EQ(run_->state().finish().outcome(), v1::OUTCOME_BAD_INPUT);
+}
+
+TEST_F(RunTest, OnlyAStepBindsTheRunToItsGpusChoices) {
+  Create("");
+  Join(1);
+  Join(2);
+  Both("ready {gpu_choices {micro: 4}}");
+  EXPECT_EQ(run_->state().gpu_choices().micro(), 0);
+  Restart();
+  Join(1);
+  Join(2);
+  Both(Vote());
+  EXPECT_EQ(run_->state().gpu_choices().micro(), 4);
+}
+
 TEST_F(RunTest, AHostIsNotBlamedWhenItsPeerHasFallenSilent) {
   Start();
   Say(2, "failure {kind: KIND_HOST message: 'reset'}");

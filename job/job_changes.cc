@@ -22,9 +22,9 @@ constexpr std::string_view kFixedKeys[] = {
     "data.sequence_length", "data.shuffle", "batch.global", "seed", "precision",
     "gradient_dtype",       "loss_scale."};
 
-// With other values of these, ranks on GPUs choose their micro-batch and their attention anew.
+// With other values of these, ranks on GPUs make their choices anew.
 constexpr std::string_view kKeysBehindGpuChoices[] = {"attention", "batch.", "deterministic",
-                                                      "parallel."};
+                                                      "gelu", "parallel."};
 
 struct Change {
   std::string key, before, now;
@@ -127,17 +127,16 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
   return lines;
 }
 
-v1::GpuChoices GpuChoicesOnResume(const v1::ResolvedJob& before, v1::GpuChoices stored,
-                                  const v1::ResolvedJob& now) {
-  for (const Change& change : ChangedKeys(before.spec(), now.spec())) {
-    if (IsAmong(change, kKeysBehindGpuChoices)) return {};
-  }
-  // A run from before these were stored had chunked attention, and a CPU's micro-batch.
-  if (!before.spec().has_deterministic()) {
-    stored.set_micro(before.spec().batch().micro());
-    stored.set_attention(v1::ATTENTION_CHUNKED);
-  }
-  return stored;
+void CarryGpuArithmetic(const v1::ResolvedJob& before, v1::ResolvedJob& now,
+                        v1::GpuChoices& choices) {
+  const bool changed = std::ranges::any_of(
+      ChangedKeys(before.spec(), now.spec()),
+      [](const Change& change) { return IsAmong(change, kKeysBehindGpuChoices); });
+  // The key `deterministic` came with fused attention.
+  const bool predates_fusion =
+      !before.spec().has_deterministic() && before.spec().device() != v1::DEVICE_CPU;
+  now.set_first_gpu_arithmetic(!changed && (predates_fusion || before.first_gpu_arithmetic()));
+  if (changed) choices.Clear();
 }
 
 }  // namespace lockstep

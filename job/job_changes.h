@@ -17,9 +17,9 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
                                                          const v1::ResolvedJob& now,
                                                          int64_t last_step);
 
-// What a resumed run keeps of the choices that its ranks made for the job `before`. It keeps none
-// if a key that they depend on has changed.
-v1::GpuChoices GpuChoicesOnResume(const v1::ResolvedJob& before, v1::GpuChoices stored,
-                                  const v1::ResolvedJob& now);
+// Carries what decides the bits of a step on GPUs over to a resumed run: sets `now`'s
+// first_gpu_arithmetic, and keeps `choices`. If a key behind them has changed, it clears both.
+void CarryGpuArithmetic(const v1::ResolvedJob& before, v1::ResolvedJob& now,
+                        v1::GpuChoices& choices);
 
 }  // namespace lockstep

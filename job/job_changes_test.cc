@@ -39,23 +39,32 @@ TEST(ChangesOnResume, RefusesByNameWhatTheRecordedStepsDependOn) {
   }
 }
 
-TEST(GpuChoicesOnResume, AreKeptUnlessAKeyBehindThemChanges) {
-  v1::GpuChoices stored;
-  stored.set_micro(4);
-  EXPECT_EQ(GpuChoicesOnResume(JobWith(""), stored, JobWith("steps: 20")).micro(), 4);
-  for (const char* change :
-       {"parallel: {data: 2}", "batch: {micro: 2}", "attention: fused", "deterministic: false"})
-    EXPECT_EQ(GpuChoicesOnResume(JobWith(""), stored, JobWith(change)).micro(), 0) << change;
+TEST(CarryGpuArithmetic, KeepsTheChoicesUnlessAKeyBehindThemChanges) {
+  const auto micro_after = [](const std::string& change) {
+    v1::ResolvedJob now = JobWith(change);
+    v1::GpuChoices choices;
+    choices.set_micro(4);
+    CarryGpuArithmetic(JobWith(""), now, choices);
+    EXPECT_FALSE(now.first_gpu_arithmetic());
+    return choices.micro();
+  };
+  EXPECT_EQ(micro_after("{steps: 20, device: cuda}"), 4);
+  for (const char* change : {"parallel: {data: 2}", "batch: {micro: 2}", "attention: fused",
+                             "deterministic: false", "gelu: separate"})
+    EXPECT_EQ(micro_after(change), 0) << change;
 }
 
-TEST(GpuChoicesOnResume, AJobFromBeforeFusedAttentionGoesOnAsItBegan) {
-  const v1::ResolvedJob now = JobWith("batch: {micro: 2}");
-  v1::ResolvedJob released = now;
+TEST(CarryGpuArithmetic, AJobFromBeforeFusedAttentionGoesOnAsItBegan) {
+  v1::ResolvedJob released = JobWith(""), first = JobWith(""), second = JobWith(""),
+                  moved = JobWith("attention: fused");
   released.mutable_spec()->clear_deterministic();
-  EXPECT_THAT(ChangesOnResume(released, now, 7).value(), testing::IsEmpty());
-  const v1::GpuChoices choices = GpuChoicesOnResume(released, {}, now);
-  EXPECT_EQ(choices.micro(), 2);
-  EXPECT_EQ(choices.attention(), v1::ATTENTION_CHUNKED);
+  EXPECT_THAT(ChangesOnResume(released, first, 7).value(), testing::IsEmpty());
+  v1::GpuChoices choices;
+  CarryGpuArithmetic(released, first, choices);
+  CarryGpuArithmetic(first, second, choices);
+  CarryGpuArithmetic(second, moved, choices);
+  EXPECT_TRUE(second.first_gpu_arithmetic());
+  EXPECT_FALSE(moved.first_gpu_arithmetic());
 }
 
 TEST(ChangesOnResume, AFileMayMoveButNotChange) {

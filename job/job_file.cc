@@ -17,6 +17,7 @@ seed: 0
 device: auto
 deterministic: true
 attention: auto
+gelu: auto
 precision: bf16
 gradient_dtype: fp32
 loss_scale: {policy: auto, initial: 65536, growth_factor: 2, backoff_factor: 0.5,

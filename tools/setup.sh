@@ -107,7 +107,7 @@ unpack_cudnn() {
   "$LOCKSTEP_ENV/bin/python" -m venv "$1/pip" &&
     "$1/pip/bin/pip" install --quiet --no-deps --no-compile --target "$1/wheels" --requirement "$2" &&
     mv "$1"/wheels/nvidia/cudnn/{include,lib} "$1" &&
-    mv "$1"/wheels/include/cudnn_* "$1/include" &&
+    mv "$1"/wheels/include/cudnn_* "$1"/wheels/nvidia/cu13/include/nvrtc.h "$1/include" &&
     mv "$1"/wheels/nvidia/cu13/lib/libnvrtc{.so.13,-builtins.so.13.0} "$1/lib" &&
     rm -r "$1/pip" "$1/wheels"
 }

@@ -117,16 +117,27 @@ cc_library(
 )
 
 cc_library(
+    name = "fast_paths",
+    srcs = ["fast_paths.cc"],
+    hdrs = ["fast_paths.h"],
+    deps = [
+        ":consensus",
+        ":trainer",
+        "//base:command_line",
+        "//kernels/cuda:probe",
+    ],
+)
+
+cc_library(
     name = "backend",
     srcs = ["backend.cc"],
     hdrs = ["backend.h"],
     deps = [
         ":consensus",
-        ":trainer",
-        "//base:command_line",
+        ":fast_paths",
+        ":model_state",
         "//job:job_file",
         "//kernels/cpu",
-        "//kernels/cuda:probe",
         "//proto:control",
         "//worker/collectives:gloo",
         "//worker/collectives:nccl_interface",

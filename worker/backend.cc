@@ -2,17 +2,16 @@
 
 #include <algorithm>
 
-#include "base/command_line.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
 #include "kernels/cpu/device.h"
-#include "kernels/cuda/probe.h"
 #include "worker/collectives/gloo_group.h"
 #include "worker/collectives/nccl_group.h"
 #include "worker/collectives/staged_group.h"
 #include "worker/consensus.h"
-#include "worker/trainer.h"
+#include "worker/fast_paths.h"
+#include "worker/model_state.h"
 
 namespace lockstep {
 namespace {
@@ -48,59 +47,6 @@ absl::Status OpenCpu(const v1::Assignment& assignment, std::string_view why, Ren
   return absl::OkStatus();
 }
 
-// Returns why attention is chunked, or nothing if it is now fused. All ranks get the same answer,
-// so that a step's bits do not depend on which worker has which rank.
-absl::StatusOr<std::string> TryFusedAttention(const v1::Assignment& assignment, int micro,
-                                              cuda::Gpu& gpu, Rendezvous& rendezvous) {
-  v1::ResolvedJob job = assignment.job();
-  job.mutable_spec()->mutable_batch()->set_micro(micro);
-  const Workload workload = Trainer::Plan(job, assignment.rank(), /*on_host=*/false).second;
-  const absl::Status fused =
-      cuda::ProbeAndFuseAttention(gpu, workload, IsDeterministic(job.spec()));
-  if (!fused.ok() && !absl::IsUnimplemented(fused)) {
-    return absl::Status(
-        fused.code(),
-        absl::StrCat("in the probe of fused attention, which `attention: chunked` leaves out: ",
-                     fused.message()));
-  }
-  if (!fused.ok()) Say(absl::StrCat("this worker cannot fuse attention: ", fused.message()));
-  ASSIGN_OR_RETURN(std::string obstacle,
-                   FirstObstacle(assignment, std::string(fused.message()), rendezvous));
-  if (!obstacle.empty()) gpu.ChunkAttention();
-  return obstacle;
-}
-
-absl::Status ChooseFastPaths(const v1::Assignment& assignment, const Consensus& consensus,
-                             cuda::Gpu& gpu, Rendezvous& rendezvous, Backend& backend) {
-  const v1::JobSpec& spec = assignment.job().spec();
-  std::string why_chunked = consensus.gpus.why_chunked();
-  if (consensus.gpus.fused_micro() > 0) {
-    ASSIGN_OR_RETURN(why_chunked,
-                     TryFusedAttention(assignment, consensus.gpus.fused_micro(), gpu, rendezvous));
-  }
-  const bool fused = consensus.gpus.fused_micro() > 0 && why_chunked.empty();
-  if (!fused && spec.attention() == v1::ATTENTION_FUSED)
-    return BadInput("attention is fused, but ", why_chunked,
-                    ". Set attention to auto, to train without it.");
-  absl::StrAppend(&backend.description,
-                  fused ? ", with fused attention" : ", with chunked attention",
-                  why_chunked.empty() ? "" : ", since ", why_chunked);
-
-  const DType dtype = DTypeOf(spec.precision());
-  if (assignment.job().model().family() == v1::ModelConfig::FAMILY_GPT2 && dtype != DType::kF32) {
-    const absl::Status epilogues = cuda::ProbeAndUseGeluEpilogues(gpu, dtype);
-    if (!epilogues.ok() && !absl::IsUnimplemented(epilogues)) return epilogues;
-    if (!epilogues.ok())
-      Say(absl::StrCat("GELU takes a pass of its own on this worker: ", epilogues.message()));
-  }
-
-  v1::GpuChoices& choices = backend.gpu_choices.emplace();
-  choices.set_attention(fused ? v1::ATTENTION_FUSED : v1::ATTENTION_CHUNKED);
-  choices.set_micro(fused ? consensus.gpus.fused_micro() : consensus.micro);
-  SetMicro(choices.micro(), WantedMicroOnGpus(assignment), backend);
-  return absl::OkStatus();
-}
-
 // How a rank's collectives travel.
 struct Transport {
   cuda::Gpu* gpu = nullptr;  // Null on the CPU.
@@ -127,7 +73,13 @@ absl::StatusOr<Transport> OpenDevice(const v1::Assignment& assignment, Rendezvou
   const Transport transport = {gpu.get(), consensus.staged};
   backend.description = gpu->Description();
   backend.device = std::move(gpu);
-  RETURN_IF_ERROR(ChooseFastPaths(assignment, consensus, *transport.gpu, rendezvous, backend));
+  ASSIGN_OR_RETURN(const Consensus fitted,
+                   FitFreeMemory(assignment, consensus, *transport.gpu, rendezvous));
+  ASSIGN_OR_RETURN(const FastPathChoice fast,
+                   ChooseFastPaths(assignment, fitted, *transport.gpu, rendezvous));
+  backend.description += ", " + fast.description;
+  backend.gpu_choices = fast.choices;
+  SetMicro(fast.choices.micro(), WantedMicroOnGpus(assignment), backend);
   if (transport.staged)
     backend.description +=
         ", with collectives staged through the host, which is slow, since ranks share a GPU";

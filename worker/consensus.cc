@@ -5,10 +5,12 @@
 #include <limits>
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <set>
 #include <sstream>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/numbers.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
@@ -86,33 +88,58 @@ std::vector<int> ShareOutGpus(const std::vector<v1::GpuOffer>& offers) {
   return places;
 }
 
-// Sets the plan's fused_micro, or says why attention stays chunked. `job` has the wanted
-// micro-batch.
-void PlanAttention(const v1::Assignment& assignment, v1::ResolvedJob job, int architecture,
-                   int64_t memory, v1::GpuPlan& plan) {
-  const v1::Attention asked = job.spec().attention();
-  if (asked == v1::ATTENTION_CHUNKED) return;
-  const Hardware fused = {.gpu = true, .fused = {{IsDeterministic(job.spec()), architecture}}};
-  FitMicroBatch(job, fused, memory);
+// Empty if fused attention is to be tried. `job` has the micro-batch that would go with it.
+std::string WhyChunked(const v1::Assignment& assignment, const v1::ResolvedJob& job,
+                       const Hardware& fused, int64_t memory) {
+  if (fused.fused->architecture == 0) return "a worker is of a release that has no other";
+  const Workload workload = Trainer::Plan(job, 0, /*on_host=*/false).second;
+  std::string obstacle = cuda::FusedLayout::For(workload, *fused.fused).Obstacle();
+  if (!obstacle.empty() || job.spec().attention() == v1::ATTENTION_FUSED) return obstacle;
+  if (job.first_gpu_arithmetic() || assignment.gpu_choices().attention() == v1::ATTENTION_CHUNKED)
+    return "the run's steps so far had that, and attention is not set to fused";
   const auto needs = [&](const Hardware& hardware) {
     return hardware.Needs(FullestRank(job, hardware).bytes);
   };
-  const std::string obstacle =
-      cuda::FusedLayout::For(Trainer::Plan(job, 0, /*on_host=*/false).second, *fused.fused)
-          .Obstacle();
-  if (architecture == 0) {
-    plan.set_why_chunked("a worker is of a release that has no other");
-  } else if (!obstacle.empty()) {
-    plan.set_why_chunked(obstacle);
-  } else if (asked == v1::ATTENTION_AUTO &&
-             assignment.gpu_choices().attention() == v1::ATTENTION_CHUNKED) {
-    plan.set_why_chunked("the run's steps so far had that, and attention is not set to fused");
-  } else if (asked == v1::ATTENTION_AUTO && needs(fused) > memory &&
-             needs({.gpu = true}) < needs(fused)) {
-    plan.set_why_chunked("cuDNN's workspace does not fit");
-  } else {
-    plan.set_fused_micro(job.spec().batch().micro());
-  }
+  if (needs(fused) > memory && needs({.gpu = true}) < needs(fused))
+    return "cuDNN's workspace does not fit";
+  return "";
+}
+
+// Chooses the micro-batch for each kind of attention, and whether fused attention is to be tried.
+void FitMemory(const v1::Assignment& assignment, int64_t memory, Consensus& consensus) {
+  v1::GpuPlan& plan = consensus.gpus;
+  const auto fitted = [&](const Hardware& hardware) {
+    v1::ResolvedJob job = assignment.job();
+    job.mutable_spec()->mutable_batch()->set_micro(WantedMicroOnGpus(assignment));
+    FitMicroBatch(job, hardware, memory);
+    return job;
+  };
+  consensus.micro = fitted({.gpu = true}).spec().batch().micro();
+  const v1::JobSpec& spec = assignment.job().spec();
+  if (spec.attention() == v1::ATTENTION_CHUNKED) return;
+  const Hardware fused = {.gpu = true, .fused = {{IsDeterministic(spec), plan.architecture()}}};
+  const v1::ResolvedJob job = fitted(fused);
+  plan.set_why_chunked(WhyChunked(assignment, job, fused, memory));
+  plan.set_fused_micro(plan.why_chunked().empty() ? job.spec().batch().micro() : 0);
+}
+
+// On other cards than Hopper and sm_10x, the epilogues are reported to be slower than a kernel.
+bool TriesGeluEpilogues(const v1::Assignment& assignment, int architecture) {
+  const v1::ResolvedJob& job = assignment.job();
+  return job.model().family() == v1::ModelConfig::FAMILY_GPT2 &&
+         job.spec().precision() != v1::PRECISION_FP32 && job.spec().gelu() == v1::GELU_AUTO &&
+         !job.first_gpu_arithmetic() && !assignment.gpu_choices().separate_gelu() &&
+         (architecture / 10 == 9 || architecture / 10 == 10);
+}
+
+std::string Write(const Consensus& consensus) {
+  return WriteEntry(consensus.staged ? 1 : 0, consensus.micro, consensus.gpus);
+}
+
+Consensus ReadConsensus(const std::string& entry) {
+  Consensus consensus;
+  ReadEntry(entry, consensus.staged, consensus.micro, consensus.gpus);
+  return consensus;
 }
 
 Consensus DecideForGpus(const v1::Assignment& assignment, const std::vector<v1::GpuOffer>& offers) {
@@ -132,11 +159,14 @@ Consensus DecideForGpus(const v1::Assignment& assignment, const std::vector<v1::
     architecture = std::min(architecture, card.architecture());
   }
 
-  v1::ResolvedJob job = assignment.job();
-  job.mutable_spec()->mutable_batch()->set_micro(WantedMicroOnGpus(assignment));
-  PlanAttention(assignment, job, architecture, memory, consensus.gpus);
-  FitMicroBatch(job, {.gpu = true}, memory);
-  consensus.micro = job.spec().batch().micro();
+  consensus.gpus.set_architecture(architecture);
+  consensus.gpus.set_most_sharers(std::ranges::max(std::views::values(sharers)));
+  consensus.gpus.set_tries_gelu_epilogues(TriesGeluEpilogues(assignment, architecture));
+  const v1::ResolvedJob& job = assignment.job();
+  consensus.gpus.set_fits_free_memory(architecture > 0 && job.micro_is_auto() &&
+                                      !job.first_gpu_arithmetic() &&
+                                      assignment.gpu_choices().micro() == 0);
+  FitMemory(assignment, memory, consensus);
   return consensus;
 }
 
@@ -171,32 +201,58 @@ int WantedMicroOnGpus(const v1::Assignment& assignment) {
   const v1::JobSpec& spec = assignment.job().spec();
   if (!assignment.job().micro_is_auto()) return spec.batch().micro();
   const int kept = assignment.gpu_choices().micro();
-  return kept > 0 ? kept : LargestAutoMicroBatch(spec, /*on_gpu=*/true);
+  return kept > 0
+             ? kept
+             : LargestAutoMicroBatch(spec, /*on_gpu=*/!assignment.job().first_gpu_arithmetic());
 }
 
 absl::StatusOr<Consensus> Agree(const v1::Assignment& assignment, const Offer& offer,
                                 Rendezvous& rendezvous) {
   const auto decide = [&](const std::vector<std::string>& entries) -> absl::StatusOr<std::string> {
     ASSIGN_OR_RETURN(const Consensus decided, Decide(assignment, offer, entries));
-    return WriteEntry(decided.staged ? 1 : 0, decided.micro, decided.gpus);
+    return Write(decided);
   };
   ASSIGN_OR_RETURN(const std::string entry,
                    AskFirstRank(assignment, "device", Describe(offer), rendezvous, decide));
-  Consensus consensus;
-  ReadEntry(entry, consensus.staged, consensus.micro, consensus.gpus);
-  return consensus;
+  return ReadConsensus(entry);
 }
 
-absl::StatusOr<std::string> FirstObstacle(const v1::Assignment& assignment, const std::string& own,
-                                          Rendezvous& rendezvous) {
-  return AskFirstRank(assignment, "attention", own, rendezvous,
-                      [](const std::vector<std::string>& entries) {
-                        for (size_t rank = 0; rank < entries.size(); ++rank) {
-                          if (!entries[rank].empty())
-                            return absl::StrCat("on rank ", rank, " ", entries[rank]);
-                        }
-                        return std::string();
-                      });
+absl::StatusOr<Consensus> FitFreeMemory(const v1::Assignment& assignment, Consensus consensus,
+                                        const cuda::Gpu& gpu, Rendezvous& rendezvous) {
+  if (!consensus.gpus.fits_free_memory()) return consensus;
+  ASSIGN_OR_RETURN(const int64_t free, gpu.FreeMemoryBytes());
+  const auto decide = [&](const std::vector<std::string>& entries) {
+    int64_t least = free;
+    for (const std::string& entry : entries) {
+      if (int64_t bytes = 0; absl::SimpleAtoi(entry, &bytes)) least = std::min(least, bytes);
+    }
+    FitMemory(assignment, least / consensus.gpus.most_sharers(), consensus);
+    return Write(consensus);
+  };
+  ASSIGN_OR_RETURN(const std::string entry,
+                   AskFirstRank(assignment, "free-memory", absl::StrCat(free), rendezvous, decide));
+  return ReadConsensus(entry);
+}
+
+absl::StatusOr<v1::Obstacles> FirstObstacles(const v1::Assignment& assignment,
+                                             const v1::Obstacles& own, Rendezvous& rendezvous) {
+  const auto decide = [](const std::vector<std::string>& entries) {
+    v1::Obstacles first;
+    for (size_t rank = entries.size(); rank-- > 0;) {
+      v1::Obstacles one;
+      one.ParseFromString(entries[rank]);
+      if (!one.attention().empty())
+        first.set_attention(absl::StrCat("on rank ", rank, " ", one.attention()));
+      if (!one.gelu().empty()) first.set_gelu(absl::StrCat("on rank ", rank, " ", one.gelu()));
+    }
+    return first.SerializeAsString();
+  };
+  ASSIGN_OR_RETURN(
+      const std::string entry,
+      AskFirstRank(assignment, "obstacles", own.SerializeAsString(), rendezvous, decide));
+  v1::Obstacles first;
+  first.ParseFromString(entry);
+  return first;
 }
 
 }  // namespace lockstep

@@ -35,8 +35,13 @@ int WantedMicroOnGpus(const v1::Assignment& assignment);
 absl::StatusOr<Consensus> Agree(const v1::Assignment& assignment, const Offer& offer,
                                 Rendezvous& rendezvous);
 
-// Each rank says why it cannot fuse attention, or nothing if it can. All get the first reason.
-absl::StatusOr<std::string> FirstObstacle(const v1::Assignment& assignment, const std::string& own,
-                                          Rendezvous& rendezvous);
+// For a run that has yet to choose its micro-batch: chooses it again, for what other processes have
+// left free. A rank can tell that only once it has opened its GPU.
+absl::StatusOr<Consensus> FitFreeMemory(const v1::Assignment& assignment, Consensus consensus,
+                                        const cuda::Gpu& gpu, Rendezvous& rendezvous);
+
+// Each rank says why it cannot take each fast path, and all get the first reason for each.
+absl::StatusOr<v1::Obstacles> FirstObstacles(const v1::Assignment& assignment,
+                                             const v1::Obstacles& own, Rendezvous& rendezvous);
 
 }  // namespace lockstep

@@ -72,8 +72,11 @@ absl::StatusOr<std::string> CoordinatorLink::Await(const std::string& key) {
   v1::WorkerMessage message;
   message.mutable_lookup()->set_key(key);
   Send(std::move(message));
-  ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, AwaitAnswer());
-  return answer.entry().value();
+  ++lookups_;
+  const absl::StatusOr<v1::CoordinatorMessage> answer = AwaitAnswer();
+  --lookups_;
+  RETURN_IF_ERROR(answer.status());
+  return answer->entry().value();
 }
 
 void CoordinatorLink::ReportReady(int64_t round, const std::string& device,
@@ -297,6 +300,8 @@ void CoordinatorLink::SendHeartbeat() {
     progress_.set_collectives(std::max(progress_.collectives(), collectives));
     if (in_collective) progress_.set_in_collective(*in_collective);
     *message.mutable_heartbeat() = progress_;
+    // To wait for a peer's entry is as much a wait for that peer as a collective is.
+    if (lookups_ > 0) message.mutable_heartbeat()->set_in_collective(true);
   }
   UnlockAndWrite(std::move(lock), std::move(message));
 }

@@ -72,6 +72,7 @@ class CoordinatorLink final : public Rendezvous {
   const HostPort coordinator_;
   const ClientCredentials credentials_;
   const std::atomic<int>& signals_;
+  std::atomic<int> lookups_ = 0;  // Calls of Await that have yet to be answered.
 
   // Sends and aborts may block, so each has a lock of its own, which comes before `mutex_`.
   std::mutex send_mutex_;

@@ -94,7 +94,7 @@ def main() -> int:
     arguments = parse_arguments()
     rows = choose_rows(arguments, card="")
     if arguments.list:
-        print("\n".join(f"{row.name:26} {row.seconds:4.0f} s" for row in rows))
+        print("\n".join(f"{row.name:30} {row.seconds:4.0f} s" for row in rows))
         return 0
     start = time.monotonic()
     card = find_card(arguments.programs) if arguments.device == "cuda" else "cpu"
@@ -104,7 +104,7 @@ def main() -> int:
         verdict, result = run_row(row, arguments, start + arguments.seconds - begun)
         seconds = round(time.monotonic() - begun, 1)
         verdicts[verdict] += 1
-        print(f"{row.name:26} {verdict:8} {seconds:5.0f} s  {result}", flush=True)
+        print(f"{row.name:30} {verdict:8} {seconds:5.0f} s  {result}", flush=True)
         if arguments.out:
             line = {
                 "row": row.name,

@@ -10,7 +10,7 @@ import socket
 from dataclasses import replace
 from pathlib import Path
 
-from bench.gpu_check.runs import REFERENCE, Failure, Rows, Runner
+from bench.gpu_check.runs import REFERENCE, Failure, Rows, Runner, Skip
 from bench.gpu_check.shapes import Shape
 from tests.reference_case import TOLERANCES, differences
 
@@ -48,9 +48,14 @@ def sanitized_op_tests(runner: Runner, tool: str) -> str:
         ["--kernel-name", "kns=lockstep"] if tool == "racecheck" else ["--report-api-errors", "no"]
     )
     pattern = "*OpTest*fp16" if tool == "racecheck" else "*fp16"
-    return op_tests(
-        runner, sanitizer, "--tool", tool, "--error-exitcode", 1, *ours, pattern=pattern
-    )
+    command = [sanitizer, "--tool", tool, "--error-exitcode", 1, *ours]
+    # On a card that it cannot attach to, it says so at the start of a long log.
+    with runner.start(*command, runner.programs / "optimizer-passes", "cuda", 1, "fp32") as trial:
+        with contextlib.suppress(Failure):
+            runner.finish(trial)
+        if "Device not supported" in trial.output.read_text(errors="replace"):
+            raise Skip("compute-sanitizer does not support this device")
+    return op_tests(runner, *command, pattern=pattern)
 
 
 def compare_with_case(runner: Runner, folder: Path, case: str, precision: str) -> None:

@@ -150,6 +150,16 @@ class CudaDevice final : public Gpu {
   void ChunkAttention() override { fast_paths_.attention.clear(); }
   void Use(GeluEpilogues epilogues) override { fast_paths_.gelu = epilogues; }
 
+  void UseTwoPassNorms() override { fast_paths_.one_pass_norms = false; }
+
+  absl::StatusOr<int64_t> FreeMemoryBytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total)));
+    // This process's context is already out of `free`. The tenth is for NCCL and the libraries.
+    return std::min(MemoryBytes(), static_cast<int64_t>(free) - static_cast<int64_t>(total / 10));
+  }
+
   void SetPeers(std::shared_ptr<Peers> peers) override { peers_ = std::move(peers); }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory memory) override {

@@ -56,6 +56,12 @@ class Gpu : public Device {
   virtual absl::Status FuseAttention(const FusedLayout& layout) = 0;
   virtual void ChunkAttention() = 0;  // Undoes that, for every shape.
   virtual void Use(GeluEpilogues epilogues) = 0;
+
+  // From now on the backward pass of every norm takes two passes, which add in another order.
+  virtual void UseTwoPassNorms() = 0;
+
+  // As MemoryBytes, less what other processes hold just now.
+  virtual absl::StatusOr<int64_t> FreeMemoryBytes() const = 0;
 };
 
 // Takes visible GPU number `local_rank`, going round if there are fewer. Fails with NOT_FOUND if

@@ -16,6 +16,11 @@ absl::Status Check(cublasStatus_t status) {
   return absl::InternalError(absl::StrCat("cuBLASLt: ", cublasLtGetStatusString(status)));
 }
 
+// INVALID_VALUE is how it has refused operands of one row.
+bool IsRefusal(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
+}
+
 template <auto kDestroy>
 struct Destroyer {
   void operator()(auto* descriptor) const { kDestroy(descriptor); }
@@ -133,10 +138,14 @@ absl::Status Gemm::Run(const Product& product) {
                      k, " x ", n, ". Use model sizes that are multiples of 8 on each rank."));
   }
   RETURN_IF_ERROR(DescribeEpilogue(product, plan->operation));
-  return Check(cublasLtMatmul(handle_, plan->operation.get(), &alpha, b.data, plan->b.get(), a.data,
-                              plan->a.get(), &beta, c.data, plan->c.get(), c.data, plan->c.get(),
-                              &plan->choice.algo, workspace_.data(), workspace_.bytes(),
-                              queue_.stream));
+  const cublasStatus_t status =
+      cublasLtMatmul(handle_, plan->operation.get(), &alpha, b.data, plan->b.get(), a.data,
+                     plan->a.get(), &beta, c.data, plan->c.get(), c.data, plan->c.get(),
+                     &plan->choice.algo, workspace_.data(), workspace_.bytes(), queue_.stream);
+  if (epilogue == Epilogue::kNone || !IsRefusal(status)) return Check(status);
+  plan->choices = 0;
+  return absl::UnimplementedError(
+      "cuBLASLt will not run the epilogue that it chose an algorithm for");
 }
 
 // Takes the heuristic's first choice. Timing the candidates would make the bits depend on luck.
@@ -174,9 +183,7 @@ absl::Status Gemm::MakePlan(const Product& product, Plan& plan) const {
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle_, operation, plan.b.get(), plan.a.get(), plan.c.get(),
                                      plan.c.get(), created, 1, &plan.choice, &plan.choices);
-  // INVALID_VALUE is how it has refused operands of one row.
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE)
-    return Check(status);
+  if (!IsRefusal(status)) return Check(status);
   plan.choices = 0;
   return absl::OkStatus();
 }

@@ -31,7 +31,9 @@ void LaunchBiasGelu(Queue& queue, Tensor y, Tensor bias, Tensor activated);
 void LaunchAddColumnSums(Queue& queue, Tensor values, op::Write write, Tensor sums,
                          Tensor partials);
 void Launch(Queue& queue, const op::GeluBackward& op, Tensor partials);
-void Launch(Queue& queue, const op::NormBackward& op, Tensor partials);
+inline constexpr int64_t kWidestOnePassNorm = 4096;
+void LaunchInOnePass(Queue& queue, const op::NormBackward& op, Tensor partials);
+void LaunchInTwoPasses(Queue& queue, const op::NormBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::Scan& op, Tensor partials);
 
 // Attention's products want each head's matrix in one piece. `joined` is attention's qkv or y, and

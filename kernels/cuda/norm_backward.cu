@@ -12,30 +12,28 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kMostPacks = 2;  // Of a row, for one thread. More would cost occupancy.
+static_assert(kWidestOnePassNorm == kMostPacks * kThreads * kPack);
 
-// A row that is wider than one block can hold is cut into spans of columns. Each span has blocks of
-// its own, which read the rest of the row only for its two means.
 struct Teams {
   explicit Teams(const Tensor& x)
       : bands(NormBandsOf(x.rows())),
         height(CeilDiv(x.rows(), bands)),
         warps(static_cast<int>(
             std::min<uint64_t>(std::bit_ceil<uint64_t>(CeilDiv(x.cols(), kStrip)), kWarps))),
-        packs(x.cols() > kWarps * kStrip ? kMostPacks : 1),
-        spans(static_cast<unsigned>(CeilDiv(x.cols(), warps * kStrip * packs))) {}
+        packs(x.cols() > kWarps * kStrip ? kMostPacks : 1) {}
 
-  int64_t blocks() const { return CeilDiv(bands, kWarps / warps) * spans; }
+  int64_t blocks() const { return CeilDiv(bands, kWarps / warps); }
 
-  __device__ int64_t band() const { return blockIdx.x / spans * (kWarps / warps) + Warp() / warps; }
-  // The first column of this thread's pack number `index` of a span.
-  __device__ int64_t Column(unsigned span, int index) const {
-    return (int64_t{span} * packs + index) * warps * kStrip + Warp() % warps * kStrip +
-           Lane() * kPack;
+  __device__ int64_t band() const {
+    return int64_t{blockIdx.x} * (kWarps / warps) + Warp() / warps;
+  }
+  // The first column of this thread's pack number `index`.
+  __device__ int64_t Column(int index) const {
+    return index * warps * kStrip + Warp() % warps * kStrip + Lane() * kPack;
   }
 
   int64_t bands, height;
   int warps, packs;
-  unsigned spans;
 };
 
 template <typename T>
@@ -86,7 +84,6 @@ template <typename T, int kPacks>
 __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
     NormBackward(Arguments<T> a, Teams teams) {
   __shared__ RowSums staging[2][kWarps];
-  const unsigned span = blockIdx.x % teams.spans;
   Pack d_gain[kPacks] = {};
   Pack d_shift[kPacks] = {};
   for (int64_t turn = 0; turn < teams.height; ++turn) {
@@ -100,19 +97,11 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
     RowSums sums = {};
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-      const int64_t col = teams.Column(span, p);
+      const int64_t col = teams.Column(p);
       if (!holds(col)) continue;
       n[p] = a.Normalized(row, col);
       d_y[p] = Load(a.d_y + row * a.width, col, a.width);
       sums.Add(n[p], d_y[p], Load(a.gain, col, a.width));
-    }
-    for (unsigned other = 0; other < teams.spans; ++other) {
-      for (int p = 0; p < kPacks && other != span; ++p) {
-        const int64_t col = teams.Column(other, p);
-        if (!holds(col)) continue;
-        sums.Add(a.Normalized(row, col), Load(a.d_y + row * a.width, col, a.width),
-                 Load(a.gain, col, a.width));
-      }
     }
     sums = AcrossTeam(sums, teams.warps, staging[turn % 2]);
     const float mean_g = a.d_shifts != nullptr ? sums.g / a.width : 0;
@@ -120,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
 
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-      const int64_t col = teams.Column(span, p);
+      const int64_t col = teams.Column(p);
       if (!holds(col)) continue;
       const Pack gain = Load(a.gain, col, a.width);
       Pack d_x =
@@ -137,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
 
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
-    const int64_t col = teams.Column(span, p);
+    const int64_t col = teams.Column(p);
     if (teams.band() >= teams.bands || col >= a.width) continue;
     Store(d_gain[p], a.d_gains + teams.band() * a.width, col, a.width);
     if (a.d_shifts != nullptr) Store(d_shift[p], a.d_shifts + teams.band() * a.width, col, a.width);
@@ -146,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
 
 }  // namespace
 
-void Launch(Queue& queue, const op::NormBackward& op, Tensor partials) {
+void LaunchInOnePass(Queue& queue, const op::NormBackward& op, Tensor partials) {
   const Teams teams(op.x);
   const Tensor d_gains = partials.Rows(0, teams.bands);
   const Tensor d_shifts = op.d_shift ? partials.Rows(teams.bands, teams.bands) : Tensor();

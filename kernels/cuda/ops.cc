@@ -110,7 +110,11 @@ absl::Status Enqueue(const op::NormBackward& op, Context& context) {
   Carver scratch(context.scratch.data());
   const Tensor partials = TakeNormPartials(scratch, op.x.rows(), op.x.cols());
   RETURN_IF_ERROR(context.Require(scratch));
-  Launch(context.queue, op, partials);
+  if (context.fast_paths.one_pass_norms && op.x.cols() <= kWidestOnePassNorm) {
+    LaunchInOnePass(context.queue, op, partials);
+  } else {
+    LaunchInTwoPasses(context.queue, op, partials);
+  }
   return absl::OkStatus();
 }
 

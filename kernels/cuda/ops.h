@@ -13,10 +13,11 @@
 
 namespace lockstep::cuda {
 
-// The libraries' faster ways that a device has been told to take.
+// The faster ways that a device has been told to take.
 struct FastPaths {
   std::map<AttentionShape, FusedAttention> attention;
   GeluEpilogues gelu = GeluEpilogues::kNever;
+  bool one_pass_norms = true;
 };
 
 struct Context {

@@ -4,10 +4,12 @@
 #include <cudnn_frontend.h>
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <map>
 #include <unordered_map>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
@@ -39,11 +41,20 @@ enum Uid : uint8_t {
   kOffsetsOf = 32,  // Plus the name of the tensor that they belong to.
 };
 
-absl::Status Check(fe::error_t error, absl::StatusCode code) {
+absl::Status Check(fe::error_t error) {
   if (error.is_good()) return absl::OkStatus();
   const std::string text = error.get_message();
-  return {code, absl::StrCat("cuDNN: ", absl::StripAsciiWhitespace(
-                                            text.substr(0, text.find('\n')).substr(0, 300)))};
+  return absl::UnimplementedError(absl::StrCat(
+      "cuDNN: ", absl::StripAsciiWhitespace(text.substr(0, text.find('\n')).substr(0, 300))));
+}
+
+// The front end also throws, as when the library lacks a function.
+absl::Status Catching(absl::FunctionRef<absl::Status()> call) {
+  try {
+    return call();
+  } catch (const std::exception& error) {
+    return absl::UnimplementedError(absl::StrCat("cuDNN: ", error.what()));
+  }
 }
 
 // Adds the tensors and the one operation of an SdpaGraph to one of cuDNN's.
@@ -133,11 +144,7 @@ class Plan final : public Sdpa {
                                                      cudnnHandle_t handle,
                                                      const std::string& properties) {
     auto plan = std::make_unique<Plan>(handle);
-    try {
-      RETURN_IF_ERROR(plan->Compile(wanted, architecture, properties));
-    } catch (const std::exception& error) {
-      return absl::UnimplementedError(absl::StrCat("cuDNN: ", error.what()));
-    }
+    RETURN_IF_ERROR(Catching([&] { return plan->Compile(wanted, architecture, properties); }));
     return plan;
   }
 
@@ -161,30 +168,28 @@ class Plan final : public Sdpa {
     bind(kKeyLengths, t.lengths, nullptr);
     if (const cudnnStatus_t status = fe::detail::set_stream(handle_, stream);
         status != CUDNN_STATUS_SUCCESS)
-      return absl::InternalError(absl::StrCat("cuDNN: ", fe::detail::get_error_string(status)));
-    return Check(graph_.execute(handle_, addresses, workspace), absl::StatusCode::kInternal);
+      return absl::UnimplementedError(
+          absl::StrCat("cuDNN: ", fe::detail::get_error_string(status)));
+    return Catching([&] { return Check(graph_.execute(handle_, addresses, workspace)); });
   }
 
  private:
   // Takes the heuristic's first choice that builds. Timing them would make the bits depend on luck.
   absl::Status Compile(const SdpaGraph& wanted, int architecture, const std::string& properties) {
-    const auto check = [](fe::error_t error) {
-      return Check(std::move(error), absl::StatusCode::kUnimplemented);
-    };
     graph_.set_sm_version(architecture);
     if (handle_ == nullptr) {
       const auto card = std::make_shared<fe::DeviceProperties>();
-      RETURN_IF_ERROR(check(card->deserialize({properties.begin(), properties.end()})));
+      RETURN_IF_ERROR(Check(card->deserialize({properties.begin(), properties.end()})));
       graph_.set_device_properties(card);
     }
     GraphWriter(wanted, graph_).Write();
-    RETURN_IF_ERROR(check(graph_.validate()));
-    RETURN_IF_ERROR(check(graph_.build_operation_graph(handle_)));
-    RETURN_IF_ERROR(check(graph_.create_execution_plans({fe::HeurMode_t::A})));
+    RETURN_IF_ERROR(Check(graph_.validate()));
+    RETURN_IF_ERROR(Check(graph_.build_operation_graph(handle_)));
+    RETURN_IF_ERROR(Check(graph_.create_execution_plans({fe::HeurMode_t::A})));
     if (wanted.deterministic)
       graph_.deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC});
-    RETURN_IF_ERROR(check(graph_.check_support()));
-    return check(graph_.build_plans());
+    RETURN_IF_ERROR(Check(graph_.check_support()));
+    return Check(graph_.build_plans());
   }
 
   cudnnHandle_t handle_;
@@ -192,7 +197,9 @@ class Plan final : public Sdpa {
 };
 
 absl::StatusOr<int> LoadCudnn() {
-  fe::cudnn_dlhandle = dlopen("libcudnn.so.9", RTLD_NOW);
+  // The worker's own search path comes before LD_LIBRARY_PATH, so that cannot name another cuDNN.
+  const char* named = std::getenv("LOCKSTEP_CUDNN_LIBRARY");
+  fe::cudnn_dlhandle = dlopen(named != nullptr && *named != 0 ? named : "libcudnn.so.9", RTLD_NOW);
   if (fe::cudnn_dlhandle == nullptr)
     return absl::UnimplementedError(absl::StrCat("cuDNN cannot be loaded (", dlerror(), ")"));
   const int version = static_cast<int>(fe::detail::get_backend_version());

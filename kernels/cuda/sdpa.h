@@ -51,6 +51,7 @@ class Sdpa {
   virtual ~Sdpa() = default;
 
   virtual int64_t workspace_bytes() const = 0;
+  // Fails with UNIMPLEMENTED if cuDNN will not run it after all.
   virtual absl::Status Run(CUstream_st* stream, const SdpaTensors& tensors,
                            void* workspace) const = 0;
 };

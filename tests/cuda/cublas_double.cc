@@ -1,7 +1,8 @@
 // A strict stand-in for cuBLASLt's handle, heuristic and product. The descriptors are the real
 // library's, which work without a GPU, so it checks their attributes' sizes and values itself.
 //
-// DOUBLE_GELU=erf gives its epilogues the other form of GELU, and `none` leaves it without them.
+// DOUBLE_GELU=erf gives its epilogues the other form of GELU. With `none` it has no algorithm for
+// them, and with `balks` it has one that it will not run.
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -264,6 +265,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   std::memcpy(&algorithm, chosen, sizeof algorithm);
   Require(algorithm.signature == problem.Signature(),
           "an algorithm serves the problem that it was chosen for");
+  if (problem.gelu_input != nullptr && SettingIs("DOUBLE_GELU", "balks"))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
   Require(c == d, "C is D");
   for (int i = 0; const auto& [data, layout] :
                   {std::pair(a, problem.a), {b, problem.b}, {c, problem.d}, {c, problem.d}}) {

@@ -3,6 +3,7 @@
 // DOUBLE_CUDNN sets the scene, on every GPU or only on number DOUBLE_CUDNN_GPU:
 //   absent, old        it cannot be loaded, or is of version 9.10
 //   refuses, greedy    it has no plan, or one that wants more workspace than the real library does
+//   balks              it has a plan that it will not run
 //   wrong, unsteady    a backward pass flips the sign of one row of each result, or one bit in turn
 //   hides              a backward pass stores 0 for what is not finite
 #include <dlfcn.h>
@@ -193,6 +194,7 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t plan,
                                   cudnnBackendDescriptor_t variant_pack) {
   UseThreadsGpu();
+  if (SceneIs("balks")) return CUDNN_STATUS_NOT_SUPPORTED;
   const std::shared_ptr<const Graph> graph = static_cast<Object*>(plan)->graph;
   const Object& pack = *static_cast<Object*>(variant_pack);
   const std::vector<int64_t> ids = pack.List<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);

@@ -66,6 +66,8 @@ TEST_P(FastPathTest, AWrongStrideGivesAWrongResult) {
   const op::Attention chunked = {qkv, kLength, 1, Output(kLength, kWidth),
                                  Output(1, kLength, DType::kF32)};
   Run(chunked);
+  ASSERT_OK(gpu().FuseAttention(
+      cuda::FusedLayout::For(workload, {.architecture = gpu().card().architecture})));
   const auto attend = [&](int64_t mistake) {
     const cuda::Card& card = gpu().card();
     cuda::SdpaGraph graph = cuda::GraphOf(
@@ -73,11 +75,11 @@ TEST_P(FastPathTest, AWrongStrideGivesAWrongResult) {
     graph.qkv_stride -= mistake;
     const auto part = [&](int index) { return qkv.Elements(index * kWidth, 1).data(); };
     const Tensor y = Output(kLength, kWidth);
-    CHECK_OK(cuda::Sdpa::ForGpu(graph, card.index, card.architecture)
-                 .value()
-                 ->Run(cuda::NativeStream(stream()),
-                       {part(0), part(1), part(2), y.data(), chunked.log_sum_exp.data()},
-                       Output(1, 1 << 14).data()));
+    const auto plan = cuda::Sdpa::ForGpu(graph, card.index, card.architecture);
+    if (!plan.ok()) return testing::AssertionFailure() << plan.status();
+    EXPECT_OK((*plan)->Run(cuda::NativeStream(stream()),
+                           {part(0), part(1), part(2), y.data(), chunked.log_sum_exp.data()},
+                           Output(1, 1 << 14).data()));
     return Matches(y, Get(chunked.y), 8 * UnitRoundoff(dtype()));
   };
   EXPECT_TRUE(attend(0));
@@ -96,7 +98,10 @@ double Gelu(double x) {
 
 // With 9 tokens of width 24 there is an algorithm. With 20 columns, or one token, there is none.
 TEST_P(FastPathTest, GeluEpiloguesAndTheirFallBackMatchTheDefinition) {
-  ASSERT_OK(cuda::ProbeAndUseGeluEpilogues(gpu(), dtype()));
+  const absl::Status probed = cuda::ProbeAndUseGeluEpilogues(gpu(), dtype());
+  if (fast() && absl::IsUnimplemented(probed))
+    GTEST_SKIP() << probed;  // A real card may lack them.
+  ASSERT_OK(probed);
   for (const auto [tokens, width] : {std::pair{9, 24}, {9, 20}, {1, 24}}) {
     const Matrix x = Random(tokens, width), bias = Random(1, width), d_y = Random(tokens, width);
     Matrix doubling(width, width);

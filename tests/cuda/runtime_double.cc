@@ -116,7 +116,7 @@ struct Runtime {
   }
 
   size_t FreeBytes() const {
-    size_t free = Setting("DOUBLE_MEMORY", int64_t{1} << 32);
+    size_t free = Setting("DOUBLE_MEMORY", int64_t{1} << 32) - Setting("DOUBLE_TAKEN", 0);
     for (const auto& [address, bytes] : device) free -= bytes;
     return free;
   }

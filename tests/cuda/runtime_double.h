@@ -6,6 +6,7 @@
 //
 // The environment sets the scene:
 //   DOUBLE_GPUS, DOUBLE_ARCHITECTURE, DOUBLE_MEMORY   4 GPUs of sm_90, with 2^32 bytes each
+//   DOUBLE_TAKEN                       how many of those bytes another process holds
 //   DOUBLE_PINNABLE                    how many bytes of host memory a process may pin
 //   DOUBLE_FAULT, DOUBLE_FAULT_AFTER   befalls GPU 1 after that many chances: `sticky` or `hang` in
 //                                      a launch, and those that the other doubles list

@@ -50,7 +50,8 @@ bool TakeFastPaths(v1::ResolvedJob& job, cuda::Gpu& gpu) {
         LargestAutoMicroBatch(job.spec(), /*on_gpu=*/true));
   FitMicroBatch(job, hardware, gpu.MemoryBytes());
   const Workload workload = Trainer::Plan(job, 0, /*on_host=*/false).second;
-  if (workload.dtype != DType::kF32) gpu.Use(cuda::GeluEpilogues::kWherePossible);
+  if (workload.dtype != DType::kF32 && job.spec().gelu() == v1::GELU_AUTO)
+    gpu.Use(cuda::GeluEpilogues::kWherePossible);
   return hardware.fused &&
          gpu.FuseAttention(cuda::FusedLayout::For(workload, *hardware.fused)).ok();
 }

@@ -8,7 +8,7 @@ package(default_visibility = ["//visibility:public"])
 
 cc_library(
     name = "headers",
-    hdrs = glob({headers}, exclude = ["include/cudnn*"]),
+    hdrs = glob({headers}, exclude = ["include/cudnn*", "include/nvrtc.h"]),
     includes = ["include", "include/cccl", "nccl"],
     target_compatible_with = {compatible},
 )

@@ -52,7 +52,8 @@ Model Model::Make(const v1::ResolvedJob& job, const ModelState& state, bool on_h
           std::max(shared.attention_width, llama ? shared.mlp_width : 0));
   scratch(shared.d_wide, shared.tokens, wide);
   if (state.position().last_stage()) {
-    const int64_t elements = on_host ? kLogitElements : kLogitElementsOnGpu;
+    const int64_t elements =
+        on_host || job.first_gpu_arithmetic() ? kLogitElements : kLogitElementsOnGpu;
     const int64_t chunk =
         std::min(shared.tokens, std::max<int64_t>(elements / words.rows / 128, 1) * 128);
     scratch(shared.logits, chunk, words.rows);

@@ -31,6 +31,7 @@ def test_the_demos_model_learns_real_text_with_fused_attention(train, tmp_path):
         ({"cudnn": "absent"}, "on rank 0 cuDNN cannot be loaded"),
         ({"cudnn": "old"}, "on rank 0 cuDNN is 9.10.2, which is older than 9.19.0"),
         ({"cudnn": "refuses"}, "on rank 0 cuDNN: "),
+        ({"cudnn": "balks"}, "on rank 0 cuDNN: "),
         ({"cudnn": "greedy"}, "on rank 0 cuDNN asks for 107"),
         ({"cudnn": "wrong"}, "on rank 0 cuDNN's gradient of the queries was wrong in the probe"),
         ({"cudnn": "unsteady"}, "on rank 0 cuDNN did not repeat its bits in the probe"),
@@ -42,7 +43,7 @@ def test_auto_falls_back_and_says_why_and_fused_fails(train, scene, reason):
     settings = ["precision=fp16", "loss_scale.initial=1024", "batch.micro=4", "steps=1"]
     run = train(*settings, **scene)
     assert f"with chunked attention, since {reason}" in run.result.stderr
-    assert run.bits() == train(*settings, "attention=chunked", name="chunked").bits()
+    assert run.bits() == train(*settings, "attention=chunked", name="chunked", **scene).bits()
     refused = train(*settings, "attention=fused", name="fused", expect=2, **scene)
     assert f"attention is fused, but {reason}" in refused.result.stderr
 
@@ -95,14 +96,25 @@ def test_without_deterministic_a_run_is_right_but_its_bits_differ(train):
     assert first.bits() != second.bits()
 
 
-def test_gelu_of_the_wrong_form_is_found_and_left_out(train):
-    wrong = train(*HALF, "steps=2", gelu="erf")
+@pytest.mark.parametrize(
+    ("scene", "reason"),
+    [
+        ("erf", "cuBLASLt's GELU was wrong"),
+        ("none", "cuBLASLt could not run"),
+        ("balks", "cuBLASLt could not run"),
+    ],
+)
+def test_a_gelu_epilogue_that_fails_its_probe_is_left_out_for_the_rest_of_the_run(
+    train, scene, reason
+):
+    settings = [*HALF, "optimizer.schedule=constant"]
     assert (
-        "GELU takes a pass of its own on this worker: cuBLASLt's GELU was wrong"
-        in wrong.result.stderr
+        f"with a separate GELU, since on rank 0 {reason}"
+        in train(*settings, "steps=1", gelu=scene).result.stderr
     )
-    assert wrong.bits() == train(*HALF, "steps=2", gelu="none", name="none").bits()
-    assert wrong.bits() != train(*HALF, "steps=2", name="right").bits()
+    resumed = train(*settings, "steps=2").bits()
+    assert resumed == train(*settings, "steps=2", "gelu=separate", name="separate").bits()
+    assert resumed != train(*settings, "steps=2", name="fused").bits()
 
 
 def test_gpt2_124m_takes_few_launches(step_cost):

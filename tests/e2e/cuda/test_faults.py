@@ -58,6 +58,12 @@ def test_the_rank_whose_gpu_hangs_is_the_one_named(train, layout):
     assert "violation" not in run.result.stderr
 
 
+def test_the_rank_whose_gpu_hangs_in_its_probe_is_the_one_named(train):
+    limits = "faults={step_timeout: 4s, max_restarts: 0}"
+    run = train("parallel.data=2", "precision=bf16", limits, fault="hang", fault_after=3, expect=1)
+    assert re.search(r"worker rank 1 .* last seen loading", run.events("loss")[0]["message"])
+
+
 def test_a_system_error_is_the_hosts_and_is_tried_only_once_more(train):
     run = train("parallel.data=2", "faults.heartbeat_timeout=2s", fault="system", expect=2)
     assert [loss["cause"] for loss in run.events("loss")] == ["worker_failed"] * 2
@@ -86,7 +92,8 @@ def test_containers_that_each_see_every_gpu_take_one_each(tmp_path, doubled, spa
     run, address = Run(tmp_path / "run"), free_address()
     settings = ["device=cuda", "parallel.data=2", "steps=1"]
     coordinator = spawn("lockstep-coordinator", *run.coordinator_arguments(address, *settings))
-    rename = "import os, socket, sys; socket.sethostname(sys.argv[1]); os.execv(sys.argv[2], sys.argv[2:])"
+    rename = "import os, socket, sys; socket.sethostname(sys.argv[1]); "
+    rename += "os.execv(sys.argv[2], sys.argv[2:])"
     for host in ("pod-a", "pod-b"):
         worker = [doubled / "lockstep-worker", "--coordinator", address]
         spawn(

@@ -70,6 +70,11 @@ def test_an_automatic_micro_batch_shrinks_to_fit(train):
     assert re.search(r"batch.micro lowered to (8|16|32) to fit", run.result.stderr)
 
 
+def test_an_automatic_micro_batch_leaves_other_processes_their_memory(train):
+    run = train("batch={global: 64, micro: auto}", "steps=1", taken=2**32 * 9 // 10 - 40 * 2**20)
+    assert re.search(r"batch.micro lowered to (8|16|32) to fit", run.result.stderr)
+
+
 def test_an_automatic_micro_batch_fills_a_gpu_and_a_cpus_stays_small():
     def micro(device):
         job = REFERENCE.parents[1] / "bench/gpt2-124m-gpu.json"

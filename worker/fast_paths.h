@@ -1,0 +1,22 @@
+// Which of a GPU's fast paths a generation takes.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "worker/consensus.h"
+
+namespace lockstep {
+
+struct FastPathChoice {
+  v1::GpuChoices choices;
+  std::string description;  // For people, such as "with fused attention".
+};
+
+// Probes what the consensus says to try, and sets the GPU to what passed on every rank. All ranks
+// take the same paths, so that a step's bits do not depend on which worker has which rank.
+absl::StatusOr<FastPathChoice> ChooseFastPaths(const v1::Assignment& assignment,
+                                               const Consensus& consensus, cuda::Gpu& gpu,
+                                               Rendezvous& rendezvous);
+
+}  // namespace lockstep
