@@ -78,6 +78,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   ASSIGN_OR_RETURN(const auto gpu, cuda::OpenGpu(0, DTypeOf(job.spec().precision())));
   const char* attention = TakeFastPaths(job, *gpu) ? "fused" : "chunked";
   ASSIGN_OR_RETURN(const auto rank, ObservedRank::Create(job, *gpu));
+  RETURN_IF_ERROR(rank->Step(nullptr));  // The first step also does what is needed only once.
   RETURN_IF_ERROR(rank->Step([&](std::string_view op, absl::FunctionRef<void()> run) {
     of_this_op = &by_op[std::string(op)];
     run();

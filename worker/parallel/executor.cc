@@ -35,6 +35,7 @@ Executor::Executor(Model model, const ModelState& state, int micro_batches, bool
 void Executor::QueueStep(const Step& step, Hook before_reduction) {
   const auto input = [&](int micro) { return micro < micro_batches_ ? At(micro, 0).x : Tensor(); };
   step.replicas.BeginStep(step.groups);
+  step.replicas.ZeroGradientsOnce();
   Exchange(step, -1, Tensor(), input(0));
   for (int micro = 0; micro < ahead_; ++micro) {
     Forward(step, micro);

@@ -17,15 +17,18 @@ absl::Status Replicas::Open(Device& device, Stream& compute) {
   for (std::unique_ptr<Event>& event : departures_) {
     ASSIGN_OR_RETURN(event, device.NewEvent());
   }
-  // Each step sets the gradients that it computes. Padding and unused positions keep these zeros.
-  for (int unit = 0; unit < state_.units(); ++unit)
-    compute.Run(op::Fill{state_.Whole(Role::kGradients, unit), 0});
   return absl::OkStatus();
 }
 
 void Replicas::BeginStep(const Groups& groups) {
   groups_ = &groups;
   gathered_.assign(gathered_.size(), false);
+}
+
+void Replicas::ZeroGradientsOnce() {
+  if (std::exchange(gradients_zeroed_, true)) return;
+  for (int unit = 0; unit < state_.units(); ++unit)
+    compute_->Run(op::Fill{state_.Whole(Role::kGradients, unit), 0});
 }
 
 void Replicas::FetchWeights(int unit, int next) {

@@ -19,6 +19,10 @@ class Replicas {
 
   // Starts from weights of which only the shards are sure to be current.
   void BeginStep(const Groups& groups);
+  // Each step sets the gradients that it computes, and padding and unused positions keep these
+  // zeros. It waits for a step, so that a rank that only loads or evaluates never touches the
+  // pages.
+  void ZeroGradientsOnce();
 
   // Before a pass over `unit`. It also sends for the weights of `next`, if there is such a unit.
   void FetchWeights(int unit, int next);
@@ -51,6 +55,7 @@ class Replicas {
   std::unique_ptr<Event> departures_[ModelState::kSlots];  // Of the gradients in each slot.
   std::vector<bool> gathered_;                             // Or on its way.
   bool departing_[ModelState::kSlots] = {};
+  bool gradients_zeroed_ = false;
 };
 
 }  // namespace lockstep
