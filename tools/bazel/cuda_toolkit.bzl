@@ -6,6 +6,11 @@ _HEADERS = ["*.h", "*.hpp", "crt/*", "nv/**", "cccl/nv/**"]
 _BUILD = """
 package(default_visibility = ["//visibility:public"])
 
+# No platform has this. Bazel's own `@platforms//:incompatible` would need a download.
+constraint_setting(name = "toolkit")
+
+constraint_value(name = "missing", constraint_setting = ":toolkit")
+
 cc_library(
     name = "headers",
     hdrs = glob({headers}, exclude = ["include/cudnn*", "include/nvrtc.h"]),
@@ -54,7 +59,7 @@ def _cuda_toolkit_impl(ctx):
             ctx.symlink(folder + "/" + file, "lib/" + file)
             if folder not in folders and not folder.startswith("/usr/lib"):
                 folders.append(folder)
-    compatible = [] if root else ["@platforms//:incompatible"]
+    compatible = [] if root else ["@cuda//:missing"]
     ctx.file("toolkit.bzl", "CUDA_ROOT = %r\nCUDA_ONLY = %r\n" % (root, compatible))
     ctx.file("BUILD", _BUILD.format(
         headers = ["include/" + pattern for pattern in _HEADERS] + ["nccl/*"],
