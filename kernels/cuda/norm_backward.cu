@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cuda/column_sums.cuh"
+#include "kernels/cuda/norm_backward.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -34,22 +34,6 @@ struct Teams {
 
   int64_t bands, height;
   int warps, packs;
-};
-
-template <typename T>
-struct Arguments {
-  const T *x, *gain, *d_y, *d_residual;
-  const float* statistics;
-  T* d_x;
-  float *d_gains, *d_shifts;  // [bands, width]. An RMS norm has no d_shifts.
-  int64_t rows, width;
-
-  __device__ Pack Normalized(int64_t row, int64_t col) const {
-    const float mean = statistics[2 * row];
-    Pack n = Load(x + row * width, col, width, mean);
-    LOCKSTEP_FOR_PACK(i) n.at[i] = (n.at[i] - mean) * statistics[2 * row + 1];
-    return n;
-  }
 };
 
 // With n the normalised row and g = d_y gain, these are the sums of g and of g n.
@@ -82,7 +66,7 @@ __device__ RowSums AcrossTeam(RowSums own, int warps, RowSums (&staging)[kWarps]
 // d_x = (g - mean(g) - n mean(g n)) / deviation.
 template <typename T, int kPacks>
 __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
-    NormBackward(Arguments<T> a, Teams teams) {
+    NormBackward(NormBackwardArguments<T> a, Teams teams) {
   __shared__ RowSums staging[2][kWarps];
   Pack d_gain[kPacks] = {};
   Pack d_shift[kPacks] = {};
@@ -104,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
       sums.Add(n[p], d_y[p], Load(a.gain, col, a.width));
     }
     sums = AcrossTeam(sums, teams.warps, staging[turn % 2]);
-    const float mean_g = a.d_shifts != nullptr ? sums.g / a.width : 0;
+    const float mean_g = a.centred() ? sums.g / a.width : 0;
     const float mean_gn = sums.gn / a.width;
 
 #pragma unroll
@@ -129,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
     const int64_t col = teams.Column(p);
     if (teams.band() >= teams.bands || col >= a.width) continue;
     Store(d_gain[p], a.d_gains + teams.band() * a.width, col, a.width);
-    if (a.d_shifts != nullptr) Store(d_shift[p], a.d_shifts + teams.band() * a.width, col, a.width);
+    if (a.centred()) Store(d_shift[p], a.d_shifts + teams.band() * a.width, col, a.width);
   }
 }
 
@@ -138,13 +122,11 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
 void LaunchInOnePass(Queue& queue, const op::NormBackward& op, Tensor partials) {
   const Teams teams(op.x);
   const Tensor d_gains = partials.Rows(0, teams.bands);
-  const Tensor d_shifts = op.d_shift ? partials.Rows(teams.bands, teams.bands) : Tensor();
+  const Tensor d_shifts = partials.Rows(teams.bands, teams.bands);
   WithType(op.x.dtype(), [&]<typename T>(T) {
-    LaunchBlocks(
-        queue, teams.blocks(), teams.packs == 1 ? NormBackward<T, 1> : NormBackward<T, kMostPacks>,
-        {As<T>(op.x), As<T>(op.gain), As<T>(op.d_y), As<T>(op.d_residual), As<float>(op.statistics),
-         As<T>(op.d_x), As<float>(d_gains), As<float>(d_shifts), op.x.rows(), op.x.cols()},
-        teams);
+    LaunchBlocks(queue, teams.blocks(),
+                 teams.packs == 1 ? NormBackward<T, 1> : NormBackward<T, kMostPacks>,
+                 NormBackwardArguments<T>(op, d_gains, d_shifts), teams);
   });
   LaunchAddPartials(queue, d_gains, op.write, op.d_gain, op.d_shift);
 }

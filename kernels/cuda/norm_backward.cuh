@@ -1,0 +1,38 @@
+// What both kernels of a norm's backward pass take.
+#pragma once
+
+#include "kernels/cuda/column_sums.cuh"
+
+namespace lockstep::cuda {
+
+template <typename T>
+struct NormBackwardArguments {
+  NormBackwardArguments(const op::NormBackward& op, Tensor gain_partials, Tensor shift_partials)
+      : x(As<T>(op.x)),
+        gain(As<T>(op.gain)),
+        d_y(As<T>(op.d_y)),
+        d_residual(As<T>(op.d_residual)),
+        statistics(As<float>(op.statistics)),
+        d_x(As<T>(op.d_x)),
+        d_gains(As<float>(gain_partials)),
+        d_shifts(op.d_shift ? As<float>(shift_partials) : nullptr),
+        rows(op.x.rows()),
+        width(op.x.cols()) {}
+
+  __device__ bool centred() const { return d_shifts != nullptr; }
+
+  __device__ Pack Normalized(int64_t row, int64_t col) const {
+    const float mean = statistics[2 * row];
+    Pack n = Load(x + row * width, col, width, mean);
+    LOCKSTEP_FOR_PACK(i) n.at[i] = (n.at[i] - mean) * statistics[2 * row + 1];
+    return n;
+  }
+
+  const T *x, *gain, *d_y, *d_residual;
+  const float* statistics;
+  T* d_x;
+  float *d_gains, *d_shifts;  // [bands, width]. An RMS norm has no d_shifts.
+  int64_t rows, width;
+};
+
+}  // namespace lockstep::cuda
