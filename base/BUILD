@@ -1,34 +1,67 @@
 package(default_visibility = ["//visibility:public"])
 
 cc_library(
-    name = "status_macros",
-    hdrs = ["status_macros.h"],
+    name = "command_line",
+    srcs = ["command_line.cc"],
+    hdrs = ["command_line.h"],
+    deps = [
+        ":error",
+        ":exit_code",
+    ],
+)
+
+cc_library(
+    name = "error",
+    srcs = ["error.cc"],
+    hdrs = ["error.h"],
     deps = ["@deps//:abseil"],
 )
 
 cc_library(
     name = "exit_code",
+    srcs = ["exit_code.cc"],
     hdrs = ["exit_code.h"],
+    deps = [":log"],
+)
+
+cc_library(
+    name = "json",
+    srcs = ["json.cc"],
+    hdrs = ["json.h"],
+    deps = [
+        ":error",
+        "@deps//:json",
+    ],
+)
+
+cc_library(
+    name = "log",
+    srcs = ["log.cc"],
+    hdrs = ["log.h"],
     deps = ["@deps//:abseil"],
 )
 
 cc_library(
-    name = "file",
-    srcs = [
-        "crc32c.cc",
-        "crc32c.h",
-        "file.cc",
-        "mapped_file.cc",
-    ],
-    hdrs = [
-        "file.h",
-        "mapped_file.h",
-    ],
-    deps = [
-        ":exit_code",
-        ":status_macros",
-        "@deps//:abseil",
-    ],
+    name = "net",
+    srcs = ["net.cc"],
+    hdrs = ["net.h"],
+    deps = [":error"],
+)
+
+cc_library(
+    name = "random",
+    hdrs = ["random.h"],
+)
+
+cc_library(
+    name = "signals",
+    hdrs = ["signals.h"],
+)
+
+cc_library(
+    name = "status_macros",
+    hdrs = ["status_macros.h"],
+    deps = ["@deps//:abseil"],
 )
 
 cc_library(
@@ -39,26 +72,4 @@ cc_library(
         ":status_macros",
         "@deps//:gtest_main",
     ],
-)
-
-cc_test(
-    name = "file_test",
-    size = "small",
-    srcs = ["file_test.cc"],
-    deps = [
-        ":file",
-        ":testing",
-    ],
-)
-
-cc_library(
-    name = "command_line",
-    srcs = ["command_line.cc"],
-    hdrs = ["command_line.h"],
-    deps = [":exit_code"],
-)
-
-cc_library(
-    name = "signals",
-    hdrs = ["signals.h"],
 )

@@ -1,9 +1,7 @@
 #include "base/command_line.h"
 
-#include <arpa/inet.h>
 #include <getopt.h>
 
-#include <cerrno>
 #include <cmath>
 #include <cstdlib>
 #include <iostream>
@@ -12,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "base/error.h"
 #include "base/exit_code.h"
 
 namespace lockstep {
@@ -113,35 +112,6 @@ absl::StatusOr<int64_t> CommandLine::GetSize(const std::string& flag, int64_t fa
     return BadInput("--", flag, " is \"", Get(flag),
                     "\". Write a size with its unit, such as 80GB or 24GiB.");
   return static_cast<int64_t>(std::min(number * std::pow(binary ? 1024 : 1000, power), 0x1p62));
-}
-
-absl::StatusOr<HostPort> HostPort::Parse(std::string_view flag, std::string_view text) {
-  const size_t colon = text.rfind(':');
-  HostPort address = {std::string(text.substr(0, colon))};
-  if (colon == std::string_view::npos || !absl::SimpleAtoi(text.substr(colon + 1), &address.port) ||
-      address.port < 0 || address.port > 65535) {
-    return BadInput(flag, " is \"", text, "\". Write HOST:PORT, such as 127.0.0.1:7070.");
-  }
-  if (address.host.empty()) address.host = "127.0.0.1";
-  return address;
-}
-
-std::string HostPort::ToString() const { return absl::StrCat(host, ":", port); }
-
-bool HostPort::IsLoopback() const {
-  in_addr address = {};
-  if (inet_pton(AF_INET, host.c_str(), &address) == 1) return ntohl(address.s_addr) >> 24 == 127;
-  return host == "localhost" || host == "[::1]";
-}
-
-void Say(std::string_view message) {
-  std::cerr << absl::StrCat(program_invocation_short_name, ": ", message, "\n");
-}
-
-int Conclude(const absl::StatusOr<int>& exit_code) {
-  if (exit_code.ok()) return *exit_code;
-  Say(exit_code.status().message());
-  return ExitCodeOf(exit_code.status());
 }
 
 }  // namespace lockstep

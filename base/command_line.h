@@ -52,19 +52,4 @@ class CommandLine {
   std::map<std::string, std::vector<std::string>> flags_;
 };
 
-struct HostPort {
-  std::string host;  // An IPv6 address keeps its brackets.
-  int port = 0;
-
-  static absl::StatusOr<HostPort> Parse(std::string_view flag, std::string_view text);
-  std::string ToString() const;
-  bool IsLoopback() const;
-};
-
-// Writes "program: message" to stderr as one whole line.
-void Say(std::string_view message);
-
-// Says what went wrong, if anything did, and returns the exit code.
-int Conclude(const absl::StatusOr<int>& exit_code);
-
 }  // namespace lockstep

@@ -1,8 +1,7 @@
 // The exit codes of every Lockstep program, and how an error picks one.
 #pragma once
 
-#include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
+#include "absl/status/statusor.h"
 
 namespace lockstep {
 
@@ -11,15 +10,9 @@ inline constexpr int kExitFailure = 1;   // A restart may cure it.
 inline constexpr int kExitBadInput = 2;  // Bad usage, job, model or data.
 inline constexpr int kExitDiverged = 3;
 
-// An error that only the user can cure. The text names the place, the cause and the remedy.
-template <typename... Parts>
-absl::Status BadInput(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
+int ExitCodeOf(const absl::Status& status);
 
-inline int ExitCodeOf(const absl::Status& status) {
-  if (status.ok()) return kExitDone;
-  return absl::IsInvalidArgument(status) ? kExitBadInput : kExitFailure;
-}
+// For the last line of main(): logs the error, if there is one, and returns the exit code.
+int Conclude(const absl::StatusOr<int>& exit_code);
 
 }  // namespace lockstep

@@ -12,12 +12,7 @@ filegroup(
 cc_library(
     name = "stopwatch",
     hdrs = ["stopwatch.h"],
-    deps = [
-        "//base:command_line",
-        "//base:exit_code",
-        "//base:signals",
-        "//base:status_macros",
-    ],
+    deps = ["//base:error"],
 )
 
 cc_library(
@@ -32,7 +27,7 @@ cc_library(
     hdrs = ["observed_rank.h"],
     visibility = ["//tests/cuda:__pkg__"],
     deps = [
-        "//base:exit_code",
+        "//base:error",
         "//base:status_macros",
         "//worker:trainer",
     ],
@@ -44,6 +39,10 @@ cc_binary(
     deps = [
         ":observed_rank",
         ":stopwatch",
+        "//base:command_line",
+        "//base:error",
+        "//base:exit_code",
+        "//base:status_macros",
         "//job:resolve",
         "//worker:backend",
         "//worker:gpus",
@@ -56,7 +55,10 @@ cc_binary(
     srcs = ["checkpoint_pause.cc"],
     deps = [
         ":stopwatch",
-        "//coordinator:run",
+        "//base:command_line",
+        "//base:exit_code",
+        "//base:status_macros",
+        "//coordinator/core",
         "//job:resolve",
         "//kernels/cpu",
         "//worker:trainer",
@@ -68,6 +70,9 @@ cc_binary(
     srcs = ["optimizer_passes.cc"],
     deps = [
         ":stopwatch",
+        "//base:command_line",
+        "//base:exit_code",
+        "//base:status_macros",
         "//kernels/cpu",
         "//kernels/cuda:interface",
         "//worker:gpus",
@@ -90,7 +95,12 @@ cc_binary(
     deps = [
         ":sample_vote",
         ":stopwatch",
+        "//base:command_line",
+        "//base:exit_code",
+        "//base:net",
+        "//base:status_macros",
         "//rpc:dial",
+        "@deps//:grpc",
     ],
 )
 
@@ -100,7 +110,12 @@ cc_binary(
     deps = [
         ":sample_vote",
         ":stopwatch",
-        "//worker:coordinator_link",
+        "//base:command_line",
+        "//base:exit_code",
+        "//base:net",
+        "//base:signals",
+        "//base:status_macros",
+        "//worker/link:coordinator_link",
         "@deps//:gloo",
     ],
 )

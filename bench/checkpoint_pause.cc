@@ -3,9 +3,11 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "base/command_line.h"
+#include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "bench/stopwatch.h"
-#include "coordinator/decide.h"
+#include "coordinator/core/decide.h"
 #include "job/resolve.h"
 #include "kernels/cpu/device.h"
 #include "worker/trainer.h"

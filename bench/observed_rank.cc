@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "absl/time/clock.h"
-#include "base/exit_code.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 
 namespace lockstep {

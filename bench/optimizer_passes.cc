@@ -6,6 +6,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "base/command_line.h"
+#include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "bench/stopwatch.h"
 #include "kernels/cpu/device.h"

@@ -2,6 +2,9 @@
 #include <iostream>
 #include <map>
 
+#include "base/command_line.h"
+#include "base/error.h"
+#include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "bench/observed_rank.h"
 #include "bench/stopwatch.h"

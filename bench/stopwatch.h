@@ -8,8 +8,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
-#include "base/command_line.h"
-#include "base/exit_code.h"
+#include "base/error.h"
 
 namespace lockstep {
 

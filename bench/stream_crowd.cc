@@ -3,6 +3,9 @@
 #include <deque>
 #include <iostream>
 
+#include "base/command_line.h"
+#include "base/exit_code.h"
+#include "base/net.h"
 #include "base/status_macros.h"
 #include "bench/sample_vote.h"
 #include "bench/stopwatch.h"

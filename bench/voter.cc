@@ -5,6 +5,9 @@
 #include <future>
 #include <iostream>
 
+#include "base/command_line.h"
+#include "base/exit_code.h"
+#include "base/net.h"
 #include "base/signals.h"
 #include "base/status_macros.h"
 #include "bench/sample_vote.h"
@@ -14,7 +17,7 @@
 #include "gloo/rendezvous/context.h"
 #include "gloo/rendezvous/file_store.h"
 #include "gloo/transport/tcp/device.h"
-#include "worker/coordinator_link.h"
+#include "worker/link/coordinator_link.h"
 
 namespace lockstep {
 namespace {

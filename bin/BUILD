@@ -8,7 +8,7 @@ cc_binary(
 
 cc_binary(
     name = "lockstep-coordinator",
-    deps = ["//coordinator:main"],
+    deps = ["//coordinator/server:main"],
 )
 
 cc_binary(

@@ -1,21 +1,38 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//bin:__subpackages__",
+    "//cli:__subpackages__",
+    "//tests:__subpackages__",
+])
+
 cc_library(
-    name = "main",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    visibility = ["//bin:__pkg__"],
+    name = "operator_client",
+    srcs = ["operator_client.cc"],
+    hdrs = ["operator_client.h"],
     deps = [
         "//base:command_line",
-        "//base:signals",
-        "//coordinator:record",
-        "//coordinator:run",
-        "//job:checkpoint",
-        "//job:json",
-        "//job:resolve",
-        "//prepare",
+        "//base:error",
+        "//base:json",
+        "//base:net",
+        "//base:status_macros",
+        "//coordinator/core",
+        "//coordinator/record",
         "//proto:coordinator",
+        "//proto:operator",
+        "//rpc:credentials",
         "//rpc:dial",
-        "//worker:inventory",
+        "//storage:file",
+    ],
+)
+
+cc_library(
+    name = "main",
+    srcs = ["main.cc"],
+    deps = [
+        "//base:command_line",
+        "//base:error",
+        "//base:exit_code",
+        "//base:status_macros",
+        "//cli/verbs",
     ],
 )

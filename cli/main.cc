@@ -2,9 +2,11 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "base/command_line.h"
+#include "base/error.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
-#include "cli/verbs.h"
+#include "cli/verbs/verbs.h"
 
 namespace lockstep {
 namespace {

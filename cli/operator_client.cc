@@ -1,13 +1,16 @@
 #include "cli/operator_client.h"
 
 #include "absl/time/clock.h"
-#include "base/file.h"
+#include "base/command_line.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "base/net.h"
 #include "base/status_macros.h"
-#include "coordinator/explain.h"
-#include "coordinator/run.h"
-#include "job/json.h"
+#include "coordinator/core/run.h"
+#include "coordinator/record/explain.h"
 #include "proto/coordinator.grpc.pb.h"
 #include "rpc/dial.h"
+#include "storage/file.h"
 
 namespace lockstep {
 

@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "coordinator/run_folder.h"
+#include "base/command_line.h"
+#include "base/net.h"
+#include "coordinator/record/run_folder.h"
 #include "proto/operator.pb.h"
 #include "rpc/credentials.h"
 

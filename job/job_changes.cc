@@ -5,11 +5,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
-#include "base/exit_code.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "google/protobuf/text_format.h"
-#include "job/fingerprint.h"
 #include "job/job_file.h"
+#include "storage/fingerprint.h"
 
 namespace lockstep {
 namespace {

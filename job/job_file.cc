@@ -1,9 +1,9 @@
 #include "job/job_file.h"
 
 #include "absl/log/check.h"
-#include "base/file.h"
 #include "base/status_macros.h"
 #include "job/job_rules.h"
+#include "storage/file.h"
 
 namespace lockstep {
 namespace {

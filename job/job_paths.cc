@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
-#include "job/token_files.h"
+#include "data/token_files.h"
 #include "utf8_validity.h"
 
 namespace lockstep {

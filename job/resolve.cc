@@ -4,15 +4,15 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "base/random.h"
 #include "base/status_macros.h"
-#include "job/corpus.h"
-#include "job/fingerprint.h"
+#include "checkpoint/model_weights.h"
+#include "data/corpus.h"
+#include "data/token_files.h"
 #include "job/job_file.h"
 #include "job/job_paths.h"
-#include "job/model_config.h"
-#include "job/model_weights.h"
-#include "job/random.h"
-#include "job/token_files.h"
+#include "models/model_config.h"
+#include "storage/fingerprint.h"
 
 namespace lockstep {
 namespace {

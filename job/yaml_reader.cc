@@ -16,6 +16,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/time.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "google/protobuf/duration.pb.h"
 #include "google/protobuf/util/time_util.h"

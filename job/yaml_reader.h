@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "base/exit_code.h"
+#include "base/error.h"
 #include "google/protobuf/message.h"
 
 namespace lockstep {

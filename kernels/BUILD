@@ -2,6 +2,7 @@ package(default_visibility = [
     "//bench:__subpackages__",
     "//cli:__pkg__",
     "//kernels:__subpackages__",
+    "//models:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])

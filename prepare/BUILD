@@ -9,5 +9,5 @@ genrule(
 cc_library(
     name = "prepare",
     textual_hdrs = ["prepare.inc"],
-    visibility = ["//cli:__pkg__"],
+    visibility = ["//cli:__subpackages__"],
 )

@@ -1,8 +1,8 @@
 package(default_visibility = [
     "//bench:__subpackages__",
-    "//cli:__pkg__",
-    "//coordinator:__pkg__",
-    "//worker:__pkg__",
+    "//cli:__subpackages__",
+    "//coordinator/server:__pkg__",
+    "//worker:__subpackages__",
 ])
 
 cc_library(
@@ -11,7 +11,10 @@ cc_library(
     hdrs = ["credentials.h"],
     deps = [
         "//base:command_line",
-        "//base:file",
+        "//base:error",
+        "//base:net",
+        "//base:status_macros",
+        "//storage:file",
     ],
 )
 
@@ -20,6 +23,8 @@ cc_library(
     hdrs = ["dial.h"],
     deps = [
         ":credentials",
+        "//base:error",
+        "//base:net",
         "@deps//:grpc",
     ],
 )
@@ -30,6 +35,7 @@ cc_library(
     hdrs = ["health.h"],
     deps = [
         "//base:command_line",
+        "//base:net",
         "//base:status_macros",
         "@deps//:grpc",
     ],

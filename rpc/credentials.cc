@@ -5,9 +5,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "base/exit_code.h"
-#include "base/file.h"
+#include "base/command_line.h"
+#include "base/error.h"
+#include "base/net.h"
 #include "base/status_macros.h"
+#include "storage/file.h"
 
 namespace lockstep {
 namespace {

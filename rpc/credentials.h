@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/command_line.h"
+#include "base/net.h"
 
 namespace lockstep {
 

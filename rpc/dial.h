@@ -5,7 +5,8 @@
 
 #include "absl/log/globals.h"
 #include "absl/strings/match.h"
-#include "base/exit_code.h"
+#include "base/error.h"
+#include "base/net.h"
 #include "grpcpp/grpcpp.h"
 #include "rpc/credentials.h"
 

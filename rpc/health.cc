@@ -5,6 +5,8 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "base/command_line.h"
+#include "base/net.h"
 #include "base/status_macros.h"
 #include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/grpcpp.h"

@@ -27,7 +27,7 @@ cc_test(
     srcs = ["ranks_test.cc"],
     deps = [
         ":local_ranks",
-        "//coordinator:run",
+        "//coordinator/core",
         "//job:resolve",
         "//kernels/cpu",
         "//worker:trainer",

@@ -4,7 +4,7 @@
 #include <future>
 #include <iterator>
 
-#include "coordinator/decide.h"
+#include "coordinator/core/decide.h"
 #include "job/resolve.h"
 #include "kernels/cpu/device.h"
 #include "tests/local_ranks.h"

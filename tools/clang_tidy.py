@@ -94,7 +94,7 @@ def main(env: Path, linters: Path) -> int:
         header = f"{folder}/precompiled.pch"
         flags = ["-xc++-header", "-fpch-instantiate-templates", "tools/precompiled.h", "-o", header]
         subprocess.run(
-            [linters / "bin/clang++-22", *clang_flags(commands["job/json.cc"], env), *flags],
+            [linters / "bin/clang++-22", *clang_flags(commands["base/json.cc"], env), *flags],
             check=True,
         )
         results = list(

@@ -8,6 +8,7 @@ dependencies:
   - sysroot_linux-64=2.28
   - patchelf=0.17.2
   # Libraries.
+  - cli11=2.7.2
   - libabseil=20260107.1
   - libgrpc=1.78.1
   - libhwy=1.4.0

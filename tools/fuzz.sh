@@ -11,8 +11,8 @@ fuzz() (
   local flags=(-std=c++20 -DNDEBUG -w -I. -Ibazel-bin -isystem "$LOCKSTEP_ENV/include" -includetools/bazel/sanitizer_abi.h
     --target=x86_64-conda-linux-gnu "--gcc-toolchain=$LOCKSTEP_ENV" "--sysroot=$LOCKSTEP_ENV/x86_64-conda-linux-gnu/sysroot"
     -fclang-abi-compat=17 "-fsanitize=fuzzer,address,integer-divide-by-zero,signed-integer-overflow,bounds" -fno-sanitize-recover=all)
-  local sources=(tests/fuzz/parsers.cc base/{crc32c,file,mapped_file}.cc bazel-bin/proto/job.pb.cc
-    job/{corpus,fingerprint,job_file,job_rules,json,llama_config,model_config,safetensors,token_files,yaml_reader}.cc)
+  local sources=(tests/fuzz/parsers.cc base/{error,json}.cc storage/{crc32c,file,fingerprint,mapped_file}.cc bazel-bin/proto/job.pb.cc
+    checkpoint/safetensors.cc data/{corpus,token_files}.cc job/{job_file,job_rules,yaml_reader}.cc models/{llama_config,model_config}.cc)
   local source
   for source in "${sources[@]}"; do printf '%s\n' "$source" -o "$work/${source##*/}.o"; done |
     xargs -d '\n' -n 3 -P "$(nproc)" "${linters:?}/bin/clang++-22" "${flags[@]}" -c

@@ -3,29 +3,22 @@ load("@cuda//:toolkit.bzl", "CUDA_ROOT")
 package(default_visibility = [
     "//bench:__subpackages__",
     "//bin:__pkg__",
-    "//cli:__pkg__",
+    "//cli:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])
 
 cc_library(
-    name = "memory_plan",
-    srcs = ["memory_plan.cc"],
-    hdrs = ["memory_plan.h"],
+    name = "batches",
+    srcs = ["batches.cc"],
+    hdrs = ["batches.h"],
     deps = [
-        "//base:exit_code",
         "//base:status_macros",
-        "//kernels:device",
-    ],
-)
-
-cc_library(
-    name = "model_state",
-    srcs = ["model_state.cc"],
-    hdrs = ["model_state.h"],
-    deps = [
-        ":memory_plan",
-        "//job:parameters",
+        "//data:corpus",
+        "//data:sample_order",
+        "//job:layout",
+        "//models:unit",
+        "//worker/state:memory_plan",
     ],
 )
 
@@ -34,13 +27,16 @@ cc_library(
     srcs = ["trainer.cc"],
     hdrs = ["trainer.h"],
     deps = [
-        ":model_state",
+        ":batches",
+        "//base:status_macros",
         "//job:job_file",
-        "//worker/checkpoint",
-        "//worker/data:batches",
+        "//proto:control",
         "//worker/optimizer",
         "//worker/parallel:audit",
         "//worker/parallel:executor",
+        "//worker/state:initial_weights",
+        "//worker/state:shard_writer",
+        "//worker/state:state_loader",
     ],
 )
 
@@ -52,37 +48,9 @@ cc_library(
         ":trainer",
         "//kernels/cpu:workspace",
         "//kernels/cuda:interface",
-    ],
-)
-
-cc_library(
-    name = "channel",
-    srcs = ["channel.cc"],
-    hdrs = ["channel.h"],
-    deps = [
-        "//proto:coordinator",
-        "//rpc:dial",
-    ],
-)
-
-cc_library(
-    name = "conversation",
-    srcs = ["conversation.cc"],
-    hdrs = ["conversation.h"],
-    deps = ["//proto:control"],
-)
-
-cc_library(
-    name = "coordinator_link",
-    srcs = ["coordinator_link.cc"],
-    hdrs = ["coordinator_link.h"],
-    deps = [
-        ":channel",
-        ":conversation",
-        "//base:exit_code",
-        "//base:status_macros",
-        "//job:job_file",
-        "//worker/collectives:group",
+        "//kernels/cuda:kernel_headers",
+        "//proto:job",
+        "//worker/state:memory_plan",
     ],
 )
 
@@ -95,10 +63,20 @@ cc_library(
     ],
     deps = [
         ":backend",
-        ":coordinator_link",
         ":trainer",
+        "//base:command_line",
+        "//base:error",
+        "//base:exit_code",
+        "//base:log",
+        "//base:net",
         "//base:signals",
+        "//base:status_macros",
+        "//proto:control",
+        "//rpc:credentials",
         "//rpc:health",
+        "//storage:file",
+        "//worker/collectives:nccl_interface",
+        "//worker/link:coordinator_link",
     ],
 )
 
@@ -108,8 +86,12 @@ cc_library(
     hdrs = ["consensus.h"],
     deps = [
         ":inventory",
+        ":trainer",
+        "//base:error",
+        "//base:status_macros",
         "//job:job_file",
         "//job:resolve",
+        "//kernels/cuda:interface",
         "//proto:consensus",
         "//proto:control",
         "//worker/collectives:group",
@@ -123,7 +105,10 @@ cc_library(
     deps = [
         ":consensus",
         ":trainer",
-        "//base:command_line",
+        "//base:error",
+        "//base:log",
+        "//base:status_macros",
+        "//job:job_file",
         "//kernels/cuda:probe",
     ],
 )
@@ -135,13 +120,17 @@ cc_library(
     deps = [
         ":consensus",
         ":fast_paths",
-        ":model_state",
+        "//base:error",
+        "//base:status_macros",
         "//job:job_file",
+        "//kernels:device",
         "//kernels/cpu",
         "//proto:control",
         "//worker/collectives:gloo",
+        "//worker/collectives:group",
         "//worker/collectives:nccl_interface",
         "//worker/collectives:staged",
+        "//worker/state:model_state",
     ],
 )
 

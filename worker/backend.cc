@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/exit_code.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
 #include "kernels/cpu/device.h"
@@ -11,7 +11,7 @@
 #include "worker/collectives/staged_group.h"
 #include "worker/consensus.h"
 #include "worker/fast_paths.h"
-#include "worker/model_state.h"
+#include "worker/state/model_state.h"
 
 namespace lockstep {
 namespace {

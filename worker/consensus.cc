@@ -11,7 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/numbers.h"
-#include "base/exit_code.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
 #include "job/resolve.h"

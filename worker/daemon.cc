@@ -4,11 +4,13 @@
 #include <sys/socket.h>
 
 #include "absl/strings/strip.h"
+#include "base/error.h"
 #include "base/exit_code.h"
-#include "base/file.h"
+#include "base/net.h"
 #include "base/status_macros.h"
+#include "storage/file.h"
 #include "worker/backend.h"
-#include "worker/coordinator_link.h"
+#include "worker/link/coordinator_link.h"
 #include "worker/trainer.h"
 
 namespace lockstep {

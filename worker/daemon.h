@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/time/time.h"
-#include "base/command_line.h"
+#include "base/net.h"
 #include "proto/control.pb.h"
 #include "rpc/credentials.h"
 

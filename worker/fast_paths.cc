@@ -1,7 +1,7 @@
 #include "worker/fast_paths.h"
 
-#include "base/command_line.h"
-#include "base/exit_code.h"
+#include "base/error.h"
+#include "base/log.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
 #include "kernels/cuda/probe.h"
@@ -19,7 +19,7 @@ absl::StatusOr<std::string> ObstacleIn(const absl::Status& probed, std::string_v
     return absl::Status(probed.code(), absl::StrCat("in the probe of fused ", what, ", which `",
                                                     way_out, "` leaves out: ", probed.message()));
   }
-  Say(absl::StrCat("this worker cannot fuse ", what, ": ", probed.message()));
+  Log(absl::StrCat("this worker cannot fuse ", what, ": ", probed.message()));
   return std::string(probed.message());
 }
 

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/fused_layout.h"
 #include "proto/job.pb.h"
-#include "worker/memory_plan.h"
+#include "worker/state/memory_plan.h"
 
 namespace lockstep {
 

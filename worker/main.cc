@@ -3,6 +3,8 @@
 
 #include "base/command_line.h"
 #include "base/exit_code.h"
+#include "base/log.h"
+#include "base/net.h"
 #include "base/signals.h"
 #include "base/status_macros.h"
 #include "rpc/health.h"
@@ -50,7 +52,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   ASSIGN_OR_RETURN(options.connect_timeout, line.GetDuration("connect-timeout", "10m"));
   ASSIGN_OR_RETURN(const std::unique_ptr<Health> health, Health::Serve(line));
   const v1::Finish finish = RunWorker(options, signals);
-  if (!line.Has("quiet")) Say(finish.message());
+  if (!line.Has("quiet")) Log(finish.message());
   return finish.outcome();
 }
 

@@ -7,8 +7,8 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
-#include "worker/checkpoint/initial_weights.h"
 #include "worker/optimizer/adamw.h"
+#include "worker/state/initial_weights.h"
 
 namespace lockstep {
 namespace {

@@ -5,12 +5,12 @@
 
 #include "absl/status/statusor.h"
 #include "proto/control.pb.h"
-#include "worker/checkpoint/shard_writer.h"
-#include "worker/checkpoint/state_loader.h"
-#include "worker/data/batches.h"
+#include "worker/batches.h"
 #include "worker/optimizer/gradient_scan.h"
 #include "worker/parallel/audit.h"
 #include "worker/parallel/executor.h"
+#include "worker/state/shard_writer.h"
+#include "worker/state/state_loader.h"
 
 namespace lockstep {
 

@@ -89,7 +89,7 @@ cc_library(
         ":interface",
         ":kernel_headers",
         ":sdpa",
-        "//base:exit_code",
+        "//base:error",
         "//base:status_macros",
     ],
     alwayslink = True,

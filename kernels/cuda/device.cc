@@ -8,7 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "base/exit_code.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/wait_log.h"

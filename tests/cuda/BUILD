@@ -130,6 +130,9 @@ cc_binary(
     deps = [
         ":backend",
         "//base:command_line",
+        "//base:error",
+        "//base:exit_code",
+        "//base:log",
         "//bench:observed_rank",
         "//job:resolve",
         "//worker:inventory",
@@ -143,9 +146,9 @@ cc_test(
     srcs = ["groups_test.cc"],
     deps = [
         ":backend",
-        "//base:file",
         "//base:signals",
         "//base:testing",
+        "//storage:file",
         "//worker/collectives:gloo",
         "//worker/collectives:nccl",
         "//worker/collectives:staged",

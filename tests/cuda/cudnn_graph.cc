@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include "base/command_line.h"
 
 namespace lockstep::doubles {
 namespace {

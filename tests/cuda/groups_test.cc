@@ -5,9 +5,9 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "base/file.h"
 #include "base/signals.h"
 #include "base/testing.h"
+#include "storage/file.h"
 #include "worker/collectives/gloo_group.h"
 #include "worker/collectives/nccl_group.h"
 #include "worker/collectives/staged_group.h"

@@ -4,9 +4,9 @@ cc_library(
     testonly = True,
     srcs = ["parsers.cc"],
     deps = [
-        "//job:corpus",
+        "//checkpoint:safetensors",
+        "//data:corpus",
         "//job:job_file",
-        "//job:model_config",
-        "//job:weights",
+        "//models:model_config",
     ],
 )

@@ -3,10 +3,10 @@
 #include <fstream>
 
 #include "absl/log/check.h"
-#include "job/corpus.h"
+#include "checkpoint/safetensors.h"
+#include "data/corpus.h"
 #include "job/job_file.h"
-#include "job/model_config.h"
-#include "job/safetensors.h"
+#include "models/model_config.h"
 
 namespace lockstep {
 namespace {

@@ -5,9 +5,11 @@ cc_test(
         "*.h",
     ]),
     deps = [
+        "//base:random",
         "//base:testing",
-        "//coordinator:memory_record",
+        "//coordinator/core",
+        "//coordinator/core:memory_record",
         "//job:layout",
-        "//worker:conversation",
+        "//worker/link:conversation",
     ],
 )

@@ -2,9 +2,9 @@
 
 #include <bit>
 
+#include "base/random.h"
 #include "base/testing.h"
 #include "job/layout.h"
-#include "job/random.h"
 
 namespace lockstep::simulation {
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "coordinator/memory_record.h"
-#include "worker/conversation.h"
+#include "coordinator/core/memory_record.h"
+#include "worker/link/conversation.h"
 
 namespace lockstep::simulation {
 

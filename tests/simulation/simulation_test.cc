@@ -1,6 +1,6 @@
 // The cluster and its workers check each step as it is taken. This checks how each schedule ends.
 #include "base/testing.h"
-#include "coordinator/names.h"
+#include "coordinator/core/names.h"
 #include "tests/simulation/cluster.h"
 
 namespace lockstep::simulation {

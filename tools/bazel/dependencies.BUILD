@@ -158,3 +158,6 @@ cc_library(
     name = "yaml",
     linkopts = ["-lyaml-cpp"],
 )
+
+# Headers only.
+cc_library(name = "cli11")

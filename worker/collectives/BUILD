@@ -1,6 +1,7 @@
 package(default_visibility = [
     "//bench:__subpackages__",
     "//bin:__pkg__",
+    "//models:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])
@@ -20,8 +21,7 @@ cc_library(
     hdrs = ["gloo_group.h"],
     deps = [
         ":group",
-        "//base:exit_code",
-        "//base:status_macros",
+        "//base:error",
         "//kernels/cpu",
         "@deps//:gloo",
     ],
@@ -41,7 +41,8 @@ cc_library(
     srcs = ["nccl_group.cc"],
     deps = [
         ":nccl_interface",
-        "//base:command_line",
+        "//base:exit_code",
+        "//base:log",
         "//base:status_macros",
         "@cuda//:headers",
     ],

@@ -13,8 +13,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "base/command_line.h"
 #include "base/exit_code.h"
+#include "base/log.h"
 #include "base/status_macros.h"
 
 namespace lockstep {
@@ -54,7 +54,7 @@ class Watchdog {
   std::binary_semaphore done_{0};
   std::jthread thread_{[this] {
     if (done_.try_acquire_for(kAbortDeadline)) return;
-    Say("NCCL did not abort in time");
+    Log("NCCL did not abort in time");
     std::_Exit(kExitFailure);
   }};
 };
@@ -251,7 +251,7 @@ void SetNcclDefaults() {
 void ChooseNcclAlgorithms(bool deterministic) {
   static const bool kChosen = deterministic;
   if (deterministic != kChosen && !ordering_variables.empty()) {
-    Say("deterministic has changed, which NCCL follows only in a new process. Start this worker "
+    Log("deterministic has changed, which NCCL follows only in a new process. Start this worker "
         "again");
     std::_Exit(kExitFailure);
   }

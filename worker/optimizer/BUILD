@@ -17,6 +17,7 @@ cc_library(
     ],
     deps = [
         "//proto:control",
-        "//worker:model_state",
+        "//worker/state:memory_plan",
+        "//worker/state:model_state",
     ],
 )

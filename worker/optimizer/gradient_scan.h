@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "proto/control.pb.h"
-#include "worker/memory_plan.h"
-#include "worker/model_state.h"
+#include "worker/state/memory_plan.h"
+#include "worker/state/model_state.h"
 
 namespace lockstep {
 

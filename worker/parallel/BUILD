@@ -16,8 +16,11 @@ cc_library(
         "replicas.h",
     ],
     deps = [
-        "//worker/data:batches",
-        "//worker/model",
+        "//base:status_macros",
+        "//models:model",
+        "//worker:batches",
+        "//worker/collectives:group",
+        "//worker/state:model_state",
     ],
 )
 
@@ -26,7 +29,9 @@ cc_library(
     srcs = ["audit.cc"],
     hdrs = ["audit.h"],
     deps = [
+        "//base:random",
+        "//base:status_macros",
         "//proto:control",
-        "//worker:model_state",
+        "//worker/state:model_state",
     ],
 )

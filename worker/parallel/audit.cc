@@ -4,8 +4,8 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/time/clock.h"
+#include "base/random.h"
 #include "base/status_macros.h"
-#include "job/random.h"
 
 namespace lockstep {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "proto/control.pb.h"
-#include "worker/model_state.h"
+#include "worker/state/model_state.h"
 
 namespace lockstep {
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "worker/data/batches.h"
-#include "worker/model/model.h"
+#include "models/model.h"
+#include "worker/batches.h"
 #include "worker/parallel/replicas.h"
 
 namespace lockstep {

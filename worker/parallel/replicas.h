@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "worker/collectives/group.h"
-#include "worker/model_state.h"
+#include "worker/state/model_state.h"
 
 namespace lockstep {
 

@@ -1,0 +1,77 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//cli:__subpackages__",
+    "//coordinator:__subpackages__",
+    "//job:__subpackages__",
+    "//tests:__subpackages__",
+    "//worker:__subpackages__",
+])
+
+cc_library(
+    name = "manifest",
+    srcs = ["manifest.cc"],
+    hdrs = ["manifest.h"],
+    deps = [
+        ":names",
+        ":tensor_store",
+        "//base:error",
+        "//base:status_macros",
+        "//job:layout",
+        "//proto:record",
+    ],
+)
+
+cc_library(
+    name = "model_weights",
+    srcs = ["model_weights.cc"],
+    hdrs = ["model_weights.h"],
+    deps = [
+        ":tensor_store",
+        "//base:error",
+        "//base:json",
+        "//base:status_macros",
+        "//proto:job",
+    ],
+)
+
+cc_library(
+    name = "names",
+    hdrs = ["names.h"],
+    deps = ["@deps//:abseil"],
+)
+
+cc_library(
+    name = "safetensors",
+    srcs = ["safetensors.cc"],
+    hdrs = ["safetensors.h"],
+    deps = [
+        "//base:error",
+        "//base:json",
+        "//base:status_macros",
+        "//storage:file",
+    ],
+)
+
+cc_library(
+    name = "tensor_store",
+    srcs = ["tensor_store.cc"],
+    hdrs = ["tensor_store.h"],
+    deps = [
+        ":safetensors",
+        "//base:error",
+        "//base:status_macros",
+        "//models:parameters",
+    ],
+)
+
+cc_test(
+    name = "checkpoint_test",
+    size = "small",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":manifest",
+        ":safetensors",
+        ":tensor_store",
+        "//base:testing",
+    ],
+)

@@ -1,0 +1,96 @@
+#include "cli/launcher/children.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstring>
+
+#include "absl/log/check.h"
+#include "absl/strings/str_split.h"
+#include "base/error.h"
+#include "base/exit_code.h"
+
+namespace lockstep {
+
+int Children::Exit::code() const { return WIFEXITED(status) ? WEXITSTATUS(status) : kExitFailure; }
+
+std::string Children::Exit::Describe() const {
+  return absl::StrCat(program, " (pid ", pid, ") ",
+                      WIFEXITED(status) ? absl::StrCat("exited with ", code())
+                                        : absl::StrCat("died of signal ", WTERMSIG(status), " (",
+                                                       strsignal(WTERMSIG(status)), ")"));
+}
+
+Children::Children() {
+  int ends[2];
+  PCHECK(pipe2(ends, O_CLOEXEC) == 0);
+  read_end_ = Descriptor(ends[0]);
+  write_end_ = Descriptor(ends[1]);
+  std::signal(SIGCHLD, [](int) {});  // So that a death ends the wait in ReadLines.
+}
+
+Children::~Children() {
+  SignalAll(SIGKILL);
+  for (const auto& [pid, program] : running_) waitpid(pid, nullptr, 0);
+}
+
+absl::StatusOr<pid_t> Children::Start(const std::string& program,
+                                      std::vector<std::string> arguments) {
+  std::error_code ignored;
+  std::string path =
+      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / program;
+  if (access(path.c_str(), X_OK) != 0)
+    return BadInput(path,
+                    ": is missing. Keep the three programs in one folder, as ./dev install does.");
+  std::vector<char*> words = {path.data()};
+  for (std::string& argument : arguments) words.push_back(argument.data());
+  words.push_back(nullptr);
+
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) return absl::ErrnoToStatus(errno, "cannot start " + program);
+  if (pid == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    dup2(write_end_.get(), STDOUT_FILENO);
+    dup2(write_end_.get(), STDERR_FILENO);
+    if (getppid() == parent) execv(path.c_str(), words.data());
+    _exit(kExitFailure);
+  }
+  running_[pid] = program;
+  return pid;
+}
+
+std::vector<std::string> Children::ReadLines(absl::Duration timeout) {
+  pollfd readable = {.fd = read_end_.get(), .events = POLLIN};
+  char bytes[1 << 16];  // All that a pipe holds.
+  if (poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(timeout))) <= 0) return {};
+  partial_line_.append(bytes, std::max<ssize_t>(read(read_end_.get(), bytes, sizeof bytes), 0));
+  std::vector<std::string> lines = absl::StrSplit(partial_line_, '\n');
+  partial_line_ = lines.back();
+  lines.pop_back();
+  return lines;
+}
+
+std::vector<Children::Exit> Children::Reap() {
+  std::vector<Exit> exits;
+  int status = 0;
+  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (auto child = running_.extract(pid))
+      exits.push_back({std::move(child.mapped()), pid, status});
+  }
+  return exits;
+}
+
+void Children::Signal(pid_t pid, int signal) const {
+  if (running_.contains(pid)) kill(pid, signal);
+}
+
+void Children::SignalAll(int signal) const {
+  for (const auto& [pid, program] : running_) kill(pid, signal);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,197 @@
+#include "cli/render/views.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/time.h"
+#include "coordinator/core/decide.h"
+#include "coordinator/core/names.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kRanksShown = 8;
+constexpr double kSuspectSilenceSeconds = 3;  // Heartbeats come at least every second.
+
+bool IsMissing(const v1::RankStatus& rank) {
+  return !rank.connected() || rank.silent_seconds() > kSuspectSilenceSeconds;
+}
+
+int WorkersMissing(const v1::RunStatus& status) {
+  if (status.state() >= v1::STATE_DONE) return 0;
+  if (status.ranks().empty())
+    return std::max(0, status.workers_needed() - status.workers_connected());
+  return static_cast<int>(std::ranges::count_if(status.ranks(), IsMissing));
+}
+
+std::string Advice(const v1::RunStatus& status) {
+  if (status.state() != v1::STATE_BLOCKED && status.state() != v1::STATE_PAUSED &&
+      WorkersMissing(status) > 0) {
+    return status.ranks().empty()
+               ? absl::StrCat("Start ", WorkersMissing(status),
+                              " more of lockstep-worker, or see why their pods are not running.")
+               : "Look at the missing ranks' hosts. They are given up after "
+                 "faults.heartbeat_timeout.";
+  }
+  switch (status.state()) {
+    case v1::STATE_PAUSED:
+      return "Run `lockstep resume` to go on, or `lockstep stop`.";
+    case v1::STATE_BLOCKED:
+      return "Free some space on the run folder's disk. The run then goes on by itself.";
+    case v1::STATE_DONE:
+      return "Run `lockstep export` for the model, or raise `steps` and start the run again.";
+    case v1::STATE_STOPPED:
+    case v1::STATE_NOT_RUNNING:
+      return "Start the run again with the same run folder, and it resumes.";
+    case v1::STATE_DIVERGED:
+      return absl::StrCat("Run `lockstep explain ", status.head().decision().step(),
+                          "`. Then export a checkpoint, and begin a new run from it.");
+    case v1::STATE_FAILED:
+      return "Cure the cause above, and start the run again.";
+    case v1::STATE_TRAINING:
+      break;
+    default:
+      return "Wait: the run goes on by itself.";
+  }
+  const v1::Decision& last = status.head().decision();
+  if (last.step() - status.totals().applied_step() < 3) return "Nothing.";
+  return absl::StrCat("The last ", last.step() - status.totals().applied_step(),
+                      " steps were skipped. Run `lockstep explain ", last.step(), "`.");
+}
+
+double SecondsSince(const v1::RunStatus& status, int64_t unix_micros) {
+  return std::max<int64_t>(status.unix_micros() - unix_micros, 0) / 1e6;
+}
+
+std::string StepAndAge(const v1::RunStatus& status, int64_t step, int64_t unix_micros) {
+  if (unix_micros == 0) return "none";
+  return absl::StrCat(
+      "step ", step, ", ",
+      absl::FormatDuration(absl::Seconds(static_cast<int64_t>(SecondsSince(status, unix_micros)))),
+      unix_micros > status.unix_micros() - 1'000'000 ? "s ago" : " ago");
+}
+
+// Those that need a look come first: the missing, the awaited, the slowest.
+std::string RankLines(const v1::RunStatus& status) {
+  std::vector<v1::RankStatus> ranks(status.ranks().begin(), status.ranks().end());
+  if (ranks.size() > kRanksShown) {
+    std::ranges::stable_sort(ranks, std::greater(), [](const v1::RankStatus& rank) {
+      return std::tuple(IsMissing(rank), rank.awaited(), rank.compute_seconds());
+    });
+  }
+  std::string lines;
+  for (const v1::RankStatus& rank : std::span(ranks).first(std::min(kRanksShown, ranks.size()))) {
+    absl::StrAppendFormat(
+        &lines, "  rank %-7d pid %d on %s: %s%s at step %d, %.3g s of compute%s\n", rank.rank(),
+        rank.pid(), Printable(rank.host()),
+        IsMissing(rank) ? absl::StrFormat("MISSING for %.0fs, last seen ", rank.silent_seconds())
+                        : "",
+        NameOf(rank.progress().phase()), rank.progress().step(), rank.compute_seconds(),
+        rank.awaited() ? ", awaited" : "");
+  }
+  if (ranks.size() > kRanksShown)
+    absl::StrAppend(&lines, "  and ", ranks.size() - kRanksShown, " more, which --json lists\n");
+  return lines;
+}
+
+}  // namespace
+
+std::string Printable(std::string text) {
+  std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
+  return text;
+}
+
+Json ToJson(const v1::StepRecord& step) {
+  const v1::Decision& decision = step.decision();
+  Json row = {{"step", decision.step()},
+              {"applied", decision.apply()},
+              {"loss", step.loss()},
+              {"grad_norm", decision.apply() ? Json(step.grad_norm()) : Json()},
+              {"clip_coefficient", decision.apply() ? Json(decision.clip_coefficient()) : Json()},
+              {"loss_scale", decision.loss_scale()},
+              {"learning_rate", decision.learning_rate()},
+              {"seconds", step.seconds()}};
+  if (step.has_validation_loss()) row["validation_loss"] = step.validation_loss();
+  if (decision.apply()) return row;
+  row["reason"] = NameOf(decision.reason());
+  row["origins"] = Json::array();
+  for (const v1::Origin& origin : step.origins())
+    row["origins"].push_back({{"rank", origin.rank()}, {"tensor", origin.tensor()}});
+  return row;
+}
+
+Json ToJson(const v1::RunStatus& status) {
+  const v1::Totals& totals = status.totals();
+  const auto moment = [&](int64_t step, int64_t unix_micros) {
+    return unix_micros == 0
+               ? Json()
+               : Json{{"step", step}, {"age_seconds", SecondsSince(status, unix_micros)}};
+  };
+  Json ranks = Json::array();
+  for (const v1::RankStatus& rank : status.ranks()) {
+    ranks.push_back({{"rank", rank.rank()},
+                     {"host", rank.host()},
+                     {"pid", rank.pid()},
+                     {"missing", IsMissing(rank)},
+                     {"awaited", rank.awaited()},
+                     {"phase", NameOf(rank.progress().phase())},
+                     {"step", rank.progress().step()},
+                     {"silent_seconds", rank.silent_seconds()},
+                     {"compute_seconds", rank.compute_seconds()}});
+  }
+  const v1::Decision& last = status.head().decision();
+  return {{"run_id", status.run_id()},
+          {"state", NameOf(status.state())},
+          {"detail", status.detail()},
+          {"step", last.step()},
+          {"steps", status.steps()},
+          {"skipped", last.step() - last.adam_count()},
+          {"loss", last.step() > 0 ? Json(status.head().loss()) : Json()},
+          {"loss_scale", status.head().scaler().scale()},
+          {"last_applied", moment(totals.applied_step(), totals.applied_unix_micros())},
+          {"last_checkpoint", moment(totals.checkpoint_step(), totals.checkpoint_unix_micros())},
+          {"validation", status.has_validation() ? Json{{"step", status.validation().step()},
+                                                        {"loss", status.validation().loss()}}
+                                                 : Json()},
+          {"generation", status.generation()},
+          {"workers_needed", status.workers_needed()},
+          {"workers_connected", status.workers_connected()},
+          {"workers_missing", WorkersMissing(status)},
+          {"ranks", std::move(ranks)},
+          {"next", Advice(status)}};
+}
+
+std::string ToText(const v1::RunStatus& status) {
+  const v1::StepRecord& head = status.head();
+  const v1::Totals& totals = status.totals();
+  std::string text;
+  const auto line = [&](std::string_view label, std::string value) {
+    absl::StrAppendFormat(&text, "%-14s %s\n", label, Printable(std::move(value)));
+  };
+  line("run " + status.run_id(),
+       NameOf(status.state()) + (status.state() == v1::STATE_CATCHING_UP
+                                     ? absl::StrCat(": redoing step ", status.position() + 1)
+                                     : ""));
+  if (!status.detail().empty()) line("", status.detail());
+  line("step", absl::StrFormat("%d of %d, %d skipped", head.decision().step(), status.steps(),
+                               head.decision().step() - head.decision().adam_count()));
+  line("last applied", StepAndAge(status, totals.applied_step(), totals.applied_unix_micros()));
+  if (head.decision().step() > 0) line("loss", absl::StrFormat("%.4f", head.loss()));
+  if (status.has_validation())
+    line("validation", absl::StrFormat("%.4f, after step %d", status.validation().loss(),
+                                       status.validation().step()));
+  line("loss scale", absl::StrFormat("%.10g", head.scaler().scale()));
+  if (head.decision().reason() != v1::SKIP_REASON_NONE) line("last skip", DescribeSkip(head));
+  line("checkpoint", StepAndAge(status, totals.checkpoint_step(), totals.checkpoint_unix_micros()) +
+                         (status.checkpoint_under_way() ? ", and one is under way" : ""));
+  if (status.state() < v1::STATE_DONE) {
+    line("workers",
+         absl::StrCat(status.workers_connected(), " connected, ", status.workers_needed(),
+                      " needed, ", WorkersMissing(status), " missing"));
+    text += RankLines(status);
+  }
+  line("what to do", Advice(status));
+  return text;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,168 @@
+// lockstep doctor
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <iostream>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "base/command_line.h"
+#include "base/exit_code.h"
+#include "base/status_macros.h"
+#include "cli/launcher/children.h"
+#include "cli/operator_client.h"
+#include "cli/render/views.h"
+#include "cli/verbs/verbs.h"
+#include "coordinator/core/names.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kOk[] = "ok", kWarning[] = "warning", kFailed[] = "failed";
+constexpr int kOrderedLaunchNccl = 22600;
+constexpr double kGiB = 1 << 30;
+
+struct Finding {
+  std::string check, result, message;
+};
+
+// Only the worker links CUDA, so it is the one to ask.
+absl::StatusOr<std::vector<std::string>> ProbeWorker() {
+  Children children;
+  RETURN_IF_ERROR(children.Start("lockstep-worker", {"--probe"}).status());
+  std::vector<std::string> lines;
+  for (const absl::Time deadline = absl::Now() + absl::Minutes(1); absl::Now() < deadline;) {
+    const std::vector<Children::Exit> exits = children.Reap();
+    std::ranges::move(children.ReadLines(absl::Milliseconds(exits.empty() ? 100 : 0)),
+                      std::back_inserter(lines));
+    if (exits.empty()) continue;
+    if (exits.front().code() == kExitDone) return lines;
+    return absl::UnavailableError(
+        absl::StrCat(exits.front().Describe(), ": ", absl::StrJoin(lines, " ")));
+  }
+  return absl::UnavailableError("the NVIDIA driver did not answer in a minute. Reboot the host.");
+}
+
+std::string Dotted(int version) {
+  return absl::StrCat(version / 10000, ".", version / 100 % 100, ".", version % 100);
+}
+
+// `lacking` is the result for what only training on a GPU needs.
+std::vector<Finding> CheckGpu(const char* lacking) {
+  const absl::StatusOr<std::vector<std::string>> lines = ProbeWorker();
+  if (!lines.ok())
+    return {absl::IsInvalidArgument(lines.status())
+                ? Finding{"driver", lacking, "not checked, since no worker is installed here"}
+                : Finding{"driver", kFailed, std::string(lines.status().message())}};
+  std::vector<Finding> findings;
+  for (std::string_view line : *lines) {
+    if (absl::ConsumePrefix(&line, "gpu: ")) findings.push_back({"driver", kOk, std::string(line)});
+    if (absl::ConsumePrefix(&line, "no gpu: "))
+      findings.push_back({"driver", lacking, std::string(line)});
+    if (absl::ConsumePrefix(&line, "no cudnn: "))
+      findings.push_back(
+          {"cudnn", kWarning,
+           absl::StrCat(line, ", so attention on a GPU is chunked, which is slower")});
+    int version = 0;
+    if (absl::ConsumePrefix(&line, "cudnn: ") && absl::SimpleAtoi(line, &version))
+      findings.push_back({"cudnn", kOk, "cuDNN " + Dotted(version)});
+    if (!absl::ConsumePrefix(&line, "nccl: ") || !absl::SimpleAtoi(line, &version)) continue;
+    const std::string name = "NCCL " + Dotted(version);
+    if (version == 0) {
+      findings.push_back({"nccl", lacking, "this worker was built without it"});
+    } else if (version < kOrderedLaunchNccl) {
+      findings.push_back(
+          {"nccl", kWarning, name + " can deadlock with two communicators. Use 2.26 or later."});
+    } else {
+      findings.push_back({"nccl", kOk, name});
+    }
+  }
+  return findings;
+}
+
+Finding CheckSharedMemory(const char* lacking) {
+  std::error_code error;
+  const double free = fs::space("/dev/shm", error).available / kGiB;
+  if (error) return {"shm", lacking, "/dev/shm: " + error.message()};
+  return {
+      "shm", free >= 0.5 ? kOk : lacking,
+      absl::StrFormat("/dev/shm has %.2f GiB free%s", free,
+                      free >= 0.5 ? "" : ", and NCCL may need more. Mount 1 GiB or more there.")};
+}
+
+// A folder that is yet to be made will be on the disk of the one above it.
+Finding CheckStorage(const std::string& check, fs::path folder, bool holds_record) {
+  std::error_code error;
+  folder = fs::absolute(folder, error);
+  const fs::path wanted = folder;
+  while (!fs::exists(folder, error) && folder.has_relative_path()) folder = folder.parent_path();
+  const fs::path probe = folder / absl::StrCat(".lockstep-doctor-", getpid());
+  const absl::Time begun = absl::Now();
+  const absl::Status written = WriteFileAtomically(probe, std::string(4096, 0));
+  const double milliseconds = absl::ToDoubleMilliseconds(absl::Now() - begun);
+  fs::remove(probe, error);
+  if (!written.ok()) return {check, kFailed, std::string(written.message())};
+  if (struct statfs disk = {};
+      holds_record && statfs(folder.c_str(), &disk) == 0 && disk.f_type == NFS_SUPER_MAGIC)
+    return {check, kFailed,
+            folder.string() + " is on NFS, where the record is not safe. Use a local disk."};
+  const double free = fs::space(folder, error).available / kGiB;
+  const std::string absent = folder == wanted ? "" : wanted.string() + " does not exist yet. ";
+  return {check, free >= 1 && (folder == wanted || folder == wanted.parent_path()) ? kOk : kWarning,
+          absent + absl::StrFormat("%s has %.1f GiB free, and a synced write took %.1f ms",
+                                   folder.string(), free, milliseconds)};
+}
+
+Finding CheckCoordinator(const CommandLine& line) {
+  const absl::StatusOr<OperatorClient> client = OperatorClient::Open(line);
+  const absl::StatusOr<v1::RunStatus> status = client.ok() ? client->GetStatus() : client.status();
+  if (status.ok()) {
+    return {"coordinator", status->state() == v1::STATE_NOT_RUNNING ? kWarning : kOk,
+            absl::StrCat("run ", status->run_id(), " is in state ", NameOf(status->state()))};
+  }
+  // A worker's host has only a worker's token, and being told so shows that all else works.
+  if (absl::StrContains(status.status().message(), "a token of their own"))
+    return {"coordinator", kOk, "it answers, and knows this token as a worker's"};
+  return {"coordinator", line.Has("coordinator") ? kFailed : kWarning,
+          std::string(status.status().message())};
+}
+
+absl::StatusOr<int> Doctor(const CommandLine& line) {
+  const char* lacking = line.Has("gpu") ? kFailed : kWarning;
+  std::vector<Finding> findings = CheckGpu(lacking);
+  findings.push_back(CheckSharedMemory(lacking));
+  if (line.Has("run-dir") || !line.Has("checkpoint-dir"))
+    findings.push_back(CheckStorage("run-dir", line.Get("run-dir", "."), true));
+  if (line.Has("checkpoint-dir"))
+    findings.push_back(CheckStorage("checkpoint-dir", line.Get("checkpoint-dir"), false));
+  findings.push_back(CheckCoordinator(line));
+
+  Json all = Json::array();
+  for (const auto& [check, result, message] : findings) {
+    all.push_back({{"check", check}, {"result", result}, {"message", message}});
+    if (!line.Has("json"))
+      std::cout << absl::StrFormat("%-8s %-15s %s\n", result, check, Printable(message));
+  }
+  if (line.Has("json")) std::cout << Dump(all) << "\n";
+  return std::ranges::count(findings, kFailed, &Finding::result) > 0 ? kExitFailure : kExitDone;
+}
+
+}  // namespace
+
+Verb DoctorVerb() {
+  return {{.command = "lockstep doctor",
+           .summary = "Checks this host's driver, NCCL, cuDNN, /dev/shm and storage, and the way "
+                      "to the coordinator.",
+           .flags = OperatorClient::With({{"gpu", "", "fail if the host cannot train on a GPU"},
+                                          {"checkpoint-dir", "DIR", "check this storage too", false,
+                                           "LOCKSTEP_CHECKPOINT_DIR"}})},
+          Doctor};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,100 @@
+#include "cli/verbs/layouts.h"
+
+#include <algorithm>
+
+#include "job/resolve.h"
+#include "worker/state/model_state.h"
+
+namespace lockstep {
+namespace {
+
+int MicroBatchesOf(const v1::JobSpec& spec) {
+  return spec.batch().global() / spec.parallel().data() / spec.batch().micro();
+}
+
+double BytesSentBy(const v1::ResolvedJob& job, int rank) {
+  const v1::JobSpec& spec = job.spec();
+  const Position position = Position::OfRank(rank, spec.parallel());
+  const double weight = SizeOf(DTypeOf(spec.precision()));
+  const double gradient = spec.gradient_dtype() == v1::GRADIENT_DTYPE_MODEL ? weight : 4;
+  const double turns = MicroBatchesOf(spec);
+  const double boundaries =
+      turns * spec.batch().micro() * spec.data().sequence_length() * job.model().width() * weight;
+  // For a reduce-scatter or an all-gather. An all-reduce is one of each.
+  const auto ring = [](Axis axis) { return (axis.size - 1.0) / axis.size; };
+
+  double sent = boundaries * ((position.first_stage() ? 0 : 1) + (position.last_stage() ? 0 : 1));
+  for (const UnitLayout& unit : MakeParameterTable(job.model(), position)) {
+    const bool block = unit.kind == UnitLayout::kBlock;
+    sent += 2 * ring(position.tensor) * boundaries *
+            (!block                        ? 1
+             : spec.parallel().recompute() ? 6
+                                           : 4);
+    const auto mirrored = std::ranges::find_if(unit.parameters, &Parameter::mirrored);
+    const bool all_reduced = position.zero == 0 || mirrored != unit.parameters.end();
+    const double reductions = all_reduced ? 2 : block && position.zero >= 2 ? turns : 1;
+    const double gathers = position.zero == 0 ? 0 : block && position.zero == 3 ? 2 * turns : 1;
+    sent += ring(position.data) * unit.size * (reductions * gradient + gathers * weight);
+    if (mirrored != unit.parameters.end()) sent += mirrored->size() * gradient;
+  }
+  return sent;
+}
+
+Layout Evaluate(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
+  v1::JobSpec& spec = *job.mutable_spec();
+  Layout layout;
+  for (const bool recompute : {false, true}) {
+    spec.mutable_parallel()->set_recompute(recompute);
+    ChooseMicroBatch(job, hardware, memory_bytes);
+    layout = {spec.parallel(), spec.batch().micro(),
+              hardware.Needs(FullestRank(job, hardware).bytes)};
+    if (layout.memory_bytes <= memory_bytes) break;
+  }
+  const int stages = spec.parallel().pipeline();
+  for (const int stage : {0, std::min(1, stages - 1), stages - 1}) {
+    const double sent = BytesSentBy(job, stage * spec.parallel().tensor() * spec.parallel().data());
+    layout.communication_bytes =
+        std::max(layout.communication_bytes, static_cast<int64_t>(std::min(sent, 0x1p62)));
+  }
+  layout.idle = (stages - 1.0) / (MicroBatchesOf(spec) + stages - 1);
+  return layout;
+}
+
+}  // namespace
+
+void ChooseMicroBatch(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
+  constexpr int64_t kOfAn80GbCard = 75'000'000'000;
+  if (!job.micro_is_auto()) return;
+  job.mutable_spec()->mutable_batch()->set_micro(LargestAutoMicroBatch(job.spec(), hardware.gpu));
+  FitMicroBatch(job, hardware,
+                hardware.gpu && memory_bytes == kAnyMemory ? kOfAn80GbCard : memory_bytes);
+}
+
+std::vector<Layout> LayoutsFor(v1::ResolvedJob job, int devices, Hardware hardware,
+                               int64_t memory_bytes) {
+  std::vector<Layout> layouts;
+  v1::ParallelSpec& parallel = *job.mutable_spec()->mutable_parallel();
+  const int64_t least_batch = job.micro_is_auto() ? 1 : job.spec().batch().micro();
+  for (int tensor = 1; tensor <= devices; ++tensor) {
+    if (devices % tensor != 0 || !TensorDegreeFits(job.model(), tensor)) continue;
+    for (int pipeline = 1; pipeline <= job.model().layers(); ++pipeline) {
+      const int data = devices / tensor / pipeline;
+      if (tensor * pipeline * data != devices ||
+          job.spec().batch().global() % (data * least_batch) != 0)
+        continue;
+      parallel.set_tensor(tensor);
+      parallel.set_pipeline(pipeline);
+      parallel.set_data(data);
+      for (int zero = 0; zero <= (data == 1 ? 0 : pipeline > 1 ? 1 : 3); ++zero) {
+        parallel.set_zero(zero);
+        layouts.push_back(Evaluate(job, hardware, memory_bytes));
+      }
+    }
+  }
+  std::ranges::stable_sort(layouts, {}, [](const Layout& one) {
+    return std::pair(one.communication_bytes, one.memory_bytes);
+  });
+  return layouts;
+}
+
+}  // namespace lockstep

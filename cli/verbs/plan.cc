@@ -1,0 +1,151 @@
+// lockstep plan
+#include <iostream>
+#include <thread>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "base/command_line.h"
+#include "base/error.h"
+#include "base/exit_code.h"
+#include "base/log.h"
+#include "base/status_macros.h"
+#include "cli/render/views.h"
+#include "cli/verbs/layouts.h"
+#include "cli/verbs/verbs.h"
+#include "job/layout.h"
+#include "job/resolve.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMostDevices = 4096;
+constexpr int64_t kCheckpointBytesPerParameter = 12;
+
+std::string Size(int64_t bytes) {
+  return bytes >= 1'000'000'000 ? absl::StrFormat("%.2f GB", bytes / 1e9)
+                                : absl::StrFormat("%.1f MB", bytes / 1e6);
+}
+
+void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, int64_t memory, bool json) {
+  const auto [rank, bytes] = FullestRank(job, hardware);
+  const int64_t checkpoint = kCheckpointBytesPerParameter * job.parameters();
+  if (json) {
+    std::cout << Json{{"parameters", job.parameters()},
+                      {"rank", rank},
+                      {"micro", job.spec().batch().micro()},
+                      {"model_state_bytes", bytes.model_state()},
+                      {"weight_bytes", bytes[Use::kWeights]},
+                      {"gradient_bytes", bytes[Use::kGradients]},
+                      {"master_bytes", bytes[Use::kMaster]},
+                      {"moment_bytes", bytes[Use::kMoments]},
+                      {"activation_bytes", bytes[Use::kActivations]},
+                      {"buffer_bytes", bytes[Use::kBuffers] + bytes[Use::kHost]},
+                      {"host_bytes", bytes[Use::kHost]},
+                      {"total_bytes", bytes.total()},
+                      {"checkpoint_bytes", checkpoint},
+                      {"fits", hardware.Needs(bytes) <= memory}}
+              << "\n";
+    return;
+  }
+  std::cout << absl::StrFormat(
+      "%d parameters. The fullest of %d ranks is rank %d. With batch.micro %d on a %s, it "
+      "needs:\n\n",
+      job.parameters(), WorldSize(job.spec().parallel()), rank, job.spec().batch().micro(),
+      hardware.gpu ? "GPU" : "CPU");
+  const std::pair<const char*, int64_t> rows[] = {
+      {"weights", bytes[Use::kWeights]},
+      {"gradients", bytes[Use::kGradients]},
+      {"master weights", bytes[Use::kMaster]},
+      {"moments", bytes[Use::kMoments]},
+      {"activations", bytes[Use::kActivations]},
+      {"buffers", bytes[Use::kBuffers]},
+      {"host buffers", bytes[Use::kHost]},
+      {hardware.gpu ? "in all, on the GPU" : "in all", hardware.Needs(bytes)}};
+  for (const auto& [name, size] : rows)
+    std::cout << absl::StrFormat("  %-30s %10s\n", name, Size(size));
+  std::cout << "\nA checkpoint takes " << Size(checkpoint) << ".\n";
+  if (hardware.gpu && job.micro_is_auto() && memory == kAnyMemory)
+    std::cout << "batch.micro is auto, so it shrinks to fit. This is for an 80 GB card: give "
+                 "--memory for another.\n";
+}
+
+absl::Status PrintLayouts(const v1::ResolvedJob& job, int devices, Hardware hardware,
+                          int64_t memory, bool json) {
+  std::vector<Layout> layouts = LayoutsFor(job, devices, hardware, memory);
+  if (layouts.empty()) {
+    return BadInput(
+        "--devices is ", devices,
+        ", and no layout has that many ranks: tensor must divide the heads, pipeline be at "
+        "most the layers, and data divide batch.global, ",
+        job.spec().batch().global(), ". Change --devices or batch.global.");
+  }
+  const int64_t least = std::ranges::min(layouts, {}, &Layout::memory_bytes).memory_bytes;
+  std::erase_if(layouts, [&](const Layout& layout) { return layout.memory_bytes > memory; });
+  if (layouts.empty())
+    return BadInput("no layout fits in ", Size(memory), ". The smallest needs ", Size(least),
+                    ". Add devices, or lower data.sequence_length.");
+
+  Json all = Json::array();
+  std::string table =
+      "tensor  pipeline  data  zero  recompute  micro     memory  sent a step  idle\n";
+  for (const auto& [parallel, micro, bytes, sent, idle] : layouts) {
+    all.push_back({{"tensor", parallel.tensor()},
+                   {"pipeline", parallel.pipeline()},
+                   {"data", parallel.data()},
+                   {"zero", parallel.zero()},
+                   {"recompute", parallel.recompute()},
+                   {"micro", micro},
+                   {"memory_bytes", bytes},
+                   {"communication_bytes", sent},
+                   {"idle", idle}});
+    absl::StrAppendFormat(&table, "%6d %9d %5d %5d %10s %6d %10s %12s %4.0f%%\n", parallel.tensor(),
+                          parallel.pipeline(), parallel.data(), parallel.zero(),
+                          parallel.recompute() ? "yes" : "no", micro, Size(bytes), Size(sent),
+                          100 * idle);
+  }
+  std::cout << (json ? all.dump() + "\n" : table);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> Plan(const CommandLine& line) {
+  ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveShape(line.argument(0), line.GetAll("set")));
+  const int cores = static_cast<int>(std::thread::hardware_concurrency());
+  Hardware hardware = {job.spec().device() != v1::DEVICE_CPU,
+                       job.spec().threads() > 0
+                           ? job.spec().threads()
+                           : std::max(1, cores / WorldSize(job.spec().parallel()))};
+  if (hardware.gpu && job.spec().attention() != v1::ATTENTION_CHUNKED)
+    hardware.fused = {.deterministic = job.spec().deterministic()};
+
+  ASSIGN_OR_RETURN(const int64_t memory, line.GetSize("memory", kAnyMemory));
+  if (!line.Has("devices")) {
+    ChooseMicroBatch(job, hardware, memory);
+    PrintInventory(job, hardware, memory, line.Has("json"));
+    if (hardware.Needs(FullestRank(job, hardware).bytes) > memory)
+      Log("that does not fit in " + Size(memory) + ". --devices N lists the layouts that do.");
+    return kExitDone;
+  }
+  int devices = 0;
+  if (!absl::SimpleAtoi(line.Get("devices"), &devices) || devices < 1 || devices > kMostDevices)
+    return BadInput("--devices is \"", line.Get("devices"), "\". Use a number from 1 to ",
+                    kMostDevices, ".");
+  RETURN_IF_ERROR(PrintLayouts(job, devices, hardware, memory, line.Has("json")));
+  return kExitDone;
+}
+
+}  // namespace
+
+Verb PlanVerb() {
+  return {
+      {.command = "lockstep plan",
+       .summary = "Shows the memory that a job's ranks need, or the layouts that fit some devices.",
+       .arguments = {"JOB"},
+       .flags = {{"set", "KEY=VALUE", "override a key of the job; may be repeated"},
+                 {"devices", "N",
+                  "list the layouts for so many, with the least communication first"},
+                 {"memory", "SIZE", "what each has for Lockstep's tensors, such as 72GB"},
+                 {"json", "", "print JSON"}}},
+      Plan};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,51 @@
+// A record in memory, for tests of the state machine.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "absl/log/check.h"
+#include "coordinator/core/run.h"
+#include "job/job_file.h"
+
+namespace lockstep {
+
+class MemoryRecord {
+ public:
+  // Each text is YAML, and overrides those before it.
+  explicit MemoryRecord(const std::vector<std::string>& job) {
+    stored_.run_id = "id";
+    stored_.checkpoint_root = "/checkpoints";
+    *stored_.job.mutable_spec() = DefaultJobSpec();
+    Places places;
+    for (const std::string& text : job)
+      CHECK_OK(MergeYaml(text, "test", *stored_.job.mutable_spec(), places));
+  }
+
+  // What a new coordinator finds. The record must outlive its run.
+  Run::Setup Open() const {
+    Run::Setup setup = stored_;
+    setup.read_step = [this](int64_t step) { return steps_.at(step); };
+    return setup;
+  }
+
+  void Write(const Writes& writes) {
+    if (writes.state) stored_.state = *writes.state;
+    if (writes.membership) stored_.membership = *writes.membership;
+    if (writes.checkpoints) stored_.checkpoints = *writes.checkpoints;
+    if (writes.supersede_from)
+      steps_.erase(steps_.lower_bound(*writes.supersede_from), steps_.end());
+    if (writes.step) CHECK(steps_.emplace(writes.step->decision().step(), *writes.step).second);
+    if (writes.validation)
+      steps_.at(writes.validation->step()).set_validation_loss(writes.validation->loss());
+  }
+
+  const Run::Setup& stored() const { return stored_; }
+  const std::map<int64_t, v1::StepRecord>& steps() const { return steps_; }
+
+ private:
+  Run::Setup stored_;
+  std::map<int64_t, v1::StepRecord> steps_;
+};
+
+}  // namespace lockstep

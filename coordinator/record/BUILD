@@ -1,0 +1,30 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//cli:__subpackages__",
+    "//coordinator/server:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+cc_library(
+    name = "record",
+    srcs = [
+        "database.cc",
+        "explain.cc",
+        "record.cc",
+    ],
+    hdrs = [
+        "database.h",
+        "explain.h",
+        "record.h",
+        "run_folder.h",
+    ],
+    deps = [
+        "//base:error",
+        "//base:status_macros",
+        "//coordinator/core",
+        "//data:sample_order",
+        "//proto:job",
+        "//proto:operator",
+        "@deps//:sqlite",
+    ],
+)

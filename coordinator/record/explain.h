@@ -1,0 +1,12 @@
+// All that is known of one step.
+#pragma once
+
+#include "coordinator/record/record.h"
+#include "proto/operator.pb.h"
+
+namespace lockstep {
+
+absl::StatusOr<v1::Explanation> Explain(const Record& record, const v1::ResolvedJob& job,
+                                        int64_t step);
+
+}  // namespace lockstep

@@ -1,0 +1,55 @@
+// The record: a run's job, decisions, events and state, in SQLite. See docs/formats.md.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "coordinator/core/effects.h"
+#include "coordinator/record/database.h"
+#include "coordinator/record/run_folder.h"
+
+namespace lockstep {
+
+// Other processes may read while one writes.
+class Record {
+ public:
+  static constexpr int kFormatVersion = 1;
+
+  // All but the steps and the events. Its size does not grow with the run.
+  struct Header {
+    std::string run_id;  // Empty if no run has begun.
+    v1::ResolvedJob job;
+    v1::RunState state;
+    v1::Membership membership;
+    v1::CheckpointList checkpoints;
+  };
+
+  // Requires the run folder's lock. Creates the record if there is none.
+  static absl::StatusOr<Record> OpenToWrite(const RunFolder& folder);
+  static absl::StatusOr<Record> OpenToRead(const RunFolder& folder);
+
+  // All or nothing, and durable when it returns.
+  absl::Status Write(const std::string& run_id, const Writes& writes);
+
+  absl::StatusOr<Header> ReadHeader() const;
+  absl::StatusOr<v1::StepRecord> ReadStep(int64_t step) const;
+  absl::Status ForEachStepAfter(int64_t step,
+                                absl::FunctionRef<void(const v1::StepRecord&)> visit) const;
+
+  // Events are numbered from 1.
+  absl::StatusOr<int64_t> LastEvent() const { return ReadInteger("SELECT max(id) FROM events"); }
+  absl::Status ForEachEventAfter(int64_t id,
+                                 absl::FunctionRef<void(int64_t id, const v1::Event&)> visit) const;
+
+ private:
+  explicit Record(Database database) : database_(std::move(database)) {}
+
+  absl::StatusOr<int64_t> ReadInteger(std::string_view sql) const;
+  absl::StatusOr<int64_t> CheckedVersion(const RunFolder& folder) const;
+
+  Database database_;
+};
+
+}  // namespace lockstep

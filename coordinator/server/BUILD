@@ -1,0 +1,70 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//bin:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+cc_library(
+    name = "metrics",
+    srcs = ["metrics.cc"],
+    hdrs = ["metrics.h"],
+    deps = [
+        "//base:net",
+        "//coordinator/core",
+        "//proto:operator",
+        "@deps//:prometheus",
+    ],
+)
+
+cc_library(
+    name = "streams",
+    srcs = [
+        "operator_service.h",
+        "streams.cc",
+    ],
+    hdrs = ["streams.h"],
+    deps = [
+        "//base:net",
+        "//coordinator/core",
+        "//proto:coordinator",
+        "//proto:operator",
+        "//rpc:credentials",
+        "@deps//:grpc",
+    ],
+)
+
+cc_library(
+    name = "main",
+    srcs = [
+        "checkpoint_store.cc",
+        "checkpoint_store.h",
+        "daemon.cc",
+        "daemon.h",
+        "main.cc",
+        "resume.cc",
+        "resume.h",
+    ],
+    deps = [
+        ":metrics",
+        ":streams",
+        "//base:command_line",
+        "//base:error",
+        "//base:exit_code",
+        "//base:log",
+        "//base:net",
+        "//base:signals",
+        "//base:status_macros",
+        "//checkpoint:manifest",
+        "//checkpoint:names",
+        "//coordinator/core",
+        "//coordinator/record",
+        "//job:job_changes",
+        "//job:job_file",
+        "//job:resolve",
+        "//proto:job",
+        "//rpc:credentials",
+        "//rpc:health",
+        "//storage:file",
+        "@deps//:json",
+    ],
+)

@@ -1,0 +1,25 @@
+// The order in which a run takes its samples.
+#pragma once
+
+#include <cstdint>
+
+#include "base/random.h"
+
+namespace lockstep {
+
+// A function of the seed alone, in constant memory. Each epoch visits every sample once.
+class SampleOrder {
+ public:
+  SampleOrder(int64_t samples, bool shuffle, uint64_t seed)
+      : samples_(samples), shuffle_(shuffle), key_(RandomKey(seed).For("shuffle")) {}
+
+  // The sample that the run takes after `drawn` others.
+  int64_t At(int64_t drawn) const;
+
+ private:
+  int64_t samples_;
+  bool shuffle_;
+  RandomKey key_;
+};
+
+}  // namespace lockstep

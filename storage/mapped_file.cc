@@ -1,0 +1,37 @@
+#include "storage/mapped_file.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "base/status_macros.h"
+
+namespace lockstep {
+
+absl::StatusOr<MappedFile> MappedFile::Open(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
+  const size_t size = file.size();
+  void* bytes = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (bytes == MAP_FAILED) return MappedFile(std::move(file), nullptr);
+  madvise(bytes, size, MADV_RANDOM);
+  return MappedFile(std::move(file),
+                    {static_cast<char*>(bytes), [size](char* start) { munmap(start, size); }});
+}
+
+absl::Status MappedFile::Read(int64_t offset, std::span<char> out) const {
+  // To touch a page that has been cut off is fatal, and a plain read names that fault.
+  struct stat now = {};
+  const int64_t end = offset + std::ssize(out);
+  if (bytes_ == nullptr || fstat(file_.descriptor(), &now) != 0 ||
+      end > std::min<int64_t>(now.st_size, size()))
+    return file_.Read(offset, out);
+  std::copy_n(bytes_.get() + offset, out.size(), out.data());
+  // A fault also maps the pages around it, and a page table goes only with all of its stretch.
+  constexpr int64_t kStretch = 2 << 20;
+  const int64_t first = std::max<int64_t>(offset / kStretch - 1, 0) * kStretch;
+  madvise(bytes_.get() + first, std::min(end + kStretch, size()) - first, MADV_DONTNEED);
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,91 @@
+#include "worker/batches.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/status_macros.h"
+
+namespace lockstep {
+
+Batches::Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& plan)
+    : kind_(kind),
+      padding_token_(job.model().has_padding_token() ? job.model().padding_token() : -1),
+      length_(job.spec().data().sequence_length()),
+      global_(job.spec().batch().global()),
+      micro_tokens_(job.spec().batch().micro() * length_),
+      share_(ShareOf(global_, data)),
+      samples_(std::max<int64_t>(TokensIn(FilesOf(job)) - 1, 0) / length_),
+      order_(samples_, kind == Kind::kTraining && job.spec().data().shuffle(), job.spec().seed()),
+      sample_(length_ + 1),
+      mask_(length_) {
+  if (kind == Kind::kValidation && job.spec().data().validation().empty()) return;
+  const int64_t tokens = share_.count * length_;
+  plan.Add(tokens_, DType::kI32, kRows, tokens);
+  plan.Add(host_tokens_, DType::kI32, kRows, tokens, Use::kHost);
+  plan.Add(losses_, DType::kF32, 1, tokens);
+  plan.Add(host_losses_, DType::kF32, 1, tokens, Use::kHost);
+}
+
+absl::Status Batches::Open(const v1::ResolvedJob& job) {
+  ASSIGN_OR_RETURN(corpus_, Corpus::Open(FilesOf(job), job.model().vocabulary()));
+  return absl::OkStatus();
+}
+
+absl::Status Batches::Load(int64_t step, double loss_scale, Stream& stream) {
+  const auto row = [&](Row index) { return HostValues<int32_t>(host_tokens_.Rows(index, 1)); };
+  supervised_ = 0;
+  for (int64_t i = 0; i < share_.count; ++i) {
+    const int64_t drawn = (step - 1) * global_ + share_.first + i;
+    const int64_t first = order_.At(drawn) * length_;
+    RETURN_IF_ERROR(corpus_.Read(first, sample_));
+    RETURN_IF_ERROR(corpus_.ReadMask(first + 1, mask_));
+    if (kind_ == Kind::kValidation && drawn >= samples_) std::ranges::fill(mask_, 0);
+    std::copy_n(sample_.begin(), length_, &row(kIds)[i * length_]);
+    for (int64_t t = 0; t < length_; ++t)
+      row(kTargets)[i * length_ + t] = mask_[t] != 0 ? sample_[t + 1] : -1;
+    supervised_ += length_ - std::ranges::count(mask_, 0);
+  }
+  std::ranges::replace_copy(row(kIds), row(kLearningIds).begin(), padding_token_, -1);
+  for (int64_t first = 0; first < losses_.size(); first += micro_tokens_) {
+    const std::span<int32_t> ids = row(kLearningIds).subspan(first, micro_tokens_);
+    const std::span<int32_t> order = row(kOrder).subspan(first, micro_tokens_);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](int32_t token) { return std::pair(ids[token], token); });
+  }
+  stream.Run(op::Copy{host_tokens_, tokens_});
+  // The mean is over the global batch, so gradients only ever need adding.
+  ASSIGN_OR_RETURN(const int64_t all, CountSupervised(step));
+  gradient_scale_ = static_cast<float>(loss_scale / std::max<int64_t>(all, 1));
+  return absl::OkStatus();
+}
+
+// Each rank reads the others' masks too, a byte a token, which spares a collective before the
+// passes.
+absl::StatusOr<int64_t> Batches::CountSupervised(int64_t step) {
+  if (!corpus_.has_masks() || kind_ == Kind::kValidation) return global_ * length_;
+  int64_t count = 0;
+  for (int64_t i = 0; i < global_; ++i) {
+    RETURN_IF_ERROR(corpus_.ReadMask(order_.At((step - 1) * global_ + i) * length_ + 1, mask_));
+    count += length_ - std::ranges::count(mask_, 0);
+  }
+  return count;
+}
+
+MicroBatch Batches::At(int index) const {
+  const int64_t first = index * micro_tokens_;
+  const auto part = [&](Row row) { return tokens_.Rows(row, 1).Elements(first, micro_tokens_); };
+  return {.ids = part(kIds),
+          .learning_ids = part(kLearningIds),
+          .targets = part(kTargets),
+          .order = part(kOrder),
+          .losses = losses_.Elements(first, micro_tokens_),
+          .gradient_scale = gradient_scale_};
+}
+
+double Batches::LossSum() const {
+  const std::span<float> losses = HostValues<float>(host_losses_);
+  return std::accumulate(losses.begin(), losses.end(), 0.0);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,63 @@
+// A rank's share of each step's batch, on its way to the device, and its losses on their way back.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "data/corpus.h"
+#include "data/sample_order.h"
+#include "job/layout.h"
+#include "models/unit.h"
+#include "worker/state/memory_plan.h"
+
+namespace lockstep {
+
+class Batches {
+ public:
+  // Validation takes each sample once, in order, and fills its last batch with unsupervised tokens.
+  enum class Kind : uint8_t { kTraining, kValidation };
+
+  Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& plan);
+
+  absl::Status Open(const v1::ResolvedJob& job);  // Before the first step.
+
+  // Queues the upload. The stream must have finished the step before.
+  absl::Status Load(int64_t step, double loss_scale, Stream& stream);
+
+  int micro_batches() const { return static_cast<int>(share_.count * length_ / micro_tokens_); }
+  MicroBatch At(int index) const;
+
+  // The losses can be read once the stream has finished this.
+  void QueueLossDownload(Stream& stream) const { stream.Run(op::Copy{losses_, host_losses_}); }
+  double LossSum() const;
+  int64_t supervised() const { return supervised_; }  // Of this rank's tokens.
+
+  int64_t count() const { return (samples_ + global_ - 1) / global_; }  // In one epoch.
+
+ private:
+  enum Row : uint8_t { kIds, kLearningIds, kTargets, kOrder, kRows };
+
+  const DataFiles& FilesOf(const v1::ResolvedJob& job) const {
+    return kind_ == Kind::kTraining ? job.train_files() : job.validation_files();
+  }
+  absl::StatusOr<int64_t> CountSupervised(int64_t step);  // In the global batch.
+
+  const Kind kind_;
+  Corpus corpus_;
+  const int32_t padding_token_;
+  const int64_t length_;
+  const int64_t global_;
+  const int64_t micro_tokens_;
+  const Range share_;  // Of the global batch's samples.
+  const int64_t samples_;
+  const SampleOrder order_;
+  int64_t supervised_ = 0;
+  float gradient_scale_ = 0;
+
+  std::vector<int32_t> sample_;
+  std::vector<uint8_t> mask_;
+  Tensor host_tokens_, tokens_;  // [kRows, this rank's tokens]
+  Tensor host_losses_, losses_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,77 @@
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//cli:__subpackages__",
+    "//models:__subpackages__",
+    "//tests:__subpackages__",
+    "//worker:__subpackages__",
+])
+
+cc_library(
+    name = "downloader",
+    srcs = ["downloader.cc"],
+    hdrs = ["downloader.h"],
+    deps = [
+        ":memory_plan",
+        "//base:status_macros",
+    ],
+)
+
+cc_library(
+    name = "initial_weights",
+    srcs = ["initial_weights.cc"],
+    hdrs = ["initial_weights.h"],
+    deps = [
+        ":state_loader",
+        "//base:random",
+        "//base:status_macros",
+        "//checkpoint:model_weights",
+        "//proto:job",
+        "//storage:fingerprint",
+    ],
+)
+
+cc_library(
+    name = "memory_plan",
+    srcs = ["memory_plan.cc"],
+    hdrs = ["memory_plan.h"],
+    deps = [
+        "//base:error",
+        "//kernels:device",
+    ],
+)
+
+cc_library(
+    name = "model_state",
+    srcs = ["model_state.cc"],
+    hdrs = ["model_state.h"],
+    deps = [
+        ":memory_plan",
+        "//kernels:device",
+        "//models:parameters",
+    ],
+)
+
+cc_library(
+    name = "shard_writer",
+    srcs = ["shard_writer.cc"],
+    hdrs = ["shard_writer.h"],
+    deps = [
+        ":downloader",
+        ":model_state",
+        ":state_loader",
+        "//base:status_macros",
+        "//proto:control",
+        "//storage:file",
+    ],
+)
+
+cc_library(
+    name = "state_loader",
+    srcs = ["state_loader.cc"],
+    hdrs = ["state_loader.h"],
+    deps = [
+        ":model_state",
+        "//base:status_macros",
+        "//checkpoint:manifest",
+    ],
+)

@@ -1,0 +1,67 @@
+#include "worker/state/state_loader.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/status_macros.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kStagingElements = 1 << 18;
+
+absl::Status AsDamage(const absl::Status& status) {
+  return status.ok() ? status : absl::DataLossError(status.message());
+}
+
+absl::StatusOr<TensorStore> OpenChecked(const std::filesystem::path& folder, int64_t step,
+                                        Axis rank) {
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadWholeCheckpoint(folder, rank));
+  if (manifest.step() != step)
+    return absl::DataLossError(
+        absl::StrCat(folder.string(), ": holds step ", manifest.step(), ", not ", step, "."));
+  return OpenShards(folder, manifest);
+}
+
+}  // namespace
+
+StateLoader::StateLoader(const ModelState& state, absl::Duration timeout, MemoryPlan& plan)
+    : state_(state), timeout_(timeout) {
+  plan.Add(staging_, DType::kF32, 1, kStagingElements, Use::kHost);
+}
+
+absl::Status StateLoader::Load(Role role, const TensorSource& source, Stream& stream) const {
+  for (int unit = 0; unit < state_.units(); ++unit) {
+    const UnitLayout& layout = state_.table()[unit];
+    const Tensor flat = state_.Shard(role, unit);
+    for (int64_t first = 0; first < flat.size(); first += staging_.size()) {
+      const Tensor staged = staging_.Elements(0, std::min(staging_.size(), flat.size() - first));
+      const std::span<float> values = HostValues<float>(staged);
+      const int64_t start = layout.shard.first + first;
+      std::ranges::fill(values, 0);
+      for (const auto& [parameter, box, offset] : layout.PiecesIn({start, staged.size()}))
+        RETURN_IF_ERROR(source(*parameter, box, &values[offset - start], parameter->cols));
+      stream.Run(op::Copy{staged, flat.Elements(first, staged.size())});
+      RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
+    }
+    if (role == Role::kMaster && state_.has_separate_weights())
+      stream.Run(op::Cast{flat, state_.Shard(Role::kWeights, unit)});
+  }
+  return stream.status();
+}
+
+absl::Status StateLoader::LoadCheckpoint(const std::filesystem::path& folder, int64_t step,
+                                         Axis rank, Stream& stream) const {
+  const absl::StatusOr<TensorStore> store = OpenChecked(folder, step, rank);
+  RETURN_IF_ERROR(AsDamage(store.status()));
+  for (const auto& stored : kStoredRoles) {
+    const auto read = [&](const Parameter& parameter, const Box& box, float* out, int64_t stride) {
+      return AsDamage(store->Read(StoredName(stored.second, parameter.name), box, out, stride));
+    };
+    RETURN_IF_ERROR(Load(stored.first, read, stream));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep
