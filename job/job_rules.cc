@@ -9,6 +9,7 @@
 namespace lockstep {
 namespace {
 
+constexpr int64_t kMaxSteps = int64_t{1} << 31;
 constexpr int64_t kMaxWorkers = 4096;
 constexpr int64_t kMaxTokensPerRank = int64_t{1} << 28;  // In one step.
 
@@ -61,8 +62,14 @@ void CheckLossScale(const v1::LossScaleSpec& scale, Rules& rules) {
 
 void CheckOptimizer(const v1::OptimizerSpec& optimizer, Rules& rules) {
   rules.AtLeast("optimizer.lr", optimizer.lr(), 0);
-  rules.Between("optimizer.min_lr", optimizer.min_lr(), 0,
-                optimizer.schedule() == v1::OptimizerSpec::SCHEDULE_COSINE ? optimizer.lr() : 1e30);
+  const bool decays = optimizer.schedule() != v1::OptimizerSpec::SCHEDULE_CONSTANT;
+  rules.Between("optimizer.min_lr", optimizer.min_lr(), 0, decays ? optimizer.lr() : 1e30);
+  rules.Between("optimizer.decay_steps", optimizer.decay_steps(), 0, kMaxSteps);
+  rules.Require(
+      optimizer.schedule() != v1::OptimizerSpec::SCHEDULE_WSD || optimizer.decay_steps() > 0,
+      "optimizer.schedule",
+      "is wsd, but optimizer.decay_steps is missing or 0. Say over how many steps at the end the "
+      "learning rate falls, such as a tenth of all.");
   rules.AtLeast("optimizer.warmup_steps", optimizer.warmup_steps(), 0);
   rules.Require(optimizer.betas_size() == 2, "optimizer.betas",
                 "must be two numbers, such as [0.9, 0.95].");
@@ -124,7 +131,7 @@ absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
   rules.AtLeast("validation.every_steps", spec.validation().every_steps(), 0);
   rules.AtLeast("validation.batches", spec.validation().batches(), 0);
   rules.AtLeast("data.sequence_length", spec.data().sequence_length(), 1);
-  rules.Between("steps", spec.steps(), 1, int64_t{1} << 31);
+  rules.Between("steps", spec.steps(), 1, kMaxSteps);
   rules.Require(spec.threads() <= 1024, "threads", "is ", spec.threads(), ". Use 1024 at most.");
   if (spec.attention() == v1::ATTENTION_FUSED) {
     rules.Require(spec.device() != v1::DEVICE_CPU, "attention",

@@ -159,9 +159,18 @@ void NoteIdleSettings(v1::ResolvedJob& job) {
                           [&](const v1::Drill& drill) { return drill.step() > spec.steps(); })) {
     job.add_notices("inject has a drill after the last step");
   }
-  if (spec.optimizer().warmup_steps() > spec.steps())
+  const v1::OptimizerSpec& optimizer = spec.optimizer();
+  const bool wsd = optimizer.schedule() == v1::OptimizerSpec::SCHEDULE_WSD;
+  if (optimizer.warmup_steps() > spec.steps()) {
     job.add_notices(
         "the run ends before optimizer.warmup_steps, so the rate never reaches optimizer.lr");
+  } else if (wsd && optimizer.warmup_steps() + optimizer.decay_steps() > spec.steps()) {
+    job.add_notices(
+        "optimizer.warmup_steps and decay_steps add up to more than steps, so the first part of "
+        "the decay is left out");
+  }
+  if (!wsd && optimizer.decay_steps() > 0)
+    job.add_notices("optimizer.decay_steps has no effect unless optimizer.schedule is wsd");
 }
 
 absl::StatusOr<v1::ResolvedJob> ResolveShape(const JobFile& file) {

@@ -88,6 +88,11 @@ double LearningRate(const v1::OptimizerSpec& optimizer, int64_t update, int64_t 
   const int64_t warmup = optimizer.warmup_steps();
   if (update <= warmup) return optimizer.lr() * update / warmup;
   if (optimizer.schedule() == v1::OptimizerSpec::SCHEDULE_CONSTANT) return optimizer.lr();
+  if (optimizer.schedule() == v1::OptimizerSpec::SCHEDULE_WSD) {
+    const int64_t decayed = std::max<int64_t>(update - (steps - optimizer.decay_steps()), 0);
+    const double left = 1 - static_cast<double>(decayed) / optimizer.decay_steps();
+    return optimizer.min_lr() + (optimizer.lr() - optimizer.min_lr()) * left;
+  }
   const double progress = static_cast<double>(update - warmup) / (steps - warmup);
   return optimizer.min_lr() +
          (optimizer.lr() - optimizer.min_lr()) * (1 + std::cos(std::numbers::pi * progress)) / 2;
