@@ -42,6 +42,12 @@ cc_library(
 )
 
 cc_library(
+    name = "mutex",
+    hdrs = ["mutex.h"],
+    deps = ["@deps//:abseil"],
+)
+
+cc_library(
     name = "net",
     srcs = ["net.cc"],
     hdrs = ["net.h"],
