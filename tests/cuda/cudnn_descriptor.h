@@ -9,7 +9,6 @@
 #include <memory>
 #include <vector>
 
-#include "base/command_line.h"
 #include "tests/cuda/runtime_double.h"
 
 namespace lockstep::doubles {

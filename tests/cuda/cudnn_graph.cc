@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <ranges>
-#include "base/command_line.h"
 
 namespace lockstep::doubles {
 namespace {
