@@ -2,70 +2,69 @@ package(default_visibility = [
     "//bench:__subpackages__",
     "//checkpoint:__subpackages__",
     "//cli:__subpackages__",
-    "//coordinator:__subpackages__",
+    "//coordinator/record:__pkg__",
+    "//coordinator/server:__pkg__",
     "//job:__subpackages__",
+    "//models:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])
 
 cc_library(
+    name = "architecture",
+    hdrs = ["architecture.h"],
+)
+
+cc_library(
+    name = "config_reader",
+    srcs = ["config_reader.cc"],
+    hdrs = ["config_reader.h"],
+)
+
+# The registry, and every family's folder.
+cc_library(
+    name = "family",
+    srcs = [
+        "families.inc",
+        "family.cc",
+    ] + glob([
+        "*/*.cc",
+        "*/*.h",
+    ]),
+    hdrs = ["family.h"],
+    deps = [
+        ":architecture",
+        ":config_reader",
+        "//proto:job",
+    ],
+)
+
+cc_library(
     name = "model_config",
-    srcs = [
-        "config_reader.h",
-        "llama_config.cc",
-        "model_config.cc",
-    ],
+    srcs = ["model_config.cc"],
     hdrs = ["model_config.h"],
-    deps = [
-        "//base:error",
-        "//base:json",
-        "//base:status_macros",
-        "//proto:job",
-        "//storage:file",
-    ],
 )
 
 cc_library(
-    name = "parameters",
-    srcs = ["parameters.cc"],
-    hdrs = ["parameters.h"],
-    deps = [
-        "//job:layout",
-        "//proto:job",
-    ],
+    name = "parameter",
+    srcs = ["parameter.cc"],
+    hdrs = ["parameter.h"],
 )
 
 cc_library(
-    name = "unit",
-    hdrs = ["unit.h"],
-    deps = [
-        "//kernels:device",
-        "//worker/collectives:group",
-        "//worker/state:model_state",
-    ],
+    name = "parameter_table",
+    srcs = ["parameter_table.cc"],
+    hdrs = ["parameter_table.h"],
 )
 
 cc_library(
-    name = "model",
-    srcs = [
-        "ends.cc",
-        "gpt2.cc",
-        "llama.cc",
-        "model.cc",
-    ],
-    hdrs = [
-        "model.h",
-        "shared.h",
-    ],
-    deps = [":unit"],
+    name = "stage",
+    srcs = ["stage.cc"],
+    hdrs = ["stage.h"],
 )
 
 cc_test(
-    name = "models_test",
+    name = "parameter_table_test",
     size = "small",
-    srcs = glob(["*_test.cc"]),
-    deps = [
-        ":parameters",
-        "//base:testing",
-    ],
+    srcs = ["parameter_table_test.cc"],
 )

@@ -1,0 +1,102 @@
+// What a model is made of: a config for each of its layers. A family fills this in, and the
+// parameter table and the layers are both built from it. Sizes are those of the whole model, before
+// it is split between ranks, and names are those of transformers.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+struct NormConfig {
+  enum Kind : uint8_t {
+    kLayerNorm,  // Has the parameters NAME.weight and NAME.bias.
+    kRmsNorm,    // Has only NAME.weight.
+  };
+
+  std::string name;
+  Kind kind = kRmsNorm;
+  double epsilon = 0;
+};
+
+// A linear layer may compute several parts in one GEMM, such as the query, the key and the value.
+struct LinearConfig {
+  enum Format : uint8_t {
+    kLinear,  // As torch.nn.Linear: an [out, in] weight and a name for each part.
+    kConv1D,  // As GPT-2's Conv1D: one name, and one [in, out] weight with the parts side by side.
+  };
+
+  std::vector<std::string> names;  // Each has NAME.weight, and with `bias` also NAME.bias.
+  Format format = kLinear;
+  bool bias = false;
+  double deviation = 0;  // Of random initial weights.
+};
+
+struct AttentionConfig {
+  LinearConfig qkv;
+  LinearConfig out;
+  // Rotary positions, in radians a position for each pair of elements in a head. Empty for none.
+  std::vector<double> rope_frequencies;
+};
+
+struct MlpConfig {
+  enum Activation : uint8_t {
+    kGelu,    // `up` has one part.
+    kSwiGlu,  // `up` has two parts: the gate, and then the values that it gates.
+  };
+
+  Activation activation = kSwiGlu;
+  int64_t width = 0;
+  LinearConfig up;
+  LinearConfig down;
+};
+
+// A pre-norm transformer block: x += attention(norm(x)), and then x += mlp(norm(x)).
+struct BlockConfig {
+  NormConfig attention_norm;
+  AttentionConfig attention;
+  NormConfig mlp_norm;
+  MlpConfig mlp;
+  // Whether the block's biases are numbered after all its weights, rather than each after its own.
+  // Records name parameters by number, so a released family never changes this.
+  bool biases_last = true;
+};
+
+struct EmbeddingConfig {
+  struct LearnedPositions {
+    std::string name;
+    int64_t count = 0;
+  };
+
+  std::string name;
+  std::optional<LearnedPositions> positions;
+  double deviation = 0;  // Of random initial weights, here and in an untied head.
+};
+
+struct HeadConfig {
+  NormConfig norm;
+  std::string name;
+  bool tied = false;  // The head uses the embedding's table, and has no weight of its own.
+};
+
+struct Architecture {
+  int64_t vocabulary = 0;
+  int64_t width = 0;  // Of the residual stream.
+
+  // All blocks have the same heads, since a GPU plans fused attention for one shape.
+  int heads = 0;
+  int kv_heads = 0;
+  int64_t head_width = 0;
+
+  EmbeddingConfig embedding;
+  std::vector<BlockConfig> blocks;
+  HeadConfig head;
+
+  // Shell patterns. A parameter whose name matches one is not trained. The weights of one linear
+  // layer's parts are one matrix, so they must be frozen together, and so must their biases.
+  std::vector<std::string> frozen;
+};
+
+}  // namespace lockstep

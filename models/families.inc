@@ -1,0 +1,5 @@
+// One line for each folder that defines a family, as `Family lockstep::FOLDER::Definition()`.
+LOCKSTEP_FAMILY(gpt2)
+LOCKSTEP_FAMILY(llama)
+LOCKSTEP_FAMILY(mistral)
+LOCKSTEP_FAMILY(qwen2)

@@ -1,0 +1,39 @@
+package(default_visibility = [
+    "//models:__pkg__",
+    "//worker:__subpackages__",
+])
+
+# The layers' parameters, with no dependency on kernels.
+cc_library(
+    name = "shapes",
+    srcs = ["shapes.cc"],
+    hdrs = ["shapes.h"],
+)
+
+cc_library(
+    name = "pass",
+    srcs = ["pass.cc"],
+    hdrs = ["pass.h"],
+)
+
+cc_library(
+    name = "layers",
+    srcs = [
+        "attention.cc",
+        "attention.h",
+        "block.cc",
+        "embedding.cc",
+        "head.cc",
+        "layer_builder.cc",
+        "linear.cc",
+        "linear.h",
+        "mlp.cc",
+        "mlp.h",
+        "norm.cc",
+        "norm.h",
+    ],
+    hdrs = [
+        "layer_builder.h",
+        "unit.h",
+    ],
+)

@@ -1,0 +1,74 @@
+#include "models/layers/attention.h"
+
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+
+namespace lockstep {
+namespace {
+
+// The cosines and sines that op::Rotate takes. Layers with the same frequencies share them.
+TensorHandle RotaryAngles(const std::vector<double>& frequencies, LayerBuilder& builder) {
+  std::string name = "rotary angles";
+  for (const double frequency : frequencies) absl::StrAppendFormat(&name, " %a", frequency);
+  const int64_t length = builder.setup().length;
+  const int64_t pairs = std::ssize(frequencies);
+  return builder.Constant(name, length, 2 * pairs, [=](std::span<float> values) {
+    for (int64_t position = 0; position < length; ++position) {
+      const std::span<float> row = values.subspan(position * 2 * pairs, 2 * pairs);
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        row[pair] = static_cast<float>(std::cos(position * frequencies[pair]));
+        row[pairs + pair] = static_cast<float>(std::sin(position * frequencies[pair]));
+      }
+    }
+  });
+}
+
+}  // namespace
+
+Attention::Attention(const AttentionConfig& config, LayerBuilder& builder)
+    : Attention(config, AttentionShape(config, builder.model(), builder.setup().tensor), builder) {}
+
+Attention::Attention(const AttentionConfig& config, const AttentionShape& shape,
+                     LayerBuilder& builder)
+    : length_(builder.setup().length),
+      heads_(shape.heads),
+      kv_heads_(shape.kv_heads),
+      qkv_linear_(shape.qkv, builder),
+      out_linear_(shape.out, builder),
+      qkv_(builder.Save(builder.Activations(shape.qkv.outputs))),
+      attended_(builder.Save(builder.Activations(shape.out.inputs))),
+      log_sum_exp_(builder.Save(builder.Statistics(shape.heads))),
+      d_attended_(builder.Scratch(kRowInputGradient, attended_.shape)) {
+  if (!config.rope_frequencies.empty()) angles_ = RotaryAngles(config.rope_frequencies, builder);
+}
+
+Tensor Attention::Forward(const Pass& pass, Tensor x, Tensor y) const {
+  qkv_linear_.Forward(pass, x, pass[qkv_]);
+  Rotate(pass, pass[qkv_], /*backward=*/false);
+  pass.stream.Run(AttentionOp(pass));
+  return out_linear_.Forward(pass, pass[attended_], y);
+}
+
+void Attention::Backward(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
+  const Tensor d_qkv = qkv_linear_.OutputGradient(pass);
+  pass.stream.Run(out_linear_.BackwardOp(pass, pass[attended_], d_y, pass[d_attended_]));
+  pass.stream.Run(op::AttentionBackward{AttentionOp(pass), pass[d_attended_], d_qkv});
+  Rotate(pass, d_qkv, /*backward=*/true);
+  qkv_linear_.Backward(pass, x, d_x);
+}
+
+op::Attention Attention::AttentionOp(const Pass& pass) const {
+  return {.qkv = pass[qkv_],
+          .length = length_,
+          .heads = heads_,
+          .y = pass[attended_],
+          .log_sum_exp = pass[log_sum_exp_]};
+}
+
+// Queries and keys turn, and values do not.
+void Attention::Rotate(const Pass& pass, Tensor qkv, bool backward) const {
+  if (angles_) pass.stream.Run(op::Rotate{qkv, heads_ + kv_heads_, pass[*angles_], backward});
+}
+
+}  // namespace lockstep

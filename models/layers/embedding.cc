@@ -1,0 +1,57 @@
+// The token embedding, and learned positions if the model has them.
+#include "models/layers/unit.h"
+
+namespace lockstep {
+namespace {
+
+// A rank looks up the tokens of its share of the vocabulary, and writes 0 for all others.
+class Embedding final : public Unit {
+ public:
+  Embedding(const EmbeddingShape& shape, bool shares_table, LayerBuilder& builder)
+      : length_(builder.setup().length),
+        vocabulary_(VocabularyOf(builder)),
+        shares_table_(shares_table),
+        tokens_(builder.Bind(shape.tokens)),
+        positions_(builder.Bind(shape.positions)) {}
+
+  Residual Forward(const Pass& pass, Residual, Tensor, Tensor y) const override {
+    pass.stream.Run(op::Embedding{.ids = pass.batch.ids,
+                                  .length = length_,
+                                  .range = vocabulary_,
+                                  .table = pass.Weight(tokens_),
+                                  .positions = pass.Weight(positions_),
+                                  .y = y});
+    pass.group.AllReduce(pass.stream, y);
+    return {};
+  }
+
+  void Backward(const Pass& pass, Tensor, Tensor d_hidden) const override {
+    // A tied head has already run backward, and has written the whole of the table's gradient.
+    const op::Write table_write = shares_table_ ? op::Write::kAdd : pass.write;
+    pass.stream.Run(op::EmbeddingBackward{.ids = pass.batch.learning_ids,
+                                          .order = pass.batch.order,
+                                          .length = length_,
+                                          .range = vocabulary_,
+                                          .d_y = d_hidden,
+                                          .d_table = pass.Gradient(tokens_),
+                                          .d_positions = pass.Gradient(positions_),
+                                          .table_write = table_write,
+                                          .positions_write = pass.write});
+  }
+
+ private:
+  const int64_t length_;
+  const op::VocabularyRange vocabulary_;
+  const bool shares_table_;
+  const ParameterHandle tokens_;
+  const ParameterHandle positions_;
+};
+
+}  // namespace
+
+std::unique_ptr<Unit> MakeEmbedding(bool shares_table, LayerBuilder& builder) {
+  const EmbeddingShape shape(builder.model(), builder.setup().tensor);
+  return std::make_unique<Embedding>(shape, shares_table, builder);
+}
+
+}  // namespace lockstep

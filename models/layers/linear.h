@@ -1,0 +1,56 @@
+// The two ways to split a linear layer between tensor-parallel ranks.
+//
+// They come in pairs: a column-parallel layer, work on the rank's own columns, and a row-parallel
+// layer. A pair needs one all-reduce in the forward pass and one in the backward pass.
+#pragma once
+
+#include "models/layers/layer_builder.h"
+
+namespace lockstep {
+
+// Every rank has the whole input, and computes its own columns of the output.
+class ColumnParallelLinear {
+ public:
+  ColumnParallelLinear(const LinearShape& shape, LayerBuilder& builder);
+
+  // If `gelu` is given, the same op also writes the GELU of `y` there.
+  void Forward(const Pass& pass, Tensor x, Tensor y, Tensor gelu = {}) const;
+
+  // Scratch, in which the caller puts the gradient of `y` before it calls Backward.
+  Tensor OutputGradient(const Pass& pass) const { return pass[d_y_]; }
+  // For an op that computes this beside the output's gradient, in the same pass over memory.
+  Tensor BiasGradient(const Pass& pass) const { return pass.Gradient(bias_); }
+
+  // Writes the parameters' gradients, and `d_x`, summed over the ranks.
+  void Backward(const Pass& pass, Tensor x, Tensor d_x, bool has_bias_gradient = false) const;
+
+ private:
+  const op::WeightLayout layout_;
+  const ParameterHandle weight_;
+  const ParameterHandle bias_;
+  const TensorHandle d_y_;
+};
+
+// Every rank has its own columns of the input, and computes one term of the whole output.
+class RowParallelLinear {
+ public:
+  RowParallelLinear(const LinearShape& shape, LayerBuilder& builder);
+
+  // Writes `y`, summed over the ranks, and returns the bias for the caller to add. If this layer
+  // added it before the sum, it would count once for each rank.
+  [[nodiscard]] Tensor Forward(const Pass& pass, Tensor x, Tensor y) const;
+
+  // The op that writes the parameters' gradients and `d_x`. It needs no collective, so the caller
+  // may run it as it is or fuse it with the activation's backward pass.
+  op::LinearBackward BackwardOp(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const;
+
+ private:
+  const op::WeightLayout layout_;
+  const ParameterHandle weight_;
+  const ParameterHandle bias_;
+};
+
+// The name of the scratch for the gradient of a row-parallel layer's input.
+inline constexpr std::string_view kRowInputGradient = "row-parallel input gradient";
+
+}  // namespace lockstep

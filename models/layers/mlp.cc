@@ -1,0 +1,55 @@
+#include "models/layers/mlp.h"
+
+namespace lockstep {
+
+Mlp::Mlp(const MlpConfig& config, LayerBuilder& builder)
+    : Mlp(config, MlpShape(config, builder.model().width, builder.setup().tensor), builder) {}
+
+Mlp::Mlp(const MlpConfig& config, const MlpShape& shape, LayerBuilder& builder)
+    : activation_(config.activation),
+      up_linear_(shape.up, builder),
+      down_linear_(shape.down, builder),
+      up_(builder.Save(builder.Activations(shape.up.outputs))),
+      activated_(builder.Save(builder.Activations(shape.down.inputs))) {
+  if (activation_ == MlpConfig::kSwiGlu)
+    d_activated_ = builder.Scratch(kRowInputGradient, activated_.shape);
+}
+
+Tensor Mlp::Forward(const Pass& pass, Tensor x, Tensor y) const {
+  if (activation_ == MlpConfig::kGelu) {
+    up_linear_.Forward(pass, x, pass[up_], /*gelu=*/pass[activated_]);
+  } else {
+    up_linear_.Forward(pass, x, pass[up_]);
+    pass.stream.Run(op::SwiGlu{pass[up_], pass[activated_]});
+  }
+  return down_linear_.Forward(pass, pass[activated_], y);
+}
+
+void Mlp::Backward(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
+  if (activation_ == MlpConfig::kGelu) {
+    BackwardThroughGelu(pass, x, d_y, d_x);
+  } else {
+    BackwardThroughSwiGlu(pass, x, d_y, d_x);
+  }
+}
+
+// One op covers the down layer, the GELU and the up layer's bias, so that a GPU can fuse them.
+void Mlp::BackwardThroughGelu(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
+  const Tensor d_up = up_linear_.OutputGradient(pass);
+  pass.stream.Run(
+      op::LinearGeluBackward{.linear = down_linear_.BackwardOp(pass, pass[activated_], d_y, d_up),
+                             .gelu = {.y = pass[up_],
+                                      .gradient = d_up,
+                                      .d_bias = up_linear_.BiasGradient(pass),
+                                      .write = pass.write}});
+  up_linear_.Backward(pass, x, d_x, /*has_bias_gradient=*/true);
+}
+
+void Mlp::BackwardThroughSwiGlu(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
+  const Tensor d_activated = pass[*d_activated_];
+  pass.stream.Run(down_linear_.BackwardOp(pass, pass[activated_], d_y, d_activated));
+  pass.stream.Run(op::SwiGluBackward{pass[up_], d_activated, up_linear_.OutputGradient(pass)});
+  up_linear_.Backward(pass, x, d_x);
+}
+
+}  // namespace lockstep

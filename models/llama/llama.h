@@ -1,0 +1,26 @@
+// Llama's config and layers, for the families that are variations on it.
+#pragma once
+
+#include <string>
+
+#include "models/architecture.h"
+#include "models/config_reader.h"
+#include "proto/job.pb.h"
+
+namespace lockstep::llama {
+
+// What sets a variation's config.json apart. The defaults are those of its class in transformers.
+struct Variation {
+  std::string class_prefix;  // Such as "Llama", of LlamaForCausalLM.
+  int default_positions = 2048;
+  int default_kv_heads = 0;    // 0 is one for each head.
+  int default_head_width = 0;  // 0 is the width over the heads.
+};
+
+// Reads all but the biases and the sliding window, which each family has its own rules for.
+v1::ModelConfig ReadConfig(ConfigReader& config, const Variation& variation);
+
+// RMS norms, rotary positions, grouped KV heads and a SwiGLU MLP.
+Architecture Describe(const v1::ModelConfig& model);
+
+}  // namespace lockstep::llama
