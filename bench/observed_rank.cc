@@ -45,8 +45,8 @@ class ObservedStream final : public Stream {
     };
     observer_ ? observer_(kOpNames[op.index()], run) : run();
   }
-  void Record(Event& event) override { stream_->Record(event); }
-  void WaitFor(const Event& event) override { stream_->WaitFor(event); }
+  void Record(StreamEvent& event) override { stream_->Record(event); }
+  void WaitFor(const StreamEvent& event) override { stream_->WaitFor(event); }
   absl::Status Wait(absl::Time) override { return status(); }
 
  private:
@@ -68,7 +68,7 @@ class ObservedDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Stream>> NewSideStream() override {
     return device_.NewSideStream();
   }
-  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override { return device_.NewEvent(); }
+  absl::StatusOr<std::unique_ptr<StreamEvent>> NewEvent() override { return device_.NewEvent(); }
 
   // Pageable memory is for checkpoints. None is written here, so its pages are left untouched.
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory memory) override {

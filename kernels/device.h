@@ -29,9 +29,9 @@ enum class Memory : uint8_t {
 using Buffer = std::shared_ptr<void>;
 
 // A point in one stream's work, for another stream to wait for.
-class Event {
+class StreamEvent {
  public:
-  virtual ~Event() = default;
+  virtual ~StreamEvent() = default;
 };
 
 // How far a rank has come in a group's collectives. Any thread may use it.
@@ -67,9 +67,9 @@ class Stream {
   virtual void RunOnHost(std::function<void(Stream&)>&& work) { work(*this); }
 
   // Marks the work queued so far.
-  virtual void Record(Event& event) = 0;
+  virtual void Record(StreamEvent& event) = 0;
   // Holds later work back until the work that `event` last marked is done.
-  virtual void WaitFor(const Event& event) = 0;
+  virtual void WaitFor(const StreamEvent& event) = 0;
 
   // Blocks until all queued work is done. Only then may its results be read from host memory.
   virtual absl::Status Wait(absl::Time deadline) = 0;
@@ -135,7 +135,7 @@ class Device {
   // For collectives, op::Copy and op::Add, which go on while another stream computes.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewSideStream() { return NewStream(Tensor()); }
 
-  virtual absl::StatusOr<std::unique_ptr<Event>> NewEvent() = 0;
+  virtual absl::StatusOr<std::unique_ptr<StreamEvent>> NewEvent() = 0;
 };
 
 }  // namespace lockstep

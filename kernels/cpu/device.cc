@@ -67,7 +67,7 @@ class CpuDevice final : public Device {
 
   absl::StatusOr<std::unique_ptr<Stream>> NewSideStream() override { return NewThreadStream(); }
 
-  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override { return NewStreamEvent(); }
+  absl::StatusOr<std::unique_ptr<StreamEvent>> NewEvent() override { return NewStreamEvent(); }
 
  private:
   int threads_;

@@ -14,7 +14,7 @@ namespace {
 // A stream's status when it reached a point. Empty if it has been there all along.
 using Mark = std::shared_future<absl::Status>;
 
-struct CpuEvent final : Event {
+struct CpuEvent final : StreamEvent {
   Mark mark;
 };
 
@@ -34,8 +34,8 @@ class DirectStream final : public Stream {
     if (status().ok()) Fail(std::visit([&](const auto& one) { return cpu::Run(one, team_); }, op));
   }
 
-  void Record(Event& event) override { static_cast<CpuEvent&>(event).mark = {}; }
-  void WaitFor(const Event& event) override {
+  void Record(StreamEvent& event) override { static_cast<CpuEvent&>(event).mark = {}; }
+  void WaitFor(const StreamEvent& event) override {
     Await(static_cast<const CpuEvent&>(event).mark, *this);
   }
   absl::Status Wait(absl::Time) override { return status(); }
@@ -59,9 +59,9 @@ class ThreadStream final : public Stream {
     changed_.notify_one();
   }
 
-  void Record(Event& event) override { static_cast<CpuEvent&>(event).mark = MarkTheEnd(); }
+  void Record(StreamEvent& event) override { static_cast<CpuEvent&>(event).mark = MarkTheEnd(); }
 
-  void WaitFor(const Event& event) override {
+  void WaitFor(const StreamEvent& event) override {
     if (const Mark& mark = static_cast<const CpuEvent&>(event).mark; mark.valid())
       RunOnHost([mark](Stream& stream) { Await(mark, stream); });
   }
@@ -105,6 +105,6 @@ class ThreadStream final : public Stream {
 
 std::unique_ptr<Stream> NewDirectStream(Team team) { return std::make_unique<DirectStream>(team); }
 std::unique_ptr<Stream> NewThreadStream() { return std::make_unique<ThreadStream>(); }
-std::unique_ptr<Event> NewStreamEvent() { return std::make_unique<CpuEvent>(); }
+std::unique_ptr<StreamEvent> NewStreamEvent() { return std::make_unique<CpuEvent>(); }
 
 }  // namespace lockstep::cpu

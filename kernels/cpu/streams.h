@@ -15,6 +15,6 @@ std::unique_ptr<Stream> NewDirectStream(Team team);
 // rest.
 std::unique_ptr<Stream> NewThreadStream();
 
-std::unique_ptr<Event> NewStreamEvent();
+std::unique_ptr<StreamEvent> NewStreamEvent();
 
 }  // namespace lockstep::cpu

@@ -33,7 +33,7 @@ absl::Status Check(cudaError_t error) {
       absl::StrFormat("CUDA error %d: %s", static_cast<int>(error), cudaGetErrorString(error)));
 }
 
-struct CudaEvent final : Event {
+struct CudaEvent final : StreamEvent {
   ~CudaEvent() override {
     if (handle != nullptr) cudaEventDestroy(handle);
   }
@@ -72,10 +72,10 @@ class CudaStream final : public Stream {
     Fail(queued);
   }
 
-  void Record(Event& event) override {
+  void Record(StreamEvent& event) override {
     Fail(Check(cudaEventRecord(static_cast<CudaEvent&>(event).handle, handle())));
   }
-  void WaitFor(const Event& event) override {
+  void WaitFor(const StreamEvent& event) override {
     const auto follow = [&] {
       return Check(cudaStreamWaitEvent(handle(), static_cast<const CudaEvent&>(event).handle, 0));
     };
@@ -198,7 +198,7 @@ class CudaDevice final : public Gpu {
     return stream;
   }
 
-  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
+  absl::StatusOr<std::unique_ptr<StreamEvent>> NewEvent() override {
     auto event = std::make_unique<CudaEvent>();
     RETURN_IF_ERROR(Check(cudaEventCreateWithFlags(&event->handle, cudaEventDisableTiming)));
     return event;

@@ -11,10 +11,10 @@ absl::Status Replicas::Open(Device& device, Stream& compute) {
   ASSIGN_OR_RETURN(traffic_, device.NewSideStream());
   ASSIGN_OR_RETURN(handover_, device.NewEvent());
   arrivals_.resize(state_.units());
-  for (std::unique_ptr<Event>& event : arrivals_) {
+  for (std::unique_ptr<StreamEvent>& event : arrivals_) {
     ASSIGN_OR_RETURN(event, device.NewEvent());
   }
-  for (std::unique_ptr<Event>& event : departures_) {
+  for (std::unique_ptr<StreamEvent>& event : departures_) {
     ASSIGN_OR_RETURN(event, device.NewEvent());
   }
   return absl::OkStatus();
@@ -130,7 +130,7 @@ void Replicas::FollowCompute() {
   traffic_->WaitFor(*handover_);
 }
 
-void Replicas::MakeComputeWaitFor(const Event& event) {
+void Replicas::MakeComputeWaitFor(const StreamEvent& event) {
   compute_->Fail(traffic_->status());
   compute_->WaitFor(event);
 }

@@ -44,16 +44,16 @@ class Replicas {
   void Gather(int unit);
   void TakeFirstCopies(int unit);
   void FollowCompute();
-  void MakeComputeWaitFor(const Event& event);
+  void MakeComputeWaitFor(const StreamEvent& event);
 
   const ModelState& state_;
   const Groups* groups_ = nullptr;  // Of the step.
   Stream* compute_ = nullptr;
   std::unique_ptr<Stream> traffic_;
-  std::unique_ptr<Event> handover_;
-  std::vector<std::unique_ptr<Event>> arrivals_;           // Of each unit's weights.
-  std::unique_ptr<Event> departures_[ModelState::kSlots];  // Of the gradients in each slot.
-  std::vector<bool> gathered_;                             // Or on its way.
+  std::unique_ptr<StreamEvent> handover_;
+  std::vector<std::unique_ptr<StreamEvent>> arrivals_;           // Of each unit's weights.
+  std::unique_ptr<StreamEvent> departures_[ModelState::kSlots];  // Of the gradients in each slot.
+  std::vector<bool> gathered_;                                   // Or on its way.
   bool departing_[ModelState::kSlots] = {};
   bool gradients_zeroed_ = false;
 };
