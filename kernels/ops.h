@@ -1,9 +1,12 @@
 // The ops that a back end provides, each as the struct of its arguments.
 //
 // Unless a field says otherwise, tensors are in model precision: all fp16, all bf16 or all fp32.
-// Parameter gradients (`d_weight` and the like) are in model precision or fp32. See `Write`.
 // Arithmetic is fp32, and round() marks each place where a result is stored, to nearest even, with
 // overflow to infinity and gradual underflow. An inf or a NaN is never hidden.
+//
+// The parameter gradients of an op (`d_weight` and the like) are all in model precision or all in
+// fp32. Each is optional: the gradient of a frozen parameter is an absent tensor, and is not
+// computed. Leaving one out changes no bit of the op's other results.
 //
 // No op communicates, and the order of every sum depends on the shapes alone.
 #pragma once
@@ -51,13 +54,13 @@ struct Linear {
 // d_x = round(d_y weight'); d_weight = round(d_weight + x' d_y);
 // d_bias = round(d_bias + the column sums of d_y).
 struct LinearBackward {
-  Tensor x;
+  Tensor x;  // Only d_weight needs it, so a frozen layer need not keep its input.
   Tensor weight;
   WeightLayout layout = WeightLayout::kInOut;
   Tensor d_y;
-  Tensor d_x;  // Overlaps no input.
+  Tensor d_x;  // Optional, except in a LinearGeluBackward. It overlaps no input.
   Tensor d_weight;
-  Tensor d_bias;  // Optional.
+  Tensor d_bias;
   Write write = Write::kAdd;
 };
 
@@ -124,8 +127,10 @@ struct NormBackward {
   Tensor d_residual;  // Optional.
   Tensor d_x;         // May be `d_residual`, never `d_y`.
   Tensor d_gain;
-  Tensor d_shift;  // Absent for an RMS norm.
+  Tensor d_shift;  // Allowed only if `centered`.
   Write write = Write::kAdd;
+  // True for LayerNorm, whose forward pass had a `shift` and took out the mean. False for RMSNorm.
+  bool centered = false;
 };
 
 // The part of the vocabulary that a rank holds. Its tables may have more rows, as padding.
@@ -157,7 +162,7 @@ struct EmbeddingBackward {
   VocabularyRange range;
   Tensor d_y;
   Tensor d_table;
-  Tensor d_positions;  // Optional.
+  Tensor d_positions;
   Documents documents;
   Write table_write = Write::kAdd;  // kSet also zeroes the rows that no token has.
   Write positions_write = Write::kAdd;

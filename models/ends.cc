@@ -82,7 +82,8 @@ class Head final : public Unit {
                                 .d_x = flow,
                                 .d_gain = gradients[head::kGain],
                                 .d_shift = gradients[head::kShift],
-                                .write = write});
+                                .write = write,
+                                .centered = static_cast<bool>(w[head::kShift])});
   }
 
   Residual Evaluate(const Pass& pass, Residual residual, Tensor y) const override {

@@ -74,7 +74,8 @@ class Block final : public Unit {
                                   .d_x = flow,
                                   .d_gain = gradients[gain],
                                   .d_shift = gradients[shift],
-                                  .write = write});
+                                  .write = write,
+                                  .centered = true});
     };
 
     const Tensor d_up = shared_.d_wide.View(0, shared_.tokens, shared_.mlp_width);

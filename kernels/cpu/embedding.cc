@@ -36,10 +36,11 @@ absl::Status EmbeddingBackward(const op::EmbeddingBackward& op, const Team& team
   const auto* order = static_cast<const int32_t*>(op.order.data());
   const int64_t tokens = op.d_y.rows();
   const Positions positions(op.documents, tokens, op.length);
-  if (op.table_write == op::Write::kSet) RETURN_IF_ERROR(Run(op::Fill{op.d_table, 0}, team));
+  if (op.d_table && op.table_write == op::Write::kSet)
+    RETURN_IF_ERROR(Run(op::Fill{op.d_table, 0}, team));
   team.ForEachRange(op.d_y.cols(), kStripWidth, [&](int64_t col, int64_t cols) HWY_ATTR {
     const Block d_y = Block(op.d_y).At(0, col);
-    for (int64_t first = 0, end = 0; first < tokens; first = end) {
+    for (int64_t first = 0, end = 0; op.d_table && first < tokens; first = end) {
       const int32_t id = ids[order[first]];
       while (end < tokens && ids[order[end]] == id) ++end;
       if (!op.range.Contains(id)) continue;

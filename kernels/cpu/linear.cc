@@ -1,5 +1,6 @@
 // Linear layers and their activation.
 #include <algorithm>
+#include <optional>
 
 #include "base/status_macros.h"
 #include "kernels/cpu/gemm.h"
@@ -66,29 +67,36 @@ void AddStrip(const Strip& strip, Block sum, op::Write write) {
 // The three gradients are independent, so they share one round of tasks, the shortest last.
 absl::Status LinearBackward(const op::LinearBackward& op, const Team& team) {
   RETURN_IF_ERROR(team.Require(TiledProduct::kScratch));
-  const int64_t tokens = op.x.rows();
-  const int64_t in = op.x.cols();
+  const int64_t tokens = op.d_y.rows();
   const int64_t out = op.d_y.cols();
   const bool in_out = op.layout == op::WeightLayout::kInOut;
-  const TiledProduct d_weight(Transposed(in_out ? op.x : op.d_y), {in_out ? op.d_y : op.x},
-                              op.d_weight.rows(), op.d_weight.cols(), tokens, team.threads());
-  const TiledProduct d_x({op.d_y}, {op.weight, in_out}, tokens, in, out, team.threads());
+  std::optional<TiledProduct> d_weight, d_x;
+  if (op.d_weight) {
+    d_weight.emplace(Transposed(in_out ? op.x : op.d_y), Factor{in_out ? op.d_y : op.x},
+                     op.d_weight.rows(), op.d_weight.cols(), tokens, team.threads());
+  }
+  if (op.d_x) {
+    d_x.emplace(Factor{op.d_y}, Factor{op.weight, in_out}, tokens, op.d_x.cols(), out,
+                team.threads());
+  }
+  const int64_t d_x_tiles = d_x ? d_x->tiles() : 0;
+  const int64_t d_weight_tiles = d_weight ? d_weight->tiles() : 0;
   const int64_t strips = op.d_bias ? CeilDiv(out, kStripWidth) : 0;
 
-  team.ForEachTask(d_x.tiles() + d_weight.tiles() + strips, [&](int64_t task,
-                                                                Scratch scratch) HWY_ATTR {
-    if (task < d_x.tiles()) {
-      return d_x.Compute(task, {op.d_x}, scratch, [&](const Strip& strip) HWY_ATTR {
+  team.ForEachTask(d_x_tiles + d_weight_tiles + strips, [&](int64_t task,
+                                                            Scratch scratch) HWY_ATTR {
+    if (d_x && task < d_x_tiles) {
+      return d_x->Compute(task, {op.d_x}, scratch, [&](const Strip& strip) HWY_ATTR {
         Convert(strip.values, Block(op.d_x).At(strip.row, strip.col), strip.rows, strip.cols);
       });
     }
-    task -= d_x.tiles();
-    if (task < d_weight.tiles()) {
-      return d_weight.Compute(task, {op.d_weight}, scratch, [&](const Strip& strip) HWY_ATTR {
+    task -= d_x_tiles;
+    if (d_weight && task < d_weight_tiles) {
+      return d_weight->Compute(task, {op.d_weight}, scratch, [&](const Strip& strip) HWY_ATTR {
         AddStrip(strip, op.d_weight, op.write);
       });
     }
-    const int64_t col = (task - d_weight.tiles()) * kStripWidth;
+    const int64_t col = (task - d_weight_tiles) * kStripWidth;
     const Block d_y = Block(op.d_y).At(0, col);
     AddColumnSums(tokens, std::min(kStripWidth, out - col), Block(op.d_bias).At(0, col), op.write,
                   [=](int64_t row, Lanes at) HWY_ATTR { return LoadDownStrip(d_y, row, at); });
@@ -97,6 +105,16 @@ absl::Status LinearBackward(const op::LinearBackward& op, const Team& team) {
 }
 
 absl::Status GeluBackward(const op::GeluBackward& op, const Team& team) {
+  if (!op.d_bias) {
+    // With no column sums to take, whole rows are the faster way through memory.
+    team.ForEachRow(op.y, [&](int64_t row) HWY_ATTR {
+      const Block y = Block(op.y).At(row), gradient = Block(op.gradient).At(row);
+      ForEachVector(op.y.cols(), [=](Lanes at) HWY_ATTR {
+        Store(hn::Mul(Load(gradient, at), GeluSlope(Load(y, at))), gradient, at);
+      });
+    });
+    return absl::OkStatus();
+  }
   team.ForEachRange(op.y.cols(), kStripWidth, [&](int64_t col, int64_t cols) HWY_ATTR {
     const Block y = Block(op.y).At(0, col), gradient = Block(op.gradient).At(0, col);
     AddColumnSums(op.y.rows(), cols, Block(op.d_bias).At(0, col), op.write,

@@ -74,7 +74,7 @@ void NormBackwardRow(const op::NormBackward& op, int64_t row, Statistics statist
     sum_g = hn::Add(sum_g, g);
     sum_gn = hn::MulAdd(g, Within(at, statistics.Normalize(Load(x, at))), sum_gn);
   });
-  const float mean_g = op.d_shift ? Total(sum_g) / width : 0;
+  const float mean_g = op.centered ? Total(sum_g) / width : 0;
   const float mean_gn = Total(sum_gn) / width;
   const Block d_residual = Block(op.d_residual).At(row);
   const Block d_x = Block(op.d_x).At(row);
@@ -87,16 +87,20 @@ void NormBackwardRow(const op::NormBackward& op, int64_t row, Statistics statist
 }
 
 absl::Status NormBackward(const op::NormBackward& op, const Team& team) {
+  CHECK(op.centered || !op.d_shift) << "an RMS norm has no shift";
   const auto* statistics = static_cast<const Statistics*>(op.statistics.data());
   team.ForEachRow(op.x, [&](int64_t row) HWY_ATTR { NormBackwardRow(op, row, statistics[row]); });
+  if (!op.d_gain && !op.d_shift) return absl::OkStatus();
   team.ForEachRange(op.x.cols(), kStripWidth, [&](int64_t col, int64_t cols) HWY_ATTR {
     const Block x = Block(op.x).At(0, col);
     const Block d_y = Block(op.d_y).At(0, col);
-    AddColumnSums(op.x.rows(), cols, Block(op.d_gain).At(0, col), op.write,
-                  [=](int64_t row, Lanes at) HWY_ATTR {
-                    return hn::Mul(LoadDownStrip(d_y, row, at),
-                                   statistics[row].Normalize(LoadDownStrip(x, row, at)));
-                  });
+    if (op.d_gain) {
+      AddColumnSums(op.x.rows(), cols, Block(op.d_gain).At(0, col), op.write,
+                    [=](int64_t row, Lanes at) HWY_ATTR {
+                      return hn::Mul(LoadDownStrip(d_y, row, at),
+                                     statistics[row].Normalize(LoadDownStrip(x, row, at)));
+                    });
+    }
     if (!op.d_shift) return;
     AddColumnSums(op.x.rows(), cols, Block(op.d_shift).At(0, col), op.write,
                   [=](int64_t row, Lanes at) HWY_ATTR { return Load(d_y.At(row), at); });

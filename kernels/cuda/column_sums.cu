@@ -1,5 +1,7 @@
 #include "kernels/cuda/column_sums.cuh"
 
+#include <utility>
+
 namespace lockstep::cuda {
 namespace {
 
@@ -30,6 +32,12 @@ __global__ void __launch_bounds__(kThreads)
 
 void LaunchAddPartials(Queue& queue, Tensor partials, op::Write write, Tensor sums,
                        Tensor more_sums) {
+  if (!sums) {
+    if (!more_sums) return;
+    partials = {As<float>(partials) + partials.size(), DType::kF32, partials.rows(),
+                partials.cols()};
+    std::swap(sums, more_sums);
+  }
   const int64_t strips = CeilDiv(partials.cols(), kStrip);
   WithType(sums.dtype(), [&]<typename Sum>(Sum) {
     LaunchBlocks(queue, more_sums ? 2 * strips : strips, AddPartials<Sum>, As<float>(partials),

@@ -37,7 +37,8 @@ struct Bands {
 };
 
 // The second stage: sums = round(sums + the column sums of partials). With `more_sums`, the same
-// launch does likewise for as many rows again, which follow `partials` in memory.
+// launch does likewise for as many rows again, which follow `partials` in memory. Either of the two
+// may be absent, and its rows are then not read.
 void LaunchAddPartials(Queue& queue, Tensor partials, op::Write write, Tensor sums,
                        Tensor more_sums = {});
 

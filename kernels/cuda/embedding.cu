@@ -87,11 +87,15 @@ void Launch(Queue& queue, const op::EmbeddingBackward& op) {
                          Positions(op.documents, op.d_y.rows(), op.length), op.range};
   const int64_t strips = CeilDiv(tokens.width, kStrip);
   const int64_t size = op.length * tokens.width;
-  if (op.table_write == op::Write::kSet) Launch(queue, op::Fill{op.d_table, 0});
-  WithTypes(op.d_y.dtype(), op.d_table.dtype(), [&]<typename T, typename Sum>(T, Sum) {
-    LaunchBlocks(queue, tokens.count * strips, AddToTable<T, Sum>, tokens, As<int32_t>(op.order),
-                 strips, As<T>(op.d_y), As<Sum>(op.d_table));
-    if (!op.d_positions) return;
+  if (op.d_table) {
+    if (op.table_write == op::Write::kSet) Launch(queue, op::Fill{op.d_table, 0});
+    WithTypes(op.d_y.dtype(), op.d_table.dtype(), [&]<typename T, typename Sum>(T, Sum) {
+      LaunchBlocks(queue, tokens.count * strips, AddToTable<T, Sum>, tokens, As<int32_t>(op.order),
+                   strips, As<T>(op.d_y), As<Sum>(op.d_table));
+    });
+  }
+  if (!op.d_positions) return;
+  WithTypes(op.d_y.dtype(), op.d_positions.dtype(), [&]<typename T, typename Sum>(T, Sum) {
     LaunchBlocks(queue, CeilDiv(size, kThreads * kPack), AddToPositions<T, Sum>, As<T>(op.d_y),
                  tokens.positions, tokens.width, size, op.positions_write, As<Sum>(op.d_positions));
   });

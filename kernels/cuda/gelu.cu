@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     sum = sum + Store(values, gradient + row * bands.width, col, bands.width);
   });
-  bands.StorePartial(AcrossWarps(sum, staging), partials);
+  if (partials != nullptr) bands.StorePartial(AcrossWarps(sum, staging), partials);
 }
 
 }  // namespace
@@ -55,7 +55,7 @@ void Launch(Queue& queue, const op::GeluBackward& op, Tensor partials) {
   const Bands bands(op.y);
   WithType(op.y.dtype(), [&]<typename T>(T) {
     LaunchBlocks(queue, bands.blocks(), GeluBackward<T>, As<T>(op.y), As<T>(op.gradient), bands,
-                 As<float>(partials));
+                 op.d_bias ? As<float>(partials) : nullptr);
   });
   LaunchAddPartials(queue, partials.Rows(0, bands.count), op.write, op.d_bias);
 }

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
       sums.Add(n[p], d_y[p], Load(a.gain, col, a.width));
     }
     sums = AcrossTeam(sums, teams.warps, staging[turn % 2]);
-    const float mean_g = a.centred() ? sums.g / a.width : 0;
+    const float mean_g = a.centered ? sums.g / a.width : 0;
     const float mean_gn = sums.gn / a.width;
 
 #pragma unroll
@@ -112,8 +112,8 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
   for (int p = 0; p < kPacks; ++p) {
     const int64_t col = teams.Column(p);
     if (teams.band() >= teams.bands || col >= a.width) continue;
-    Store(d_gain[p], a.d_gains + teams.band() * a.width, col, a.width);
-    if (a.centred()) Store(d_shift[p], a.d_shifts + teams.band() * a.width, col, a.width);
+    if (a.d_gains != nullptr) Store(d_gain[p], a.d_gains + teams.band() * a.width, col, a.width);
+    if (a.d_shifts != nullptr) Store(d_shift[p], a.d_shifts + teams.band() * a.width, col, a.width);
   }
 }
 

@@ -14,12 +14,11 @@ struct NormBackwardArguments {
         d_residual(As<T>(op.d_residual)),
         statistics(As<float>(op.statistics)),
         d_x(As<T>(op.d_x)),
-        d_gains(As<float>(gain_partials)),
+        d_gains(op.d_gain ? As<float>(gain_partials) : nullptr),
         d_shifts(op.d_shift ? As<float>(shift_partials) : nullptr),
         rows(op.x.rows()),
-        width(op.x.cols()) {}
-
-  __device__ bool centred() const { return d_shifts != nullptr; }
+        width(op.x.cols()),
+        centered(op.centered) {}
 
   __device__ Pack Normalized(int64_t row, int64_t col) const {
     const float mean = statistics[2 * row];
@@ -31,8 +30,9 @@ struct NormBackwardArguments {
   const T *x, *gain, *d_y, *d_residual;
   const float* statistics;
   T* d_x;
-  float *d_gains, *d_shifts;  // [bands, width]. An RMS norm has no d_shifts.
+  float *d_gains, *d_shifts;  // [bands, width], or null for a gradient that is left out.
   int64_t rows, width;
+  bool centered;
 };
 
 }  // namespace lockstep::cuda

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads) NormBackward(NormBackwardArguments<T
       sum_gn += g.at[i] * n.at[i];
     }
   }
-  const float mean_g = a.centred() ? AcrossWarp(sum_g) / a.width : 0;
+  const float mean_g = a.centered ? AcrossWarp(sum_g) / a.width : 0;
   const float mean_gn = AcrossWarp(sum_gn) / a.width;
   for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
     const Pack n = a.Normalized(row, col);
@@ -53,8 +53,8 @@ __global__ void __launch_bounds__(kThreads) NormPartials(NormBackwardArguments<T
     LOCKSTEP_FOR_PACK(i) d_gain.at[i] += d_y.at[i] * n.at[i];
     d_shift = d_shift + d_y;
   });
-  bands.StorePartial(AcrossWarps(d_gain, gain_staging), a.d_gains);
-  if (a.centred()) bands.StorePartial(AcrossWarps(d_shift, shift_staging), a.d_shifts);
+  if (a.d_gains != nullptr) bands.StorePartial(AcrossWarps(d_gain, gain_staging), a.d_gains);
+  if (a.d_shifts != nullptr) bands.StorePartial(AcrossWarps(d_shift, shift_staging), a.d_shifts);
 }
 
 }  // namespace
@@ -65,7 +65,8 @@ void LaunchInTwoPasses(Queue& queue, const op::NormBackward& op, Tensor partials
   const Tensor d_shifts = partials.Rows(bands.count, bands.count);
   WithType(op.x.dtype(), [&]<typename T>(T) {
     const NormBackwardArguments<T> arguments(op, d_gains, d_shifts);
-    LaunchBlocks(queue, bands.blocks(), NormPartials<T>, arguments, bands);
+    if (op.d_gain || op.d_shift)
+      LaunchBlocks(queue, bands.blocks(), NormPartials<T>, arguments, bands);
     LaunchBlocks(queue, CeilDiv(op.x.rows(), kWarps), NormBackward<T>, arguments);
   });
   LaunchAddPartials(queue, d_gains, op.write, op.d_gain, op.d_shift);

@@ -51,6 +51,7 @@ absl::Status Enqueue(const op::Linear& op, Context& context) {
 // cuBLASLt has epilogues for a bias's gradient too, but they cannot add to it, and store it in the
 // product's type.
 absl::Status EnqueueColumnSums(Tensor values, op::Write write, Tensor sums, Context& context) {
+  if (!sums) return absl::OkStatus();
   Carver scratch(context.scratch.data());
   const Tensor partials = TakeColumnPartials(scratch, values.rows(), values.cols());
   RETURN_IF_ERROR(context.Require(scratch));
@@ -60,7 +61,8 @@ absl::Status EnqueueColumnSums(Tensor values, op::Write write, Tensor sums, Cont
 
 absl::Status EnqueueParameterGradients(const op::LinearBackward& op, Context& context) {
   RETURN_IF_ERROR(context.Require(Carver()));
-  if (op.d_bias) RETURN_IF_ERROR(EnqueueColumnSums(op.d_y, op.write, op.d_bias, context));
+  RETURN_IF_ERROR(EnqueueColumnSums(op.d_y, op.write, op.d_bias, context));
+  if (!op.d_weight) return absl::OkStatus();
   const bool in_out = op.layout == op::WeightLayout::kInOut;
   const Tensor left = in_out ? op.x : op.d_y;
   const Tensor right = in_out ? op.d_y : op.x;
@@ -77,14 +79,14 @@ Product InputGradientOf(const op::LinearBackward& op) {
   return {.a = Operand::Of(op.d_y),
           .b = Operand::Of(op.weight, op.layout == op::WeightLayout::kInOut),
           .c = Operand::Of(op.d_x),
-          .m = op.x.rows(),
-          .n = op.x.cols(),
+          .m = op.d_y.rows(),
+          .n = op.d_x.cols(),
           .k = op.d_y.cols()};
 }
 
 absl::Status Enqueue(const op::LinearBackward& op, Context& context) {
   RETURN_IF_ERROR(EnqueueParameterGradients(op, context));
-  return context.gemm->Run(InputGradientOf(op));
+  return op.d_x ? context.gemm->Run(InputGradientOf(op)) : absl::OkStatus();
 }
 
 absl::Status Enqueue(const op::GeluBackward& op, Context& context) {
@@ -107,6 +109,7 @@ absl::Status Enqueue(const op::LinearGeluBackward& op, Context& context) {
 }
 
 absl::Status Enqueue(const op::NormBackward& op, Context& context) {
+  CHECK(op.centered || !op.d_shift) << "an RMS norm has no shift";
   Carver scratch(context.scratch.data());
   const Tensor partials = TakeNormPartials(scratch, op.x.rows(), op.x.cols());
   RETURN_IF_ERROR(context.Require(scratch));

@@ -4,6 +4,7 @@ cc_library(
     testonly = True,
     srcs = [
         "attention_suite.cc",
+        "frozen_suite.cc",
         "layer_suite.cc",
         "llama_suite.cc",
         "op_fixture.cc",

@@ -208,8 +208,9 @@ TEST_P(OpTest, NormBackwardMatchesFiniteDifferences) {
                                         .statistics = Output(tokens, 2, DType::kF32)};
       const Tensor in_place = Put(d_x);
       const op::NormBackward op = {
-          forward.x, forward.statistics, forward.gain,          Put(d_y),
-          in_place,  in_place,           Put(d_gain, gradient), Put(d_shift, gradient)};
+          forward.x,       forward.statistics, forward.gain,          Put(d_y),
+          in_place,        in_place,           Put(d_gain, gradient), Put(d_shift, gradient),
+          op::Write::kAdd, /*centered=*/true};
       Run(forward);
       Run(op);
       for (int64_t t = 0; t < tokens; ++t) {
@@ -254,7 +255,8 @@ TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
                                  Output(tokens, width),
                                  Output(1, width, DType::kF32),
                                  Output(1, width, DType::kF32),
-                                 op::Write::kSet};
+                                 op::Write::kSet,
+                                 /*centered=*/true};
     Run(forward);
     Run(op);
     const Matrix statistics = Get(forward.statistics);

@@ -98,6 +98,11 @@ Matrix OpTest::Get(const Tensor& tensor) {
   return matrix;
 }
 
+testing::AssertionResult OpTest::AbsentOrEqual(const Tensor& tensor, const Tensor& want) {
+  if (!tensor || Get(tensor).values == Get(want).values) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << tensor.rows() << " x " << tensor.cols() << " values differ";
+}
+
 testing::AssertionResult OpTest::Matches(const Tensor& tensor, const Matrix& want, double slack) {
   const Matrix got = Get(tensor);
   if (got.values.size() != want.values.size()) return testing::AssertionFailure() << "wrong size";

@@ -86,9 +86,15 @@ class OpTest : public testing::TestWithParam<std::tuple<Backend, DType>> {
 
   // Runs both passes on random inputs, and compares them with the definition.
   void CheckAttention(const AttentionCase& shape);
+  // Checks that op::LinearGeluBackward gives the same results with any of its parameters frozen.
+  void CheckFrozenLinearGelu(int64_t width);
 
   // Each element may be off by one rounding to the tensor's type, plus `slack`.
   testing::AssertionResult Matches(const Tensor& tensor, const Matrix& want, double slack);
+
+  // Whether two tensors hold the same values, with no NaN among them. An absent `tensor` passes,
+  // since it stands for a result that the op was told to leave out.
+  testing::AssertionResult AbsentOrEqual(const Tensor& tensor, const Tensor& want);
 
   // A slack for an fp32 sum of `terms` values of about this size. Errors add like a random walk,
   // and so do the partial sums that they are relative to.

@@ -141,5 +141,12 @@ TEST_P(FastPathTest, GeluEpiloguesAndTheirFallBackMatchTheDefinition) {
   }
 }
 
+TEST_P(FastPathTest, TheGeluEpilogueServesFrozenParameters) {
+  const absl::Status probed = cuda::ProbeAndUseGeluEpilogues(gpu(), dtype());
+  if (fast() && absl::IsUnimplemented(probed)) GTEST_SKIP() << probed;
+  ASSERT_OK(probed);
+  CheckFrozenLinearGelu(/*width=*/24);
+}
+
 }  // namespace
 }  // namespace lockstep
