@@ -14,6 +14,7 @@ cc_library(
         "device.h",
         "ops.h",
         "positions.h",
+        "segments.h",
         "tensor.h",
     ],
     deps = ["@deps//:abseil"],

@@ -220,13 +220,13 @@ struct CrossEntropy {
   Tensor losses;  // fp32 [tokens]
 };
 
-// One parameter's elements in a flat buffer.
+// One parameter's elements in a flat buffer. An op takes any number of segments, which must not
+// overlap.
 struct Segment {
   int64_t offset = 0;
   int64_t size = 0;
   bool decay = false;
 };
-inline constexpr int kMaxSegments = 16;  // For one op, so that they fit in a kernel's arguments.
 
 // The sum of squares of each segment. Squares and sums are doubles, which no finite fp32 value can
 // overflow: so a sum is finite exactly if the segment has no inf and no NaN.

@@ -5,6 +5,7 @@
 
 #include "base/status_macros.h"
 #include "kernels/adamw.h"
+#include "kernels/segments.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/optimizer.cc"
@@ -52,21 +53,24 @@ double SumOfSquares(const Tensor& values) {
 absl::Status Scan(const op::Scan& op, const Team& team) {
   const int64_t scratch = ScanScratch(op.gradients.size());
   RETURN_IF_ERROR(team.Require(scratch));
-  auto* partial = reinterpret_cast<double*>(team.ScratchOf(0).Take(scratch));
-  ForEachPiece(op.segments, team, [&](int64_t task, op::Segment piece) HWY_ATTR {
-    partial[task] = SumOfSquares(op.gradients.Elements(piece.offset, piece.size));
+  auto* partials = reinterpret_cast<double*>(team.ScratchOf(0).Take(scratch));
+  ForEachChunk(op.segments, [&](std::span<const op::Segment> chunk, size_t first) HWY_ATTR {
+    ForEachPiece(chunk, team, [&](int64_t task, op::Segment piece) HWY_ATTR {
+      partials[task] = SumOfSquares(op.gradients.Elements(piece.offset, piece.size));
+    });
+    const double* partial = partials;
+    double* sum = static_cast<double*>(op.sums.data()) + first;
+    for (const op::Segment& segment : chunk) {
+      *sum++ = std::accumulate(partial, partial + TasksOf(segment), 0.0);
+      partial += TasksOf(segment);
+    }
   });
-  auto* sum = static_cast<double*>(op.sums.data());
-  for (const op::Segment& segment : op.segments) {
-    *sum++ = std::accumulate(partial, partial + TasksOf(segment), 0.0);
-    partial += TasksOf(segment);
-  }
   return absl::OkStatus();
 }
 
 absl::Status Update(const op::Update& op, const Team& team) {
   const AdamWConstants constants = ConstantsOf(op);
-  ForEachPiece(op.segments, team, [&](int64_t, op::Segment piece) HWY_ATTR {
+  const auto update = [&](int64_t, op::Segment piece) HWY_ATTR {
     const AdamWConstants c = constants;  // A local copy, which no store below can alias.
     const float shrink = piece.decay ? c.shrink : 1;
     const Block gradients = Block(op.gradients).At(0, piece.offset);
@@ -87,7 +91,10 @@ absl::Status Update(const op::Update& op, const Team& team) {
       Store(master, masters, at);
       if (weights) Store(master, weights, at);
     });
-  });
+  };
+  // A task searches the list for its segment, so chunks keep that search short.
+  ForEachChunk(op.segments, [&](std::span<const op::Segment> chunk, size_t)
+                                HWY_ATTR { ForEachPiece(chunk, team, update); });
   return absl::OkStatus();
 }
 

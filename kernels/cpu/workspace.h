@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/gemm.h"
 #include "kernels/device.h"
+#include "kernels/segments.h"
 
 namespace lockstep::cpu {
 
@@ -20,7 +21,7 @@ constexpr int64_t AttentionScratch(int64_t length, int64_t head_width) {
 
 // One double for each task.
 constexpr int64_t ScanScratch(int64_t elements) {
-  return 2 * (elements / Team::kElementsPerTask + op::kMaxSegments);
+  return 2 * (elements / Team::kElementsPerTask + kSegmentsPerChunk);
 }
 
 inline int64_t WorkspaceBytes(const Workload& workload, int threads) {

@@ -1,6 +1,7 @@
-// The two fused passes over the gradients. One launch covers all of a unit's parameters.
+// The two fused passes over the gradients. One launch covers a chunk of segments.
 #include "kernels/adamw.h"
 #include "kernels/cuda/simt.cuh"
+#include "kernels/segments.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -12,7 +13,7 @@ static_assert(kPieceSize == 4 * kThreads * kPack);
 // constant memory, and never copied to a thread's stack.
 struct Pieces {
   explicit Pieces(std::span<const op::Segment> list) {
-    CHECK_LE(list.size(), op::kMaxSegments);
+    CHECK_LE(list.size(), kSegmentsPerChunk);
     for (const op::Segment& segment : list) {
       segments[count] = segment;
       first_block[count + 1] = first_block[count] + CeilDiv(segment.size, kPieceSize);
@@ -32,8 +33,8 @@ struct Pieces {
   }
 
   int count = 0;
-  op::Segment segments[op::kMaxSegments];
-  int64_t first_block[op::kMaxSegments + 1] = {};
+  op::Segment segments[kSegmentsPerChunk];
+  int64_t first_block[kSegmentsPerChunk + 1] = {};
 };
 
 // Squared in double: a finite gradient of 1e20 would overflow fp32.
@@ -93,22 +94,28 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void Launch(Queue& queue, const op::Scan& op, Tensor partials) {
-  const Pieces pieces(op.segments);
-  WithType(op.gradients.dtype(), [&]<typename G>(G) {
-    LaunchBlocks(queue, pieces.blocks(), ScanPieces<G>, pieces, As<G>(op.gradients),
-                 As<double>(partials));
+  // The launches of a stream run in order, so all chunks can use the same `partials`.
+  ForEachChunk(op.segments, [&](std::span<const op::Segment> chunk, size_t first) {
+    const Pieces pieces(chunk);
+    WithType(op.gradients.dtype(), [&]<typename G>(G) {
+      LaunchBlocks(queue, pieces.blocks(), ScanPieces<G>, pieces, As<G>(op.gradients),
+                   As<double>(partials));
+    });
+    LaunchBlocks(queue, pieces.count, SumPieces, pieces, As<double>(partials),
+                 As<double>(op.sums) + first);
   });
-  LaunchBlocks(queue, pieces.count, SumPieces, pieces, As<double>(partials), As<double>(op.sums));
 }
 
 void Launch(Queue& queue, const op::Update& op) {
-  const Pieces pieces(op.segments);
-  WithTypes(op.weights ? op.weights.dtype() : DType::kF32, op.gradients.dtype(),
-            [&]<typename T, typename G>(T, G) {
-              LaunchBlocks(queue, pieces.blocks(), Update<T, G>, pieces, ConstantsOf(op),
-                           As<G>(op.gradients), As<float>(op.master), As<float>(op.m),
-                           As<float>(op.v), As<T>(op.weights));
-            });
+  ForEachChunk(op.segments, [&](std::span<const op::Segment> chunk, size_t) {
+    const Pieces pieces(chunk);
+    WithTypes(op.weights ? op.weights.dtype() : DType::kF32, op.gradients.dtype(),
+              [&]<typename T, typename G>(T, G) {
+                LaunchBlocks(queue, pieces.blocks(), Update<T, G>, pieces, ConstantsOf(op),
+                             As<G>(op.gradients), As<float>(op.master), As<float>(op.m),
+                             As<float>(op.v), As<T>(op.weights));
+              });
+  });
 }
 
 }  // namespace lockstep::cuda

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "kernels/device.h"
+#include "kernels/segments.h"
 
 namespace lockstep::cuda {
 
@@ -53,7 +54,7 @@ inline Tensor TakeNormPartials(Carver& workspace, int64_t rows, int64_t cols) {
 inline constexpr int64_t kPieceSize = 8192;  // Of a segment, for one block.
 
 inline Tensor TakeScanPartials(Carver& workspace, int64_t elements) {
-  return workspace.Take(DType::kF64, 1, elements / kPieceSize + op::kMaxSegments);
+  return workspace.Take(DType::kF64, 1, elements / kPieceSize + kSegmentsPerChunk);
 }
 
 struct Heads {

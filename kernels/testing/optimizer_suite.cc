@@ -85,6 +85,42 @@ TEST_P(OpTest, UpdateIsAdamWOnUnscaledClippedGradients) {
   }
 }
 
+// 50 segments are three whole chunks and a part of a fourth. Some are empty, and one is long.
+TEST_P(OpTest, ManySegmentsInOneOpEqualOneOpForEach) {
+  constexpr int64_t kCount = 50;
+  std::vector<op::Segment> segments;
+  int64_t size = 0;
+  for (int64_t s = 0; s < kCount; ++s) {
+    segments.push_back({size, s == 20 ? 33'000 : s * 7 % 23, s % 3 == 0});
+    size += segments.back().size + s % 2;
+  }
+  const Tensor gradients = Put(Random(1, size));
+  const Matrix master = Random(1, size);
+  const auto run = [&](int64_t per_op) {
+    const Tensor sums = Output(1, kCount, DType::kF64);
+    op::Update update = {.gradients = gradients,
+                         .master = Put(master, DType::kF32),
+                         .m = Put(Matrix(1, size), DType::kF32),
+                         .v = Put(Matrix(1, size), DType::kF32),
+                         .lr = 0.1,
+                         .beta1 = 0.9,
+                         .beta2 = 0.95,
+                         .epsilon = 0.01,
+                         .weight_decay = 0.2,
+                         .count = 1};
+    if (dtype() != DType::kF32) update.weights = Put(master);
+    for (int64_t first = 0; first < kCount; first += per_op) {
+      update.segments = std::span(segments).subspan(first, per_op);
+      Run(op::Scan{gradients, update.segments, sums.Elements(first, per_op)});
+      Run(update);
+    }
+    return std::pair(Get(sums).values, Get(update.master).values);
+  };
+  const auto together = run(kCount), apart = run(1);
+  EXPECT_EQ(together.first, apart.first);
+  EXPECT_TRUE(together.second == apart.second);
+}
+
 TEST_P(OpTest, CastRoundsToNearestEvenWithOverflowAndUnderflow) {
   Matrix from(1, 0);
   from.values = {0,    65504,   65519,     65520,          1e5,  3.4e38,
