@@ -30,7 +30,9 @@ constexpr std::string_view kOpNames[] = {"Linear",
                                          "Add",
                                          "Fill",
                                          "Copy",
-                                         "LinearGeluBackward"};
+                                         "LinearGeluBackward",
+                                         "HeadNorm",
+                                         "HeadNormBackward"};
 static_assert(std::size(kOpNames) == std::variant_size_v<Op>);
 
 class ObservedStream final : public Stream {

@@ -133,6 +133,34 @@ struct NormBackward {
   bool centered = false;
 };
 
+// RMSNorm over each query head and each key head, which Qwen3 applies before the rotation. For a
+// head x, y = round(x / sqrt(mean(x x) + epsilon) * gain). As in ResidualNorm, that is the only
+// rounding: the normalized head is not rounded before the gain. Value heads are copied.
+struct HeadNorm {
+  Tensor qkv;  // [tokens, (heads + 2 * kv_heads) * head width]: all queries, keys and values
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  Tensor query_gain;  // [head width], shared by all query heads
+  Tensor key_gain;    // [head width], shared by all key heads
+  float epsilon = 0;
+  Tensor y;           // Shaped as qkv, and does not overlap it.
+  Tensor statistics;  // fp32 [tokens, heads + kv_heads]: 1 / sqrt(mean(x x) + epsilon)
+
+  int64_t head_width() const { return qkv.cols() / (heads + 2 * kv_heads); }
+};
+
+// Turns `gradient` from d_y into round(d_qkv), in place. Its value heads stay as they are.
+// d_query_gain = round(d_query_gain + the sum of d_y * the normalized head), over all tokens and
+// query heads, and likewise for the keys. The op never reads forward.y, which may have been
+// rotated.
+struct HeadNormBackward {
+  HeadNorm forward;
+  Tensor gradient;
+  Tensor d_query_gain;
+  Tensor d_key_gain;
+  Write write = Write::kAdd;
+};
+
 // The part of the vocabulary that a rank holds. Its tables may have more rows, as padding.
 struct VocabularyRange {
   int32_t first = 0;
@@ -288,10 +316,11 @@ struct Copy {
 
 namespace lockstep {
 
-using Op = std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu,
-                        op::SwiGluBackward, op::Rotate, op::ResidualNorm, op::NormBackward,
-                        op::Embedding, op::EmbeddingBackward, op::Attention, op::AttentionBackward,
-                        op::LogitStatistics, op::CrossEntropy, op::Scan, op::Update, op::Cast,
-                        op::Add, op::Fill, op::Copy, op::LinearGeluBackward>;
+using Op =
+    std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu, op::SwiGluBackward,
+                 op::Rotate, op::ResidualNorm, op::NormBackward, op::Embedding,
+                 op::EmbeddingBackward, op::Attention, op::AttentionBackward, op::LogitStatistics,
+                 op::CrossEntropy, op::Scan, op::Update, op::Cast, op::Add, op::Fill, op::Copy,
+                 op::LinearGeluBackward, op::HeadNorm, op::HeadNormBackward>;
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@ cc_library(
         "embedding.cc",
         "gate_and_rotate.cc",
         "gemm.cc",
+        "head_norm.cc",
         "kernels.h",
         "linear.cc",
         "multiply.cc",

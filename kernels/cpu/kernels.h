@@ -19,6 +19,8 @@ absl::Status Run(const op::SwiGluBackward& op, const Team& team);
 absl::Status Run(const op::Rotate& op, const Team& team);
 absl::Status Run(const op::ResidualNorm& op, const Team& team);
 absl::Status Run(const op::NormBackward& op, const Team& team);
+absl::Status Run(const op::HeadNorm& op, const Team& team);
+absl::Status Run(const op::HeadNormBackward& op, const Team& team);
 absl::Status Run(const op::Embedding& op, const Team& team);
 absl::Status Run(const op::EmbeddingBackward& op, const Team& team);
 absl::Status Run(const op::Attention& op, const Team& team);

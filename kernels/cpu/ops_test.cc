@@ -1,4 +1,6 @@
 // Runs the op suite on each instruction set that this CPU has, and with oneDNN's 16-bit products.
+#include <utility>
+
 #include "hwy/highway.h"
 #include "hwy/targets.h"
 #include "kernels/cpu/device.h"
@@ -74,6 +76,35 @@ TEST(Products, HaveTheSameBitsOnAnyNumberOfThreads) {
   hwy::SetSupportedTargetsForTest(0);
   cpu::SetNativeProductsForTest(false);
   EXPECT_TRUE(BitsOfALayer(1) == BitsOfALayer(7));
+}
+
+// The results of both passes of op::HeadNorm, for enough tokens to give every thread several tasks.
+std::vector<float> ResultsOfHeadNorm(int threads) {
+  constexpr int64_t kTokens = 1100, kWidth = 40, kCols = 4 * kWidth;
+  std::vector<float> memory(kTokens * (3 * kCols + 3) + 4 * kWidth);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (float& value : memory) value = std::normal_distribution<float>()(random);
+  float* next = memory.data();
+  const auto take = [&](int64_t rows, int64_t cols) {
+    return Tensor(std::exchange(next, next + rows * cols), DType::kF32, rows, cols);
+  };
+  const op::HeadNorm forward = {
+      take(kTokens, kCols), 2, 1, take(1, kWidth), take(1, kWidth), 1e-6F, take(kTokens, kCols),
+      take(kTokens, 3)};
+  const std::unique_ptr<Device> device = cpu::NewDevice(threads);
+  const int64_t bytes = device->WorkspaceBytes({.head_width = kWidth});
+  const Buffer workspace = device->Allocate(bytes, Memory::kDevice).value();
+  const auto stream = device->NewStream({workspace.get(), DType::kByte, 1, bytes}).value();
+  stream->Run(forward);
+  stream->Run(
+      op::HeadNormBackward{forward, take(kTokens, kCols), take(1, kWidth), take(1, kWidth)});
+  CHECK_OK(stream->status());
+  return memory;
+}
+
+TEST(HeadNorm, HasTheSameBitsOnAnyNumberOfThreads) {
+  hwy::SetSupportedTargetsForTest(0);
+  EXPECT_TRUE(ResultsOfHeadNorm(1) == ResultsOfHeadNorm(7));
 }
 
 TEST(NativeProducts, HaveTheSameBitsOnAnyNumberOfThreads) {

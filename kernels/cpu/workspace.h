@@ -24,11 +24,19 @@ constexpr int64_t ScanScratch(int64_t elements) {
   return 2 * (elements / Team::kElementsPerTask + kSegmentsPerChunk);
 }
 
+// op::HeadNormBackward cuts the tokens into at most this many bands, and keeps a row of partial
+// sums for each band and gain.
+inline constexpr int64_t kHeadNormBands = 128;
+constexpr int64_t HeadNormScratch(int64_t head_width) {
+  return 2 * kHeadNormBands * PaddedStride(head_width);
+}
+
 inline int64_t WorkspaceBytes(const Workload& workload, int threads) {
-  return Team::WorkspaceBytes(threads,
-                              std::max({workload.sequences > 0 ? TiledProduct::kScratch : 0,
-                                        AttentionScratch(workload.length, workload.head_width),
-                                        ScanScratch(workload.largest_scan)}));
+  return Team::WorkspaceBytes(
+      threads,
+      std::max({workload.sequences > 0 ? TiledProduct::kScratch : 0,
+                AttentionScratch(workload.length, workload.head_width),
+                HeadNormScratch(workload.head_width), ScanScratch(workload.largest_scan)}));
 }
 
 }  // namespace lockstep::cpu

@@ -15,6 +15,7 @@ void Launch(Queue& queue, const op::SwiGlu& op);
 void Launch(Queue& queue, const op::SwiGluBackward& op);
 void Launch(Queue& queue, const op::Rotate& op);
 void Launch(Queue& queue, const op::ResidualNorm& op);
+void Launch(Queue& queue, const op::HeadNorm& op);
 void Launch(Queue& queue, const op::Embedding& op);
 void Launch(Queue& queue, const op::EmbeddingBackward& op);
 void Launch(Queue& queue, const op::LogitStatistics& op);
@@ -34,6 +35,7 @@ void Launch(Queue& queue, const op::GeluBackward& op, Tensor partials);
 inline constexpr int64_t kWidestOnePassNorm = 4096;
 void LaunchInOnePass(Queue& queue, const op::NormBackward& op, Tensor partials);
 void LaunchInTwoPasses(Queue& queue, const op::NormBackward& op, Tensor partials);
+void Launch(Queue& queue, const op::HeadNormBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::Scan& op, Tensor partials);
 
 // Attention's products want each head's matrix in one piece. `joined` is attention's qkv or y, and

@@ -121,6 +121,15 @@ absl::Status Enqueue(const op::NormBackward& op, Context& context) {
   return absl::OkStatus();
 }
 
+absl::Status Enqueue(const op::HeadNormBackward& op, Context& context) {
+  Carver scratch(context.scratch.data());
+  const Tensor partials =
+      TakeHeadNormPartials(scratch, op.gradient.rows(), op.forward.head_width());
+  RETURN_IF_ERROR(context.Require(scratch));
+  Launch(context.queue, op, partials);
+  return absl::OkStatus();
+}
+
 absl::Status Enqueue(const op::Scan& op, Context& context) {
   Carver scratch(context.scratch.data());
   const Tensor partials = TakeScanPartials(scratch, op.gradients.size());

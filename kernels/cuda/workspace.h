@@ -51,6 +51,16 @@ inline Tensor TakeNormPartials(Carver& workspace, int64_t rows, int64_t cols) {
   return workspace.Take(DType::kF32, 2 * NormBandsOf(rows), cols);
 }
 
+// op::HeadNormBackward gives a block to each band of tokens. An H100 runs 384 of them at once.
+constexpr int64_t HeadNormBandsOf(int64_t tokens) {
+  return std::min<int64_t>(384, CeilDiv(tokens, 4));
+}
+
+// Takes room for the partial sums of the query gain's and the key gain's gradients.
+inline Tensor TakeHeadNormPartials(Carver& workspace, int64_t tokens, int64_t head_width) {
+  return workspace.Take(DType::kF32, 2 * HeadNormBandsOf(tokens), head_width);
+}
+
 inline constexpr int64_t kPieceSize = 8192;  // Of a segment, for one block.
 
 inline Tensor TakeScanPartials(Carver& workspace, int64_t elements) {
@@ -92,12 +102,13 @@ struct AttentionBuffers {
 // Ops take turns with the scratch, so it is as large as the largest of them needs.
 inline int64_t WorkspaceBytesBeside(const Carver& attention, const Workload& workload) {
   const int64_t tokens = std::max<int64_t>(workload.sequences * workload.length, 1);
-  Carver columns, norm, scan;
+  Carver columns, norm, head_norm, scan;
   TakeColumnPartials(columns, tokens, workload.widest);
   TakeNormPartials(norm, tokens, workload.norm_width > 0 ? workload.norm_width : workload.widest);
+  TakeHeadNormPartials(head_norm, tokens, workload.head_width);
   TakeScanPartials(scan, workload.largest_scan);
-  return kGemmWorkspaceBytes +
-         std::max({columns.bytes(), norm.bytes(), scan.bytes(), attention.bytes()});
+  return kGemmWorkspaceBytes + std::max({columns.bytes(), norm.bytes(), head_norm.bytes(),
+                                         scan.bytes(), attention.bytes()});
 }
 
 // A stream's workspace, with chunked attention.

@@ -5,6 +5,7 @@ cc_library(
     srcs = [
         "attention_suite.cc",
         "frozen_suite.cc",
+        "head_norm_suite.cc",
         "layer_suite.cc",
         "llama_suite.cc",
         "op_fixture.cc",
