@@ -19,3 +19,13 @@ cc_library(
     ],
     deps = ["@deps//:abseil"],
 )
+
+cc_library(
+    name = "errors",
+    srcs = ["errors.cc"],
+    hdrs = ["errors.h"],
+    deps = [
+        "//base:error",
+        "@deps//:abseil",
+    ],
+)

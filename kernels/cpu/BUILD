@@ -15,8 +15,6 @@ cc_library(
         "native.cc",
         "norm.cc",
         "optimizer.cc",
-        "streams.cc",
-        "streams.h",
         "team.cc",
     ],
     hdrs = [
@@ -36,9 +34,11 @@ cc_library(
         "//worker:__subpackages__",
     ],
     deps = [
+        ":streams",
         ":workspace",
         "//base:status_macros",
         "//kernels:device",
+        "//kernels:errors",
         "@deps//:abseil",
         "@deps//:highway",
         "@deps//:onednn",
@@ -59,6 +59,32 @@ cc_library(
         "//worker:__pkg__",
     ],
     deps = ["//kernels:device"],
+)
+
+cc_library(
+    name = "streams",
+    srcs = ["streams.cc"],
+    hdrs = ["streams.h"],
+    deps = [
+        "//base:mutex",
+        "//kernels:device",
+        "//kernels:errors",
+        "@deps//:abseil",
+    ],
+)
+
+cc_test(
+    name = "streams_test",
+    size = "small",
+    srcs = ["streams_test.cc"],
+    tags = ["tsan"],
+    deps = [
+        ":streams",
+        "//base:error",
+        "//base:testing",
+        "//kernels:errors",
+        "@deps//:abseil",
+    ],
 )
 
 cc_test(

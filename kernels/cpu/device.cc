@@ -12,8 +12,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "hwy/targets.h"
+#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/streams.h"
 #include "kernels/cpu/workspace.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -25,13 +27,19 @@ int64_t UsableMemory() {
   return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(limit, machine) : machine;
 }
 
+OpRunner RunOn(const Team& team) {
+  return [team](const Op& op) {
+    return std::visit([&](const auto& one) { return Run(one, team); }, op);
+  };
+}
+
 class CpuDevice final : public Device {
  public:
   CpuDevice(int threads, int sharers) : threads_(threads), memory_(UsableMemory() / sharers) {}
 
   std::string Description() const override {
-    const int64_t targets =
-        hwy::SupportedTargets() & ~HWY_DISABLED_TARGETS;  // The lowest bit is the best.
+    // Each bit is an instruction set, and Highway picks the lowest.
+    const int64_t targets = hwy::SupportedTargets() & ~HWY_DISABLED_TARGETS;
     return absl::StrCat("cpu (", hwy::TargetName(targets & -targets), ", ", threads_,
                         threads_ == 1 ? " thread)" : " threads)");
   }
@@ -43,15 +51,14 @@ class CpuDevice final : public Device {
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory) override {
     // Linux grants more than there is, and kills the process when it is used.
     if (allocated_.fetch_add(bytes) + bytes > memory_)
-      return absl::ResourceExhaustedError(
+      return OutOfMemoryError(
           absl::StrFormat("its share of this host is %.2f GiB", memory_ * 0x1p-30));
     // Huge pages spare the optimizer's passes and the GEMMs' strided reads most TLB misses.
     constexpr int64_t kHugePage = 2 << 20;
     const bool large = bytes >= kHugePage;
     void* memory = nullptr;
     if (posix_memalign(&memory, large ? kHugePage : kAlignment, std::max<int64_t>(bytes, 1)) != 0) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("out of memory, asking for ", bytes, " bytes"));
+      return OutOfMemoryError(absl::StrCat("out of memory, asking for ", bytes, " bytes"));
     }
     if (large) madvise(memory, bytes, MADV_HUGEPAGE);
     return Buffer(memory, std::free);
@@ -62,10 +69,12 @@ class CpuDevice final : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor workspace) override {
-    return NewDirectStream(Team(threads_, workspace));
+    return NewDirectStream(RunOn(Team(threads_, workspace)));
   }
 
-  absl::StatusOr<std::unique_ptr<Stream>> NewSideStream() override { return NewThreadStream(); }
+  absl::StatusOr<std::unique_ptr<Stream>> NewSideStream() override {
+    return NewThreadStream(RunOn(Team(1, Tensor())));
+  }
 
   absl::StatusOr<std::unique_ptr<StreamEvent>> NewEvent() override { return NewStreamEvent(); }
 

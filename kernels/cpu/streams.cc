@@ -1,12 +1,12 @@
 #include "kernels/cpu/streams.h"
 
-#include <condition_variable>
 #include <deque>
 #include <future>
-#include <mutex>
 #include <thread>
+#include <utility>
 
-#include "kernels/cpu/kernels.h"
+#include "base/mutex.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -28,10 +28,10 @@ void Await(const Mark& mark, Stream& stream) {
 
 class DirectStream final : public Stream {
  public:
-  explicit DirectStream(Team team) : team_(team) {}
+  explicit DirectStream(OpRunner run) : run_(std::move(run)) {}
 
   void Run(const Op& op) override {
-    if (status().ok()) Fail(std::visit([&](const auto& one) { return cpu::Run(one, team_); }, op));
+    if (status().ok()) Fail(run_(op));
   }
 
   void Record(StreamEvent& event) override { static_cast<CpuEvent&>(event).mark = {}; }
@@ -41,22 +41,35 @@ class DirectStream final : public Stream {
   absl::Status Wait(absl::Time) override { return status(); }
 
  private:
-  Team team_;
+  const OpRunner run_;
 };
 
+// The user's thread queues work, and the stream's own thread hands each piece a DirectStream. That
+// one holds the first error, which reaches the user through `failure_` and through marks.
 class ThreadStream final : public Stream {
  public:
+  explicit ThreadStream(OpRunner run) : thread_([this, run = std::move(run)] { Serve(run); }) {}
+
+  ~ThreadStream() override {
+    {
+      const MutexLock lock(mutex_);
+      stopping_ = true;
+    }
+    changed_.NotifyOne();
+    thread_.join();
+  }
+
   void Run(const Op& op) override {
     CHECK(std::holds_alternative<op::Copy>(op) || std::holds_alternative<op::Add>(op));
     RunOnHost([op](Stream& stream) { stream.Run(op); });
   }
 
   void RunOnHost(std::function<void(Stream&)>&& work) override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     Fail(failure_);  // So that the user learns of it before the next wait.
     if (!status().ok()) return;
     queue_.push_back(std::move(work));
-    changed_.notify_one();
+    changed_.NotifyOne();
   }
 
   void Record(StreamEvent& event) override { static_cast<CpuEvent&>(event).mark = MarkTheEnd(); }
@@ -69,11 +82,14 @@ class ThreadStream final : public Stream {
   absl::Status Wait(absl::Time deadline) override {
     const Mark end = MarkTheEnd();
     const bool done = end.wait_until(absl::ToChronoTime(deadline)) == std::future_status::ready;
-    Fail(done ? end.get() : absl::DeadlineExceededError("a transfer did not end in time"));
+    Fail(done ? end.get() : StreamTimeoutError("a transfer did not end in time"));
     return status();
   }
 
  private:
+  using Work = std::function<void(Stream&)>;
+
+  // Returns a mark that becomes ready when all work queued so far is done.
   Mark MarkTheEnd() {
     const auto reached = std::make_shared<std::promise<absl::Status>>();
     RunOnHost([reached](Stream& stream) { reached->set_value(stream.status()); });
@@ -81,30 +97,39 @@ class ThreadStream final : public Stream {
     return reached->get_future();
   }
 
-  void Serve(const std::stop_token& stop) {
-    DirectStream direct(Team(1, Tensor()));
-    std::unique_lock lock(mutex_);
-    while (changed_.wait(lock, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
-      const std::function<void(Stream&)> work = std::move(queue_.front());
-      queue_.pop_front();
-      lock.unlock();
-      work(direct);
-      lock.lock();
-      failure_ = direct.status();
-    }
+  void Serve(const OpRunner& run) {
+    DirectStream direct(run);
+    while (const Work work = TakeWork(direct.status())) work(direct);
   }
 
-  std::mutex mutex_;  // Guards the next three.
-  std::condition_variable_any changed_;
-  std::deque<std::function<void(Stream&)>> queue_;
-  absl::Status failure_;
-  std::jthread thread_{[this](const std::stop_token& stop) { Serve(stop); }};
+  // Publishes how the work so far has gone, and blocks until there is more. Returns an empty
+  // function once the stream is being destroyed.
+  Work TakeWork(const absl::Status& so_far) {
+    const MutexLock lock(mutex_);
+    failure_ = so_far;
+    while (queue_.empty() && !stopping_) changed_.Wait(mutex_);
+    if (stopping_) return nullptr;
+    Work work = std::move(queue_.front());
+    queue_.pop_front();
+    return work;
+  }
+
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<Work> queue_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_;  // It is the last member, so that it starts after the others exist.
 };
 
 }  // namespace
 
-std::unique_ptr<Stream> NewDirectStream(Team team) { return std::make_unique<DirectStream>(team); }
-std::unique_ptr<Stream> NewThreadStream() { return std::make_unique<ThreadStream>(); }
+std::unique_ptr<Stream> NewDirectStream(OpRunner run) {
+  return std::make_unique<DirectStream>(std::move(run));
+}
+std::unique_ptr<Stream> NewThreadStream(OpRunner run) {
+  return std::make_unique<ThreadStream>(std::move(run));
+}
 std::unique_ptr<StreamEvent> NewStreamEvent() { return std::make_unique<CpuEvent>(); }
 
 }  // namespace lockstep::cpu

@@ -1,20 +1,27 @@
-// The CPU's streams and events.
+// The CPU's streams and events. They order work and know no kernel, so that their tests can run
+// under ThreadSanitizer, which cannot follow OpenMP.
 #pragma once
 
+#include <functional>
 #include <memory>
 
-#include "kernels/cpu/team.h"
+#include "absl/status/status.h"
 #include "kernels/device.h"
 
 namespace lockstep::cpu {
 
-// Does its work as it is queued.
-std::unique_ptr<Stream> NewDirectStream(Team team);
+// Runs one op to its end, on behalf of a stream.
+using OpRunner = std::function<absl::Status(const Op&)>;
 
-// Does its work on a thread of its own. Destruction drops what has not begun, and waits for the
+// Returns a stream that does each piece of work at once, on the thread that queues it.
+std::unique_ptr<Stream> NewDirectStream(OpRunner run);
+
+// Returns a stream that does its work on a thread of its own, from which it calls `run`. It takes
+// op::Copy, op::Add and host work. Its destructor waits for the work in progress, and drops the
 // rest.
-std::unique_ptr<Stream> NewThreadStream();
+std::unique_ptr<Stream> NewThreadStream(OpRunner run);
 
+// Returns an event for streams of either kind.
 std::unique_ptr<StreamEvent> NewStreamEvent();
 
 }  // namespace lockstep::cpu

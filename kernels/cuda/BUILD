@@ -7,7 +7,8 @@ package(default_visibility = [
     "//worker:__subpackages__",
 ])
 
-# A program has `:host`, and then `:kernels` or the test harness's build of the same sources.
+# A program links `:host`, and with it either `:kernels`, which nvcc builds, or
+# //tests/cuda:backend, which builds the same sources for the host.
 cc_library(
     name = "interface",
     srcs = ["fused_layout.cc"],
@@ -31,6 +32,7 @@ cc_library(
     deps = [
         ":interface",
         "//base:status_macros",
+        "//kernels:errors",
     ],
 )
 
@@ -67,6 +69,7 @@ cc_library(
     deps = [
         ":interface",
         "//base:status_macros",
+        "//kernels:errors",
         "@cuda//:cudnn",
     ],
 )
@@ -90,7 +93,9 @@ cc_library(
         ":kernel_headers",
         ":sdpa",
         "//base:error",
+        "//base:mutex",
         "//base:status_macros",
+        "//kernels:errors",
     ],
     alwayslink = True,
 )

@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/wait_log.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -29,7 +30,7 @@ absl::Status Check(cudaError_t error) {
         "the GPU has no memory left for CUDA's own needs, such as its kernels. Free it of other "
         "processes, lower batch.micro or data.sequence_length, or raise parallel.tensor.");
   }
-  return absl::InternalError(
+  return HostError(
       absl::StrFormat("CUDA error %d: %s", static_cast<int>(error), cudaGetErrorString(error)));
 }
 
@@ -105,8 +106,8 @@ class CudaStream final : public Stream {
       if (state != cudaErrorNotReady) break;
       const absl::Time now = absl::Now();
       if (now > deadline)
-        Fail(absl::DeadlineExceededError(
-            "the GPU did not finish its work in time. A peer may have stopped"));
+        Fail(
+            StreamTimeoutError("the GPU did not finish its work in time. A peer may have stopped"));
       now - start < absl::Milliseconds(20) ? std::this_thread::yield()
                                            : absl::SleepFor(absl::Microseconds(50));
     }
@@ -126,7 +127,7 @@ absl::StatusOr<Buffer> AllocatePageable(int64_t bytes) {
   const size_t size = std::max<int64_t>(bytes, 1);
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-  if (data == MAP_FAILED) return absl::ResourceExhaustedError("out of memory");
+  if (data == MAP_FAILED) return OutOfMemoryError("out of memory");
   return Buffer(data, [size](void* mapped) { munmap(mapped, size); });
 }
 
@@ -175,11 +176,10 @@ class CudaDevice final : public Gpu {
       size_t free = 0;
       size_t total = 0;
       if (host)
-        return absl::ResourceExhaustedError(
+        return OutOfMemoryError(
             absl::StrFormat("%.1f MiB of it cannot be pinned", bytes * 0x1p-20));
-      if (cudaMemGetInfo(&free, &total) != cudaSuccess)
-        return absl::ResourceExhaustedError("out of memory");
-      return absl::ResourceExhaustedError(
+      if (cudaMemGetInfo(&free, &total) != cudaSuccess) return OutOfMemoryError("out of memory");
+      return OutOfMemoryError(
           absl::StrFormat("only %.2f of its %.2f GiB are free", free * 0x1p-30, total * 0x1p-30));
     }
     RETURN_IF_ERROR(Check(error));
@@ -215,11 +215,10 @@ absl::StatusOr<int> CountGpus() {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
   if (error == cudaErrorInsufficientDriver || error == cudaErrorStubLibrary) {
-    return absl::NotFoundError(
-        absl::StrCat("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000));
+    return NoGpuError(absl::StrCat("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000));
   }
   if (error == cudaErrorNoDevice || (error == cudaSuccess && count == 0))
-    return absl::NotFoundError("no GPU is visible");
+    return NoGpuError("no GPU is visible");
   // A GPU that is broken is not a reason to train on the CPU.
   if (error == cudaErrorSystemDriverMismatch || error == cudaErrorCompatNotSupportedOnDevice) {
     return BadInput(Check(error).message(),
@@ -235,9 +234,9 @@ absl::StatusOr<std::pair<Card, std::string>> Inspect(int index, DType precision)
   RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, index)));
   const int architecture = 10 * properties.major + properties.minor;
   if (architecture < kOldestArchitecture) {
-    return absl::NotFoundError(absl::StrCat(properties.name, " is sm_", architecture,
-                                            ", and the oldest that Lockstep runs on is sm_",
-                                            kOldestArchitecture));
+    return NoGpuError(absl::StrCat(properties.name, " is sm_", architecture,
+                                   ", and the oldest that Lockstep runs on is sm_",
+                                   kOldestArchitecture));
   }
   if (precision == DType::kBF16 && architecture < kFirstWithBf16) {
     return BadInput("precision is bf16, but ", properties.name, " is sm_", architecture,

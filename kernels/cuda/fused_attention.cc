@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -57,7 +58,7 @@ SdpaGraph GraphOf(const FusedLayout& layout, bool backward) {
 
 absl::StatusOr<FusedAttention> FusedAttention::Plan(const FusedLayout& layout, int gpu) {
   if (const std::string obstacle = layout.Obstacle(); !obstacle.empty())
-    return absl::UnimplementedError(obstacle);
+    return UnsupportedError(obstacle);
   FusedAttention fused;
   fused.layout_ = layout;
   for (const bool backward : {true, false}) {
@@ -65,9 +66,9 @@ absl::StatusOr<FusedAttention> FusedAttention::Plan(const FusedLayout& layout, i
     ASSIGN_OR_RETURN(plan,
                      Sdpa::ForGpu(GraphOf(layout, backward), gpu, layout.options.architecture));
     if (plan->workspace_bytes() > layout.CudnnBytes()) {
-      return absl::UnimplementedError(absl::StrCat("cuDNN asks for ", plan->workspace_bytes(),
-                                                   " bytes of workspace, and the memory plan has ",
-                                                   layout.CudnnBytes()));
+      return UnsupportedError(absl::StrCat("cuDNN asks for ", plan->workspace_bytes(),
+                                           " bytes of workspace, and the memory plan has ",
+                                           layout.CudnnBytes()));
     }
   }
   return fused;

@@ -5,15 +5,17 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
 
 absl::Status Check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat("cuBLASLt: ", cublasLtGetStatusString(status)));
+  return HostError("cuBLASLt: ", cublasLtGetStatusString(status));
 }
 
 // INVALID_VALUE is how it has refused operands of one row.
@@ -114,8 +116,7 @@ Gemm::~Gemm() { cublasLtDestroy(handle_); }
 
 absl::Status Gemm::Run(const Product& product) {
   const auto& [a, b, c, m, n, k, batch, alpha, beta, epilogue, bias, gelu_input] = product;
-  if (!SuitsEpilogue(product))
-    return absl::UnimplementedError("the epilogue's tensors are not aligned");
+  if (!SuitsEpilogue(product)) return UnsupportedError("the epilogue's tensors are not aligned");
   const auto kind = [](const Operand& operand) {
     return static_cast<int64_t>(operand.dtype) * 2 + (operand.transposed ? 1 : 0);
   };
@@ -133,7 +134,7 @@ absl::Status Gemm::Run(const Product& product) {
     return absl::OkStatus();
   }
   if (plan->choices == 0) {
-    return absl::UnimplementedError(
+    return UnsupportedError(
         absl::StrCat("cuBLASLt has no algorithm for ", batch, " products of ", m, " x ", k, " by ",
                      k, " x ", n, ". Use model sizes that are multiples of 8 on each rank."));
   }
@@ -144,8 +145,7 @@ absl::Status Gemm::Run(const Product& product) {
                      &plan->choice.algo, workspace_.data(), workspace_.bytes(), queue_.stream);
   if (epilogue == Epilogue::kNone || !IsRefusal(status)) return Check(status);
   plan->choices = 0;
-  return absl::UnimplementedError(
-      "cuBLASLt will not run the epilogue that it chose an algorithm for");
+  return UnsupportedError("cuBLASLt will not run the epilogue that it chose an algorithm for");
 }
 
 // Takes the heuristic's first choice. Timing the candidates would make the bits depend on luck.

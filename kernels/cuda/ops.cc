@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -20,7 +21,7 @@ absl::StatusOr<bool> TryEpilogue(const Product& product, Context& context) {
   const bool has_gelu = product.gelu_input != nullptr;
   if (has_gelu && gelu == GeluEpilogues::kNever) return false;
   const absl::Status status = context.gemm->Run(product);
-  if (absl::IsUnimplemented(status) && !(has_gelu && gelu == GeluEpilogues::kAlways)) return false;
+  if (IsUnsupported(status) && !(has_gelu && gelu == GeluEpilogues::kAlways)) return false;
   RETURN_IF_ERROR(status);
   return true;
 }

@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "kernels/cuda/probe.h"
 #include "kernels/cuda/probe_bench.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -114,10 +115,9 @@ absl::Status Compare(const Results& fused, const Results& chunked, const Workloa
                         {"gradient of the values", fused.d_qkv, chunked.d_qkv, q + kv, kv}};
   for (const Part& part : parts) {
     if (!part.Agrees(small.sequences * small.length, small.dtype))
-      return absl::UnimplementedError(
-          absl::StrCat("cuDNN's ", part.name, " was wrong in the probe"));
+      return UnsupportedError(absl::StrCat("cuDNN's ", part.name, " was wrong in the probe"));
   }
-  if (!fused.shows_overflow) return absl::UnimplementedError("cuDNN hid an overflow in the probe");
+  if (!fused.shows_overflow) return UnsupportedError("cuDNN hid an overflow in the probe");
   return absl::OkStatus();
 }
 
@@ -137,8 +137,7 @@ absl::Status Probe(Gpu& gpu, const Workload& workload, const FusedLayout& real) 
   gpu.ChunkAttention();
   ASSIGN_OR_RETURN(const Results chunked, Attend(gpu, small));
   RETURN_IF_ERROR(Compare(*fused, chunked, small));
-  if (*again != *fused)
-    return absl::UnimplementedError("cuDNN did not repeat its bits in the probe");
+  if (*again != *fused) return UnsupportedError("cuDNN did not repeat its bits in the probe");
   return absl::OkStatus();
 }
 
@@ -147,7 +146,7 @@ absl::Status Probe(Gpu& gpu, const Workload& workload, const FusedLayout& real) 
 absl::Status ProbeAndFuseAttention(Gpu& gpu, const Workload& workload, bool deterministic) {
   const FusedLayout layout = FusedLayout::For(workload, {deterministic, gpu.card().architecture});
   if (const std::string obstacle = layout.Obstacle(); !obstacle.empty())
-    return absl::UnimplementedError(obstacle);
+    return UnsupportedError(obstacle);
   RETURN_IF_ERROR(Probe(gpu, workload, layout));
   return gpu.FuseAttention(layout);
 }

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -57,9 +58,8 @@ std::vector<float> ProbeBench::Get(const Tensor& tensor) {
 }
 
 absl::Status ProbeBench::status() const {
-  if (!absl::IsResourceExhausted(status_)) return status_;
-  return absl::UnimplementedError(
-      absl::StrCat("the GPU has no room for a probe: ", status_.message()));
+  if (!IsOutOfMemory(status_)) return status_;
+  return UnsupportedError(absl::StrCat("the GPU has no room for a probe: ", status_.message()));
 }
 
 Tensor ProbeBench::Allocate(DType dtype, int64_t rows, int64_t cols, Memory memory) {

@@ -5,6 +5,7 @@
 #include "base/status_macros.h"
 #include "kernels/cuda/probe.h"
 #include "kernels/cuda/probe_bench.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -59,10 +60,9 @@ absl::StatusOr<Results> Activate(Gpu& gpu, DType dtype, GeluEpilogues epilogues)
 }  // namespace
 
 absl::Status ProbeAndUseGeluEpilogues(Gpu& gpu, DType dtype) {
-  if (dtype == DType::kF32) return absl::UnimplementedError("they are used only in 16 bits");
+  if (dtype == DType::kF32) return UnsupportedError("they are used only in 16 bits");
   const absl::StatusOr<Results> fused = Activate(gpu, dtype, GeluEpilogues::kAlways);
-  if (absl::IsUnimplemented(fused.status()))
-    return absl::UnimplementedError("cuBLASLt could not run its GELU");
+  if (IsUnsupported(fused.status())) return UnsupportedError("cuBLASLt could not run its GELU");
   RETURN_IF_ERROR(fused.status());
   ASSIGN_OR_RETURN(const Results plain, Activate(gpu, dtype, GeluEpilogues::kNever));
   const auto near = [&](float got, float want) {
@@ -70,7 +70,7 @@ absl::Status ProbeAndUseGeluEpilogues(Gpu& gpu, DType dtype) {
   };
   if (fused->y != plain.y || !std::ranges::equal(fused->activated, plain.activated, near) ||
       !std::ranges::equal(fused->gradient, plain.gradient, near) || !fused->shows_overflow)
-    return absl::UnimplementedError("cuBLASLt's GELU was wrong in the probe");
+    return UnsupportedError("cuBLASLt's GELU was wrong in the probe");
   gpu.Use(GeluEpilogues::kWherePossible);
   return absl::OkStatus();
 }

@@ -13,6 +13,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "kernels/errors.h"
 
 // The front end finds every function of cuDNN through this, so the worker links none.
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
@@ -44,7 +45,7 @@ enum Uid : uint8_t {
 absl::Status Check(fe::error_t error) {
   if (error.is_good()) return absl::OkStatus();
   const std::string text = error.get_message();
-  return absl::UnimplementedError(absl::StrCat(
+  return UnsupportedError(absl::StrCat(
       "cuDNN: ", absl::StripAsciiWhitespace(text.substr(0, text.find('\n')).substr(0, 300))));
 }
 
@@ -53,7 +54,7 @@ absl::Status Catching(absl::FunctionRef<absl::Status()> call) {
   try {
     return call();
   } catch (const std::exception& error) {
-    return absl::UnimplementedError(absl::StrCat("cuDNN: ", error.what()));
+    return UnsupportedError(absl::StrCat("cuDNN: ", error.what()));
   }
 }
 
@@ -168,8 +169,7 @@ class Plan final : public Sdpa {
     bind(kKeyLengths, t.lengths, nullptr);
     if (const cudnnStatus_t status = fe::detail::set_stream(handle_, stream);
         status != CUDNN_STATUS_SUCCESS)
-      return absl::UnimplementedError(
-          absl::StrCat("cuDNN: ", fe::detail::get_error_string(status)));
+      return UnsupportedError(absl::StrCat("cuDNN: ", fe::detail::get_error_string(status)));
     return Catching([&] { return Check(graph_.execute(handle_, addresses, workspace)); });
   }
 
@@ -201,12 +201,12 @@ absl::StatusOr<int> LoadCudnn() {
   const char* named = std::getenv("LOCKSTEP_CUDNN_LIBRARY");
   fe::cudnn_dlhandle = dlopen(named != nullptr && *named != 0 ? named : "libcudnn.so.9", RTLD_NOW);
   if (fe::cudnn_dlhandle == nullptr)
-    return absl::UnimplementedError(absl::StrCat("cuDNN cannot be loaded (", dlerror(), ")"));
+    return UnsupportedError(absl::StrCat("cuDNN cannot be loaded (", dlerror(), ")"));
   const int version = static_cast<int>(fe::detail::get_backend_version());
   if (version >= kOldestVersion) return version;
-  return absl::UnimplementedError(
-      absl::StrCat("cuDNN is ", fe::detail::get_backend_version_string(), ", which is older than ",
-                   fe::detail::convert_version_to_str(kOldestVersion)));
+  return UnsupportedError(absl::StrCat("cuDNN is ", fe::detail::get_backend_version_string(),
+                                       ", which is older than ",
+                                       fe::detail::convert_version_to_str(kOldestVersion)));
 }
 
 }  // namespace
@@ -230,7 +230,7 @@ absl::StatusOr<const Sdpa*> Sdpa::ForGpu(const SdpaGraph& graph, int gpu, int ar
     cudnnHandle_t handle = nullptr;
     if (const cudnnStatus_t status = fe::detail::create_handle(&handle);
         status != CUDNN_STATUS_SUCCESS)
-      return absl::UnimplementedError(
+      return UnsupportedError(
           absl::StrCat("cuDNN cannot start: ", fe::detail::get_error_string(status)));
     kept.handle = handle;
   }

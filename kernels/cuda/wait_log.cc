@@ -1,6 +1,6 @@
 #include "kernels/cuda/wait_log.h"
 
-#include <condition_variable>
+#include <chrono>
 #include <utility>
 
 namespace lockstep::cuda {
@@ -11,27 +11,31 @@ constexpr std::chrono::milliseconds kWatchPeriod{100};
 }  // namespace
 
 WaitLog::~WaitLog() {
-  watcher_ = {};
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  stop_requested_.NotifyOne();
+  if (watcher_.joinable()) watcher_.join();
   for (cudaEvent_t event : all_events_) cudaEventDestroy(event);
 }
 
 void WaitLog::Around(std::shared_ptr<CollectiveProgress> progress, absl::FunctionRef<bool()> wait) {
-  if (progress != nullptr && !watcher_.joinable())
-    watcher_ = std::jthread([this](const std::stop_token& stop) { Watch(stop); });
+  if (progress != nullptr && !watcher_.joinable()) watcher_ = std::thread([this] { Watch(); });
   cudaEvent_t begin = RecordEvent();
   if (begin == nullptr) return;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     spans_.push_back({begin, nullptr, std::move(progress)});
   }
   if (!wait()) return;
   cudaEvent_t end = RecordEvent();
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   spans_.back().end = end;
 }
 
 absl::Duration WaitLog::TakeTime() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   CatchUp();
   return std::exchange(time_, absl::ZeroDuration());
 }
@@ -40,7 +44,7 @@ absl::Duration WaitLog::TakeTime() {
 cudaEvent_t WaitLog::RecordEvent() {
   cudaEvent_t event = nullptr;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (free_events_.empty()) CatchUp();
     if (!free_events_.empty()) {
       event = free_events_.back();
@@ -74,12 +78,13 @@ void WaitLog::CatchUp() {
   }
 }
 
-void WaitLog::Watch(const std::stop_token& stop) {
+void WaitLog::Watch() {
   if (cudaSetDevice(gpu_) != cudaSuccess) return;  // Every thread starts on GPU 0.
-  std::condition_variable_any stopped;
-  std::unique_lock lock(mutex_);
-  while (!stopped.wait_for(lock, stop, kWatchPeriod, [&] { return stop.stop_requested(); }))
-    CatchUp();
+  const MutexLock lock(mutex_);
+  while (!stopping_) {
+    if (!stop_requested_.WaitUntil(mutex_, std::chrono::steady_clock::now() + kWatchPeriod))
+      CatchUp();
+  }
 }
 
 }  // namespace lockstep::cuda

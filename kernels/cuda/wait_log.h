@@ -3,12 +3,12 @@
 
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
+#include "base/mutex.h"
 #include "kernels/cuda/queue.h"
 #include "kernels/device.h"
 
@@ -40,19 +40,23 @@ class WaitLog {
   };
 
   cudaEvent_t RecordEvent();  // Null if CUDA fails.
-  void CatchUp();             // Requires `mutex_`.
-  void Watch(const std::stop_token& stop);
+  // Accounts for the spans that the GPU has entered or left since the last call.
+  void CatchUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Runs on `watcher_`, and calls CatchUp() at intervals until the log is destroyed.
+  void Watch();
 
   const int gpu_;
   Queue& queue_;
   std::vector<cudaEvent_t> all_events_;
 
-  std::mutex mutex_;  // Guards the next three.
-  std::deque<Span> spans_;
-  std::vector<cudaEvent_t> free_events_;
-  absl::Duration time_;
+  Mutex mutex_;
+  CondVar stop_requested_;
+  std::deque<Span> spans_ ABSL_GUARDED_BY(mutex_);
+  std::vector<cudaEvent_t> free_events_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration time_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
-  std::jthread watcher_;  // Started by the first collective.
+  std::thread watcher_;  // Started by the first collective.
 };
 
 }  // namespace lockstep::cuda

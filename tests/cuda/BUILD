@@ -76,6 +76,7 @@ cc_library(
     srcs = ["fast_path_suite.cc"],
     hdrs = ["fast_path_suite.h"],
     deps = [
+        "//kernels:errors",
         "//kernels/cuda:host",
         "//kernels/cuda:probe",
         "//kernels/testing:op_suite",
@@ -116,7 +117,7 @@ cc_test(
     srcs = ["cudnn_plans_test.cc"],
     data = [":libcuda.so.1"],
     shard_count = 2,
-    tags = ["no-asan"],  # Nearly all that it runs is NVIDIA's.
+    tags = ["no-asan"],  # Nearly all the code that it runs is NVIDIA's.
     deps = [
         "//base:testing",
         "//kernels/cuda:host",
@@ -155,12 +156,15 @@ cc_test(
     ],
 )
 
-# On the real libraries. A binary and not a test, since without a GPU it checks nothing.
+# This runs the op suite on the real libraries. It is a binary and not a test, since without a GPU
+# it checks nothing.
 cc_binary(
     name = "gpu-ops-test",
     srcs = ["gpu_ops_test.cc"],
     deps = [
         ":fast_path_suite",
+        "//base:error",
+        "//kernels:errors",
         "//kernels/cuda:kernels",
         "//tests:local_ranks",
         "//worker/collectives:nccl",

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/fused_attention.h"
 #include "kernels/cuda/probe.h"
+#include "kernels/errors.h"
 
 namespace lockstep {
 
@@ -99,8 +100,7 @@ double Gelu(double x) {
 // With 9 tokens of width 24 there is an algorithm. With 20 columns, or one token, there is none.
 TEST_P(FastPathTest, GeluEpiloguesAndTheirFallBackMatchTheDefinition) {
   const absl::Status probed = cuda::ProbeAndUseGeluEpilogues(gpu(), dtype());
-  if (fast() && absl::IsUnimplemented(probed))
-    GTEST_SKIP() << probed;  // A real card may lack them.
+  if (fast() && IsUnsupported(probed)) GTEST_SKIP() << probed;  // A real card may lack them.
   ASSERT_OK(probed);
   for (const auto [tokens, width] : {std::pair{9, 24}, {9, 20}, {1, 24}}) {
     const Matrix x = Random(tokens, width), bias = Random(1, width), d_y = Random(tokens, width);
@@ -143,7 +143,7 @@ TEST_P(FastPathTest, GeluEpiloguesAndTheirFallBackMatchTheDefinition) {
 
 TEST_P(FastPathTest, TheGeluEpilogueServesFrozenParameters) {
   const absl::Status probed = cuda::ProbeAndUseGeluEpilogues(gpu(), dtype());
-  if (fast() && absl::IsUnimplemented(probed)) GTEST_SKIP() << probed;
+  if (fast() && IsUnsupported(probed)) GTEST_SKIP() << probed;
   ASSERT_OK(probed);
   CheckFrozenLinearGelu(/*width=*/24);
 }

@@ -1,6 +1,8 @@
 // Runs the op suite, and a communicator of one rank, on a real GPU. `./dev gpu-check` runs it.
 // Without a GPU every test is skipped.
 #include "absl/time/clock.h"
+#include "base/error.h"
+#include "kernels/errors.h"
 #include "kernels/testing/op_fixture.h"
 #include "tests/cuda/fast_path_suite.h"
 #include "tests/local_ranks.h"
@@ -11,7 +13,9 @@ namespace {
 
 std::unique_ptr<cuda::Gpu> OpenOrNull(DType precision) {
   absl::StatusOr<std::unique_ptr<cuda::Gpu>> gpu = cuda::OpenGpu(0, precision);
-  EXPECT_FALSE(absl::IsInternal(gpu.status())) << gpu.status();
+  // A missing GPU, or one that lacks the precision, skips the test. A broken one fails it.
+  EXPECT_TRUE(gpu.ok() || IsNoGpu(gpu.status()) || ClassOf(gpu.status()) == ErrorClass::kJob)
+      << gpu.status();
   return gpu.ok() ? *std::move(gpu) : nullptr;
 }
 
