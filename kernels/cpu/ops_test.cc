@@ -10,6 +10,14 @@
 namespace lockstep {
 namespace {
 
+// Under ASan the kernels and the references are unoptimized, and the large shapes would take
+// minutes.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kLargeShapes = false;
+#else
+constexpr bool kLargeShapes = true;
+#endif
+
 std::vector<Backend> InstructionSets() {
   std::vector<Backend> backends;
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
@@ -19,9 +27,7 @@ std::vector<Backend> InstructionSets() {
                           return cpu::NewDevice(/*threads=*/2);
                         }});
   }
-#ifdef __OPTIMIZE__
-  backends.front().fast = true;
-#endif
+  backends.front().large_shapes = kLargeShapes;  // The first is the one that training would use.
   return backends;
 }
 
@@ -42,7 +48,7 @@ bool UseNativeProducts(DType dtype) {
 
 auto Native(DType dtype) {
   const auto open = [dtype] { return UseNativeProducts(dtype) ? cpu::NewDevice(2) : nullptr; };
-  return std::tuple(Backend{"oneDNN", open, InstructionSets().front().fast}, dtype);
+  return std::tuple(Backend{"oneDNN", open, kLargeShapes}, dtype);
 }
 
 INSTANTIATE_TEST_SUITE_P(Native, OpTest, testing::Values(Native(DType::kBF16), Native(DType::kF16)),

@@ -86,7 +86,7 @@ TEST_P(OpTest, AttentionAndItsGradientMatchTheDefinition) {
   std::vector<AttentionCase> shapes = {{1, 1, 1, 1},   {3, 7, 3, 5},      {2, 32, 2, 24},
                                        {1, 267, 2, 3}, {1, 131, 6, 4, 3}, {2, 5, 2, 9, 2},
                                        {1, 129, 1, 2}};
-  if (fast()) shapes.push_back({2, 300, 2, 64});
+  if (large_shapes()) shapes.push_back({2, 300, 2, 64});
   for (const AttentionCase& shape : shapes) CheckAttention(shape);
 }
 

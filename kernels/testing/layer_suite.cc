@@ -56,7 +56,7 @@ std::vector<LinearShape> LinearShapes(bool large) {
 }
 
 TEST_P(OpTest, LinearAddsItsBiasAndActivates) {
-  for (const auto [tokens, in, out] : LinearShapes(fast())) {
+  for (const auto [tokens, in, out] : LinearShapes(large_shapes())) {
     for (const auto layout : {op::WeightLayout::kInOut, op::WeightLayout::kOutIn}) {
       const Matrix x = Random(tokens, in), w = Random(in, out, 1 / std::sqrt(in)),
                    bias = Random(1, out);
@@ -85,7 +85,7 @@ TEST_P(OpTest, LinearAddsItsBiasAndActivates) {
 }
 
 TEST_P(OpTest, LinearBackwardAddsToParameterGradients) {
-  for (const auto [tokens, in, out] : LinearShapes(fast())) {
+  for (const auto [tokens, in, out] : LinearShapes(large_shapes())) {
     for (const auto layout : {op::WeightLayout::kInOut, op::WeightLayout::kOutIn}) {
       const auto stored = [&](const Matrix& m) {
         return layout == op::WeightLayout::kInOut ? m : Transpose(m);

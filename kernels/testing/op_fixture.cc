@@ -38,10 +38,10 @@ void OpTest::SetUp() {
   device_ = std::get<Backend>(GetParam()).open();
   if (device_ == nullptr) GTEST_SKIP() << "not available on this machine";
   OpenStream({.dtype = dtype(),
-              .sequences = fast() ? 7 : 3,
+              .sequences = large_shapes() ? 7 : 3,
               .length = 300,
               .heads = 3,
-              .head_width = fast() ? 64 : 24,
+              .head_width = large_shapes() ? 64 : 24,
               .widest = 1100,
               .largest_scan = 200'000});
 }

@@ -20,7 +20,9 @@ inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 struct Backend {
   std::string name;
   std::function<std::unique_ptr<Device>()> open;  // Null if this machine cannot run it.
-  bool fast = false;  // It also gets shapes large enough for a library to change its algorithm.
+  // Whether it also gets shapes with several tiles in every direction, at which a library may
+  // change its algorithm. They are too slow for the CUDA harness and for ASan.
+  bool large_shapes = false;
 };
 
 struct Matrix {
@@ -61,7 +63,7 @@ class OpTest : public testing::TestWithParam<std::tuple<Backend, DType>> {
   void SetUp() override;
 
   DType dtype() const { return std::get<DType>(GetParam()); }
-  bool fast() const { return std::get<Backend>(GetParam()).fast; }
+  bool large_shapes() const { return std::get<Backend>(GetParam()).large_shapes; }
   std::vector<DType> GradientDtypes() const;
 
   // Seeded normal values that model precision holds exactly.

@@ -36,7 +36,7 @@ namespace {
 
 TEST_P(FastPathTest, FusedAttentionMatchesTheDefinition) {
   CheckFused({2, 40, 2, 8}, /*deterministic=*/true);
-  CheckFused({2, fast() ? 300 : 33, 6, 64, 3, /*scale=*/0.1F}, /*deterministic=*/false);
+  CheckFused({2, large_shapes() ? 300 : 33, 6, 64, 3, /*scale=*/0.1F}, /*deterministic=*/false);
 }
 
 TEST_P(FastPathTest, FusedAttentionKeepsToItsWindow) {
@@ -100,7 +100,8 @@ double Gelu(double x) {
 // With 9 tokens of width 24 there is an algorithm. With 20 columns, or one token, there is none.
 TEST_P(FastPathTest, GeluEpiloguesAndTheirFallBackMatchTheDefinition) {
   const absl::Status probed = cuda::ProbeAndUseGeluEpilogues(gpu(), dtype());
-  if (fast() && IsUnsupported(probed)) GTEST_SKIP() << probed;  // A real card may lack them.
+  if (large_shapes() && IsUnsupported(probed))
+    GTEST_SKIP() << probed;  // A real card may lack them.
   ASSERT_OK(probed);
   for (const auto [tokens, width] : {std::pair{9, 24}, {9, 20}, {1, 24}}) {
     const Matrix x = Random(tokens, width), bias = Random(1, width), d_y = Random(tokens, width);
@@ -143,7 +144,7 @@ TEST_P(FastPathTest, GeluEpiloguesAndTheirFallBackMatchTheDefinition) {
 
 TEST_P(FastPathTest, TheGeluEpilogueServesFrozenParameters) {
   const absl::Status probed = cuda::ProbeAndUseGeluEpilogues(gpu(), dtype());
-  if (fast() && IsUnsupported(probed)) GTEST_SKIP() << probed;
+  if (large_shapes() && IsUnsupported(probed)) GTEST_SKIP() << probed;
   ASSERT_OK(probed);
   CheckFrozenLinearGelu(/*width=*/24);
 }

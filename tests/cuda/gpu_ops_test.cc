@@ -20,7 +20,8 @@ std::unique_ptr<cuda::Gpu> OpenOrNull(DType precision) {
 }
 
 Backend Gpu() {
-  return {"gpu", [] { return OpenOrNull(std::get<DType>(OpTest::GetParam())); }, /*fast=*/true};
+  return {"gpu", [] { return OpenOrNull(std::get<DType>(OpTest::GetParam())); },
+          /*large_shapes=*/true};
 }
 
 INSTANTIATE_TEST_SUITE_P(Hardware, OpTest,
