@@ -8,7 +8,8 @@
 namespace lockstep {
 
 struct AdamWConstants {
-  // Kept apart: with a large scale and a large norm, their product would underflow.
+  // These two are not multiplied in advance: with a large loss scale and a large gradient norm,
+  // their product would underflow.
   float inverse_scale, clip;
   float beta1, one_minus_beta1;
   float beta2, one_minus_beta2;

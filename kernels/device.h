@@ -16,16 +16,19 @@
 
 namespace lockstep {
 
-inline constexpr int64_t kAlignment = 256;  // Of every buffer, in bytes.
+inline constexpr int64_t kAlignment = 256;  // Every buffer is aligned to this many bytes.
 
 enum class Memory : uint8_t {
   kDevice,
-  kHost,  // The program reads and writes it directly, and streams reach it with op::Copy only.
-  // For the program alone. Unlike kHost it is never pinned, so there may be a lot of it.
+  // The program reads and writes this memory directly, and streams reach it with op::Copy only. On
+  // a GPU it is pinned.
+  kHost,
+  // Streams cannot reach this memory. Unlike kHost it is never pinned, so there may be a lot of it.
   kPageable,
 };
 
-// Frees its memory with the last copy, which must outlive the work that is queued on it.
+// An allocation, which is freed with its last copy. That copy must outlive all queued work that
+// uses the memory.
 using Buffer = std::shared_ptr<void>;
 
 // A point in one stream's work, for another stream to wait for.
@@ -34,13 +37,16 @@ class StreamEvent {
   virtual ~StreamEvent() = default;
 };
 
-// How far a rank has come in a group's collectives. Any thread may use it.
+// Counts the collectives of one group that a rank has entered and left. When a step hangs, the
+// coordinator compares the counts to find the rank that is behind. This class is thread-safe.
 class CollectiveProgress {
  public:
-  // Called when the device gets to a collective, and when it is through. To queue one is neither.
+  // The back end calls these when the device starts a collective and when it finishes one, which
+  // may be long after the collective was queued.
   void Enter() { entered_ += frozen_ ? 0 : 1; }
   void Leave() { left_ += frozen_ ? 0 : 1; }
-  // Keeps the counts as they are, since an abort lets the device run through all that is queued.
+  // Stops the counting. Call it before an abort, which lets the device run through all queued work
+  // and would hide where it was stuck.
   void Freeze() { frozen_ = true; }
 
   int64_t entered() const { return entered_; }
@@ -62,13 +68,15 @@ class Stream {
 
   virtual void Run(const Op& op) = 0;
 
-  // Queues work for the host, such as a transfer. It is given a stream to wait on, run ops on and
-  // fail, in place of this one. It must own all that it uses, apart from tensors' memory.
+  // Queues work for the host, such as a transfer. `work` may run on another thread, so it must use
+  // the stream that it is given, and not this one, to wait, run ops and fail. It must own all that
+  // it uses, apart from tensors' memory.
   virtual void RunOnHost(std::function<void(Stream&)>&& work) { work(*this); }
 
-  // Marks the work queued so far.
+  // Makes `event` stand for all work that has been queued on this stream so far.
   virtual void Record(StreamEvent& event) = 0;
-  // Holds later work back until the work that `event` last marked is done.
+  // Holds later work back until the work that `event` now stands for is done. An event that was
+  // never recorded holds nothing back.
   virtual void WaitFor(const StreamEvent& event) = 0;
 
   // Blocks until all queued work is done. Only then may its results be read from host memory.
@@ -78,8 +86,8 @@ class Stream {
   void Fail(const absl::Status& status) { status_.Update(status); }
   const absl::Status& status() const { return status_; }
 
-  // How long the stream or its user has been blocked on other ranks, up to the last Wait(). Waits
-  // for the rank's own device do not count.
+  // These add up how long the stream or its user has been blocked on other ranks, up to the last
+  // Wait(). Waits for the rank's own device do not count.
   void CountBlocked(absl::Duration time) { blocked_ += time; }
   void CountBlocked(std::chrono::steady_clock::time_point since) {
     blocked_ += absl::FromChrono(std::chrono::steady_clock::now() - since);
@@ -93,8 +101,8 @@ class Stream {
 
 // Bounds on the ops that a stream will run, from which a device sizes its workspace.
 struct Workload {
-  DType dtype = DType::kF32;  // Model precision.
-  int64_t sequences = 0;      // In a micro-batch.
+  DType dtype = DType::kF32;  // The model's precision.
+  int64_t sequences = 0;      // The sequences in a micro-batch.
   int64_t length = 0;
   int64_t heads = 0;
   int64_t head_width = 0;
@@ -102,37 +110,44 @@ struct Workload {
   int64_t largest_scan = 0;  // The most elements in one op::Scan.
   int64_t norm_width = 0;    // The most columns of a norm. 0 stands for `widest`.
 
-  // The rest is what fused attention needs to know in advance. It is as in op::Attention.
+  // Fused attention builds its plans in advance, from the remaining fields. They mean the same as
+  // in op::Attention.
   int64_t kv_heads = 0;  // 0 stands for `heads`.
   float attention_scale = 0;
   int64_t window = 0;
-  int64_t documents = 0;  // In a micro-batch, empty ones included. 0 if there are no offsets.
+  // The documents in a micro-batch, empty ones included, or 0 if sequences are not packed.
+  int64_t documents = 0;
   int64_t longest_document = 0;
 };
 
+// One CPU or GPU, on which a rank allocates its memory and runs its ops.
 class Device {
  public:
   virtual ~Device() = default;
 
-  // For people, such as "cpu (AVX2, 2 threads)".
+  // Returns a description for the log, such as "cpu (AVX2, 2 threads)".
   virtual std::string Description() const = 0;
 
-  // How much this rank can count on allocating. It does not depend on what is free just now.
+  // Returns how many bytes this rank can count on allocating. The answer does not depend on what is
+  // free just now.
   virtual int64_t MemoryBytes() const = 0;
 
   // Whether the program may read device memory directly, when no queued work writes it.
   virtual bool IsHost() const { return false; }
 
-  // The contents are unspecified. Fails with RESOURCE_EXHAUSTED.
+  // Returns memory whose contents are unspecified, or an OutOfMemoryError.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory memory) = 0;
 
+  // Returns how much workspace NewStream needs for the ops of `workload`.
   virtual int64_t WorkspaceBytes(const Workload& workload) const = 0;
 
-  // `workspace` is the caller's: aligned device memory that this stream alone uses as scratch, and
-  // that outlives it. An op that needs more than there is fails the stream.
+  // Returns a stream for any op. The caller owns `workspace`: aligned device memory that this
+  // stream alone uses as scratch, and that must outlive it, as must the device. An op that needs
+  // more than there is fails the stream.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor workspace) = 0;
 
-  // For collectives, op::Copy and op::Add, which go on while another stream computes.
+  // Returns a stream for collectives, op::Copy and op::Add, which run while another stream
+  // computes.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewSideStream() { return NewStream(Tensor()); }
 
   virtual absl::StatusOr<std::unique_ptr<StreamEvent>> NewEvent() = 0;

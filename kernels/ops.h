@@ -20,7 +20,8 @@
 
 namespace lockstep::op {
 
-// GPT-2 stores its linear layers as [in, out], and its head as [out, in].
+// The shape of a linear layer's weight. GPT-2's blocks have [in, out]. Its head, and all of Llama's
+// layers, have [out, in].
 enum class WeightLayout : uint8_t { kInOut, kOutIn };
 
 // What an op does with a parameter gradient. kSet takes the old values for 0 and never reads them,
@@ -86,23 +87,25 @@ struct SwiGlu {
   Tensor y;        // [tokens, width]
 };
 
+// d_gate_up = round(the gradient of op::SwiGlu's input), laid out as gate_up is.
 struct SwiGluBackward {
   Tensor gate_up;
   Tensor d_y;
   Tensor d_gate_up;  // Overwritten.
 };
 
-// Rotary positions, in place. In each of a row's first `heads` heads, element i and the one half a
-// head further on turn together by the position's angle i, and are rounded.
+// Applies rotary position embeddings (RoPE) in place. In each of a row's first `heads` heads,
+// elements i and i + head width / 2 are rotated as a pair by angle i of the token's position, and
+// are rounded.
 struct Rotate {
   Tensor values;  // [tokens, at least heads * head width]: whole sequences, one after another
   int64_t heads = 0;
   Tensor angles;          // fp32 [length, head width]: all cosines, and then all sines
-  bool backward = false;  // The other way, as a gradient does.
+  bool backward = false;  // Turns by the negative angle, for the backward pass.
   Documents documents;
 };
 
-// Either half may be left out:
+// A residual sum and the norm after it, in one pass. Either half may be left out:
 //   with `branch`: sum = round(x + branch + bias)
 //   with `gain`:   y = round(layer_norm(sum, or x without a branch) * gain + shift)
 // Without `shift` it is an RMS norm, which takes the mean to be 0.
@@ -120,7 +123,7 @@ struct ResidualNorm {
 
 // d_x = round(d_residual + the gradient of the layer norm at x).
 struct NormBackward {
-  Tensor x;  // What was normalised.
+  Tensor x;  // The norm's input: the forward op's `sum`, or its `x` without a branch.
   Tensor statistics;
   Tensor gain;
   Tensor d_y;
@@ -161,7 +164,7 @@ struct HeadNormBackward {
   Write write = Write::kAdd;
 };
 
-// The part of the vocabulary that a rank holds. Its tables may have more rows, as padding.
+// The token ids that one tensor-parallel rank holds. Its tables may have more rows, as padding.
 struct VocabularyRange {
   int32_t first = 0;
   int32_t count = 0;  // May be 0.
@@ -210,7 +213,7 @@ struct Attention {
   Documents documents;
 
   int64_t head_width() const { return y.cols() / heads; }
-  // How many neighbouring heads share one KV head.
+  // Returns how many neighbouring query heads share one KV head.
   int64_t group() const { return 2 * y.cols() / (qkv.cols() - y.cols()); }
 };
 
@@ -225,8 +228,9 @@ struct AttentionBackward {
   Tensor d_qkv;
 };
 
-// The first half of cross-entropy, over one rank's part of the vocabulary. Columns from
-// range.count on are padding, and are ignored.
+// The first half of cross-entropy, over one rank's part of the vocabulary. The caller then gathers
+// all ranks' statistics for op::CrossEntropy. Columns from range.count on are padding, and are
+// ignored.
 struct LogitStatistics {
   Tensor logits;   // [tokens, at least range.count]
   Tensor targets;  // int32 [tokens]; negative for a token that is not supervised
@@ -236,9 +240,9 @@ struct LogitStatistics {
   Tensor statistics;
 };
 
-// The second half. Combines all ranks' statistics in rank order, writes each token's loss, and
-// overwrites the logits with round((softmax - one_hot) * gradient_scale). Padding gets a gradient
-// of 0, and a token that is not supervised gets a loss and a gradient of 0.
+// The second half of cross-entropy. It combines all ranks' statistics in rank order, writes each
+// token's loss, and overwrites the logits with round((softmax - one_hot) * gradient_scale). Padding
+// gets a gradient of 0, and a token that is not supervised gets a loss and a gradient of 0.
 struct CrossEntropy {
   Tensor logits;
   Tensor targets;
@@ -256,11 +260,12 @@ struct Segment {
   bool decay = false;
 };
 
-// The sum of squares of each segment. Squares and sums are doubles, which no finite fp32 value can
-// overflow: so a sum is finite exactly if the segment has no inf and no NaN.
+// Computes each segment's sum of squares, from which come the gradient norm and the check for
+// overflow. Squares and sums are doubles, which no finite fp32 value can overflow: so a sum is
+// finite exactly if the segment has no inf and no NaN.
 struct Scan {
   Tensor gradients;
-  std::span<const Segment> segments;  // Host memory, read before the call returns.
+  std::span<const Segment> segments;  // It is in host memory, and is read before Run() returns.
   Tensor sums;                        // fp64 [segments]
 };
 

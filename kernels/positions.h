@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-// It reads the offsets in device memory, so only kernels may call Start and Of. Those are constexpr
-// so that CUDA kernels can.
+// The offsets are in device memory, so only kernels may call Start, Length and Of. The methods are
+// constexpr because that lets CUDA kernels call them.
 class Positions {
  public:
   Positions(const op::Documents& documents, int64_t tokens, int64_t sequence_length)
@@ -18,13 +18,13 @@ class Positions {
 
   constexpr int64_t documents() const { return documents_; }
 
-  // The first token of a document. Start(documents()) is the number of tokens.
+  // Returns the first token of a document. Start(documents()) is the number of tokens.
   constexpr int64_t Start(int64_t document) const {
     return offsets_ != nullptr ? offsets_[document] : document * sequence_length_;
   }
   constexpr int64_t Length(int64_t document) const { return Start(document + 1) - Start(document); }
 
-  // How many tokens of its document come before `token`.
+  // Returns the position of `token`: how many tokens of its document come before it.
   constexpr int64_t Of(int64_t token) const {
     if (offsets_ == nullptr) return token % sequence_length_;
     int64_t at_or_before = 0;

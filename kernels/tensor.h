@@ -44,7 +44,7 @@ class Tensor {
   int64_t size() const { return rows_ * cols_; }
   int64_t bytes() const { return size() * SizeOf(dtype_); }
 
-  // The matrix that starts `offset` elements into this one.
+  // Returns the matrix that starts `offset` elements into this one.
   Tensor View(int64_t offset, int64_t rows, int64_t cols) const {
     CHECK(offset >= 0 && rows >= 0 && cols >= 0 && offset + rows * cols <= size());
     return {data_ + offset * SizeOf(dtype_), dtype_, rows, cols};

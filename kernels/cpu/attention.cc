@@ -13,7 +13,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -35,7 +35,7 @@ class Document {
         first_token_(first_token),
         scratch_(scratch) {}
 
-  // The head at `place` among a tensor's heads.
+  // Returns this document's rows of head number `place` in `tensor`.
   Block Head(const Tensor& tensor, int64_t place) const {
     return Block(tensor).At(first_token_, place * width);
   }
@@ -68,7 +68,7 @@ class Document {
   }
 
   const int64_t length;
-  const int64_t window;  // At most the length.
+  const int64_t window;  // It is at most the document's length.
   const int64_t width;
   const float scale;
 
@@ -78,14 +78,14 @@ class Document {
   Scratch scratch_;
 };
 
-// The queries of one vector, in a chunk of scores.
+// The queries whose scores share one vector, within a chunk of scores.
 struct Queries {
-  int64_t first;  // The position of the first, counted from the chunk's first key.
+  int64_t first;  // The first query's position, counted from the chunk's first key.
   Lanes lanes;
-  int64_t keys;  // Of the chunk.
+  int64_t keys;  // The number of keys in the chunk.
   int64_t window;
 
-  // None of them sees a key from this one on.
+  // Returns the first key that is in the future of all these queries.
   HWY_INLINE int64_t visible() const { return first + static_cast<int64_t>(lanes.count); }
 
   HWY_INLINE float* Of(Block scores, int64_t key) const {
@@ -96,7 +96,7 @@ struct Queries {
     hn::Store(v, Tag(), Of(scores, key));
   }
 
-  // `v` for the queries that see `key`, and `hidden` for the others.
+  // Returns `v` for the queries that see `key`, and `hidden` for the others.
   HWY_INLINE Vec Masked(Vec v, int64_t key, float hidden = 0) const {
     if (key > first) v = hn::IfThenElse(hn::FirstN(Tag(), key - first), Splat(hidden), v);
     if (key + window >= visible()) return v;
@@ -108,7 +108,8 @@ struct Queries {
   }
 };
 
-// Turns scores into weights, which are probabilities times the query's total.
+// Turns scores into weights exp(score - largest), which become probabilities once they are divided
+// by the query's total.
 void Weigh(Queries q, Block scores, float scale, float* largest_scores, float* totals) {
   constexpr float kLowest = -std::numeric_limits<float>::infinity();
   Vec largest = Splat(kLowest);
@@ -130,7 +131,8 @@ void Weigh(Queries q, Block scores, float scale, float* largest_scores, float* t
 void SoftmaxBackward(Queries q, Block scores, Block gradient, float scale, Vec log_sum_exp) {
   Vec expected = Splat(0);
   for (int64_t key = 0; key < q.visible(); ++key) {
-    // Not fused: the forward pass rounded this product, and a large score must cancel exactly.
+    // This must not be a fused multiply-add: the forward pass rounded this product, and a large
+    // score must cancel exactly.
     const Vec scaled = hn::Mul(q.Get(scores, key), Splat(scale));
     const Vec p = q.Masked(Exp(hn::Sub(scaled, log_sum_exp)), key);
     expected = hn::MulAdd(p, q.Masked(q.Get(gradient, key), key), expected);
@@ -172,7 +174,8 @@ void Forward(const op::Attention& op, Document s, int64_t head) {
   }
 }
 
-// All the heads that share the keys and values of `first_head`, since they add to one gradient.
+// Runs the backward pass of all heads that share the keys and values of `first_head`. They are one
+// task because they add to the same gradients.
 void Backward(const op::AttentionBackward& op, Document s, int64_t first_head) {
   const Tensor& qkv = op.forward.qkv;
   const Block k = s.Widened(s.Keys(qkv, first_head)), v = s.Widened(s.Values(qkv, first_head));
@@ -214,7 +217,7 @@ void Backward(const op::AttentionBackward& op, Document s, int64_t first_head) {
   Convert(d_v, s.Values(op.d_qkv, first_head), s.length, s.width);
 }
 
-// A task for every `stride`th head of each document.
+// Runs a task for every `stride`th head of each document.
 absl::Status ForHeads(const op::Attention& op, int64_t stride, const Team& team,
                       absl::FunctionRef<void(Document, int64_t head)> run) {
   RETURN_IF_ERROR(team.Require(AttentionScratch(op.length, op.head_width())));

@@ -8,7 +8,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/convert.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -43,7 +43,7 @@ absl::Status Fill(const op::Fill& op, const Team& team) {
   team.ForEachRange(op.tensor.size(), Team::kElementsPerTask,
                     [&](int64_t first, int64_t count) HWY_ATTR {
                       const Tensor part = op.tensor.Elements(first, count);
-                      // This way the lines are not read before they are written.
+                      // memset does not read the cache lines before it writes them.
                       if (std::bit_cast<uint32_t>(op.value) == 0)
                         return void(std::memset(part.data(), 0, part.bytes()));
                       const Vec value = Splat(op.value);

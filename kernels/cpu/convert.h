@@ -18,14 +18,14 @@ class Block {
   explicit operator bool() const { return data_ != nullptr; }
 
   DType dtype() const { return dtype_; }
-  int64_t stride() const { return stride_; }  // Elements from one row to the next.
+  int64_t stride() const { return stride_; }  // The elements from one row to the next.
 
   template <typename T>
   T* as() const {
     return static_cast<T*>(data_);
   }
 
-  // The corner moved down and right. An absent block stays absent.
+  // Returns the block that starts at `row` and `col` of this one. An absent block stays absent.
   [[gnu::always_inline]] Block At(int64_t row, int64_t col = 0) const {
     if (data_ == nullptr) return *this;
     return {as<std::byte>() + (row * stride_ + col) * SizeOf(dtype_), dtype_, stride_};

@@ -20,7 +20,7 @@
 namespace lockstep::cpu {
 namespace {
 
-// The machine's memory, or its cgroup's limit if that is less.
+// Returns the machine's memory, or its cgroup's limit if that is less.
 int64_t UsableMemory() {
   const int64_t machine = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   int64_t limit = 0;
@@ -49,7 +49,8 @@ class CpuDevice final : public Device {
   bool IsHost() const override { return true; }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory) override {
-    // Linux grants more than there is, and kills the process when it is used.
+    // The device keeps its own count, because Linux grants more memory than there is, and kills the
+    // process when it is used.
     if (allocated_.fetch_add(bytes) + bytes > memory_)
       return OutOfMemoryError(
           absl::StrFormat("its share of this host is %.2f GiB", memory_ * 0x1p-30));
@@ -81,7 +82,8 @@ class CpuDevice final : public Device {
  private:
   int threads_;
   int64_t memory_;
-  std::atomic<int64_t> allocated_ = 0;  // Buffers last about as long as the device.
+  // This never falls, since buffers last about as long as the device.
+  std::atomic<int64_t> allocated_ = 0;
 };
 
 }  // namespace

@@ -7,11 +7,12 @@
 
 namespace lockstep::cpu {
 
-// Its streams run each op at once, on the calling thread and `threads` - 1 others. All its memory
-// is host memory, of which it may take one part in `sharers`.
+// Returns a device whose streams run each op at once, on the calling thread and `threads` - 1
+// others. `sharers` is the number of workers on this host, and the device may allocate an equal
+// share of the host's memory.
 std::unique_ptr<Device> NewDevice(int threads, int sharers = 1);
 
-// The cores that this process may use: its affinity mask, capped by its cgroup's CPU quota.
+// Returns how many cores this process may use: its affinity mask, capped by its cgroup's CPU quota.
 int UsableCores();
 
 }  // namespace lockstep::cpu

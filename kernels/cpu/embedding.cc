@@ -6,7 +6,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/embedding.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -30,7 +30,7 @@ absl::Status Embedding(const op::Embedding& op, const Team& team) {
   return absl::OkStatus();
 }
 
-// Each task has a strip of columns to itself, so no two add to one element.
+// Each task has a strip of columns to itself, so no two tasks add to one element.
 absl::Status EmbeddingBackward(const op::EmbeddingBackward& op, const Team& team) {
   const auto* ids = static_cast<const int32_t*>(op.ids.data());
   const auto* order = static_cast<const int32_t*>(op.order.data());

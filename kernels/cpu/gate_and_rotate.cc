@@ -1,11 +1,11 @@
-// The Llama family's two ops on pairs of values: SwiGLU, and rotary positions.
+// Two ops that work on pairs of values: SwiGLU, and rotary position embeddings.
 #include <cstdint>
 
 #include "kernels/positions.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/gate_and_rotate.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();

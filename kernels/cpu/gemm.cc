@@ -8,7 +8,8 @@
 namespace lockstep::cpu {
 namespace {
 
-// The length of `pieces` nearly equal pieces that cover `size`, in whole units.
+// Returns the length of each of `pieces` nearly equal pieces that cover `size`, rounded up to a
+// multiple of `unit`.
 int64_t PieceLength(int64_t size, int64_t pieces, int64_t unit) {
   return CeilDiv(CeilDiv(size, pieces), unit) * unit;
 }
@@ -20,12 +21,13 @@ void Expect(Factor factor, int64_t rows, int64_t cols, Lookahead& lookahead) {
 
 }  // namespace
 
-// Larger tiles widen each value fewer times. So they are cut only until the threads get equal
-// shares.
+// The larger the tiles, the fewer times each value is widened to fp32. So they are cut only until
+// the threads get equal shares.
 TiledProduct::TiledProduct(Factor a, Factor b, int64_t m, int64_t n, int64_t k, int threads)
     : a_(a), b_(b), m_(m), n_(n), k_(k), depth_(PieceLength(k, CeilDiv(k, kMaxDepth), 16)) {
   constexpr int64_t kTilesToEvenOut = 8;
-  // oneDNN may order its sums by a tile's shape, so there the real number must not matter.
+  // oneDNN may order its sums by a tile's shape, so with oneDNN the tiles must not depend on the
+  // real number of threads.
   if (HasNativeProduct(a.block.dtype())) threads = 16;
   for (int64_t down = CeilDiv(m, kMaxRows), across = CeilDiv(n, kMaxCols);;) {
     tile_rows_ = PieceLength(m, down, kPatchRows);
@@ -50,7 +52,8 @@ void TiledProduct::Compute(int64_t index, Outputs outputs, Scratch scratch,
   const Panels b = Panels::Take(scratch, depth_, cols);
   // A transposed strip must be wide enough to use the cache lines that it is read in.
   const int64_t height = a_.transposed ? kStripRows : kPatchRows;
-  const bool one_slice = k_ <= depth_;  // Then every strip can use the same rows of `sums`.
+  // If k takes only one pass, every strip can reuse the same rows of `sums`.
+  const bool one_slice = k_ <= depth_;
 
   for (int64_t first = 0; first < k_; first += depth_) {
     const int64_t depth = std::min(depth_, k_ - first);

@@ -7,8 +7,9 @@
 
 namespace lockstep::cpu {
 
-// a[m, k] b[k, n]. A factor is widened one piece at a time, just before it is multiplied, so no
-// fp32 copy of a tensor exists. The order of each sum depends on k alone, and not on the tiles.
+// The product a[m, k] b[k, n]. A factor is widened to fp32 one piece at a time, just before it is
+// multiplied, so no fp32 copy of a tensor exists. The order of each sum depends on k alone, and not
+// on the tiles.
 class TiledProduct {
  public:
   // Some rows of a tile, finished but not rounded, and still in cache.
@@ -17,12 +18,14 @@ class TiledProduct {
     Block values;  // fp32
   };
 
-  // What `finish` will touch, as [m, n] matrices. They are fetched while a strip is computed.
+  // The [m, n] matrices that Compute's `finish` will touch. They are prefetched while a strip is
+  // computed.
   struct Outputs {
     Block first, second = Tensor();
   };
 
-  // One slice of a tile's columns of b fills half of a second-level cache.
+  // The limits of a tile. The kMaxDepth x kMaxCols piece of b that is in use fills half of an L2
+  // cache.
   static constexpr int64_t kMaxRows = 1056;
   static constexpr int64_t kMaxCols = 384;
   static constexpr int64_t kMaxDepth = 384;
@@ -35,7 +38,8 @@ class TiledProduct {
 
   int64_t tiles() const { return CeilDiv(m_, tile_rows_) * CeilDiv(n_, tile_cols_); }
 
-  // Computes one tile, and hands it to `finish` strip by strip.
+  // Computes tile number `index`, and hands it to `finish` strip by strip. Several threads may
+  // compute different tiles at once.
   void Compute(int64_t index, Outputs outputs, Scratch scratch,
                absl::FunctionRef<void(const Strip&)> finish) const;
 

@@ -1,4 +1,4 @@
-// The CPU implementation of each op in kernels/ops.h. Each is done when it returns.
+// The CPU implementation of each op in kernels/ops.h. An op is finished when its function returns.
 #pragma once
 
 #include <cstdint>

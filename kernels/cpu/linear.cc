@@ -7,7 +7,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/linear.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -64,7 +64,8 @@ void AddStrip(const Strip& strip, Block sum, op::Write write) {
   }
 }
 
-// The three gradients are independent, so they share one round of tasks, the shortest last.
+// The three gradients are independent, so their tasks share one parallel loop. The bias's are the
+// shortest, and go last to fill the gaps.
 absl::Status LinearBackward(const op::LinearBackward& op, const Team& team) {
   RETURN_IF_ERROR(team.Require(TiledProduct::kScratch));
   const int64_t tokens = op.d_y.rows();

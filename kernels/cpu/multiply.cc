@@ -6,14 +6,15 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/multiply.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
-// The sums of a patch fill three quarters of the registers: 24 of AVX-512's 32, or 12 of 16.
+// A patch is the part of a product whose sums stay in registers. They fill three quarters of the
+// registers: 24 of AVX-512's 32, or 12 of 16.
 
 constexpr int kPatchVectors = HWY_REGISTERS / 8;
 constexpr int64_t kVector = hn::MaxLanes(Tag());
@@ -39,8 +40,8 @@ void PackRows(Block from, Panels to, int64_t rows, int64_t cols) {
   }
 }
 
-// Each round deals the two halves of a square together like cards, and log2(side) rounds transpose
-// it.
+// Transposes a square of vectors. Each round interleaves the rows of its two halves, and it takes
+// log2(side) rounds.
 HWY_INLINE void Transpose(Vec (&square)[kVector]) {
   HWY_UNROLL(4)
   for (int64_t round = 1; round < kVector; round *= 2) {
@@ -55,7 +56,8 @@ HWY_INLINE void Transpose(Vec (&square)[kVector]) {
   }
 }
 
-// Past the last column, a panel gets copies of it.
+// Packs a transposed factor. A panel that reaches past the last column is padded with copies of
+// that column.
 template <typename T>
 void PackColumns(Block from, Panels to, int64_t rows, int64_t cols) {
   for (int64_t col = 0; col < cols; col += kVector) {
@@ -85,7 +87,7 @@ void PackFactor(Factor from, Panels to, int64_t rows, int64_t cols) {
   });
 }
 
-// The part of a product at `row` and `col` whose sums fit in registers.
+// Computes the patch of a product that starts at `row` and `col`.
 template <int kRows, int kVectors>
 HWY_NOINLINE HWY_FLATTEN void MultiplyPatch(const Product& product, int64_t row, int64_t col,
                                             Lookahead& lookahead) {
@@ -108,7 +110,7 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyPatch(const Product& product, int64_t row,
   // Unrolling this loop makes the compiler shuffle the sums between registers.
   for (int64_t left = product.k; left > 0; --left, a += along, b += kPanel) {
     if (left % kStepsPerFetch == 0) lookahead.FetchLine();
-    hwy::Prefetch(a + kPatchRows + kStepsAhead * along);  // Matters if `a` is transposed.
+    hwy::Prefetch(a + kPatchRows + kStepsAhead * along);  // This matters if `a` is transposed.
     for_each_sum([&](Vec& sum, int i, int j) HWY_ATTR {
       sum = hn::MulAdd(Splat(a[i * down]), hn::Load(Tag(), b + j * kVector), sum);
     });
@@ -120,7 +122,7 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyPatch(const Product& product, int64_t row,
   });
 }
 
-// Picks the patch that is as large as what is left of the product.
+// Computes the largest patch that fits in what is left of the product.
 template <int kRows = kPatchRows, int kVectors = kPatchVectors>
 HWY_INLINE void MultiplyAt(const Product& product, int64_t row, int64_t col, Lookahead& lookahead) {
   if constexpr (kRows > 1 && kVectors == kPatchVectors) {

@@ -1,4 +1,5 @@
-// The innermost matrix product: fp32, on the calling thread, for operands that are in cache.
+// The GEMM microkernel: a matrix product in fp32, on the calling thread, for operands that are in
+// cache.
 #pragma once
 
 #include <array>
@@ -47,8 +48,8 @@ struct Panels {
 // Fills the first `rows` of `to` from a factor of any floating-point type, widening as it goes.
 void Pack(Factor from, Panels to, int64_t rows, int64_t cols);
 
-// Memory that is needed next. A product fetches it a line at a time between its multiplications,
-// where the wait costs nothing.
+// A list of memory that will be needed next. A product prefetches it a line at a time between its
+// multiplications, where the wait costs nothing.
 class Lookahead {
  public:
   void Add(Block block, int64_t rows, int64_t cols) {
@@ -77,7 +78,7 @@ class Lookahead {
     int64_t stride, bytes, rows;
   };
 
-  std::array<Region, 4> regions_;  // The last is fetched first.
+  std::array<Region, 4> regions_;  // The last region is fetched first.
   int count_ = 0;
   int64_t offset_ = 0;
 };

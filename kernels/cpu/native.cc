@@ -72,7 +72,8 @@ bool MultiplyNatively(Factor a, Factor b, Block c, int64_t m, int64_t n, int64_t
   // result.
   omp_set_num_threads(1);
   const auto layout = [](Factor one) { return one.block.stride() * (one.transposed ? -1 : 1); };
-  thread_local std::map<std::array<int64_t, 7>, Plan> plans;  // A model has a few dozen.
+  // A model has only a few dozen shapes, so plans are never evicted.
+  thread_local std::map<std::array<int64_t, 7>, Plan> plans;
   const auto dtype = static_cast<int64_t>(a.block.dtype());
   return plans.try_emplace({dtype, m, n, k, layout(a), layout(b), c.stride()}, a, b, c, m, n, k)
       .first->second.Run(a.block, b.block, c);

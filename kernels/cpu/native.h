@@ -7,14 +7,16 @@
 
 namespace lockstep::cpu {
 
-// bf16 needs AVX512-BF16 or AMX, and fp16 needs AMX-FP16. AVX512-FP16 would also add in fp16.
+// Returns whether this CPU multiplies `dtype` natively. bf16 needs AVX512-BF16 or AMX, and fp16
+// needs AMX-FP16. AVX512-FP16 does not count, since it would also accumulate in fp16.
 bool HasNativeProduct(DType dtype);
 
 // c[m, n] = a[m, k] b[k, n] on the calling thread, summed in fp32. Returns false, having done
 // nothing, if the CPU or the library has no such product.
 bool MultiplyNatively(Factor a, Factor b, Block c, int64_t m, int64_t n, int64_t k);
 
-// Overrides what the CPU has. With AVX-512, oneDNN then emulates the bf16 instructions.
+// Overrides HasNativeProduct. On AVX-512 without BF16, oneDNN then emulates the instructions. No op
+// may be running.
 void SetNativeProductsForTest(bool on);
 
 }  // namespace lockstep::cpu

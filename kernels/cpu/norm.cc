@@ -3,7 +3,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/norm.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -19,7 +19,8 @@ struct Statistics {
   }
 };
 
-// Two passes: the mean of squares less the squared mean would cancel when the mean is large.
+// The variance takes a second pass, because the mean of squares less the squared mean would cancel
+// when the mean is large.
 Statistics StatisticsOf(Block row, int64_t width, float epsilon, bool centred) {
   Vec sum = Splat(0);
   ForEachVector(centred ? width : 0, [&](Lanes at) HWY_ATTR { sum = hn::Add(sum, Load(row, at)); });

@@ -36,7 +36,7 @@ INSTANTIATE_TEST_SUITE_P(Cpu, OpTest,
                                           OpTest::Precisions()),
                          OpTest::Name);
 
-// Turns oneDNN's products on, and returns whether it has one, if only an emulated one.
+// Turns oneDNN's products on, and returns whether it has one for `dtype`, even if emulated.
 bool UseNativeProducts(DType dtype) {
   hwy::SetSupportedTargetsForTest(0);
   cpu::SetNativeProductsForTest(true);
@@ -54,8 +54,8 @@ auto Native(DType dtype) {
 INSTANTIATE_TEST_SUITE_P(Native, OpTest, testing::Values(Native(DType::kBF16), Native(DType::kF16)),
                          OpTest::Name);
 
-// The three results of a layer that is large enough for each number of threads to cut it
-// differently.
+// Returns the bits of y, d_x and d_weight for a layer that is large enough for each number of
+// threads to cut it differently.
 std::vector<uint16_t> BitsOfALayer(int threads) {
   constexpr int64_t kSide = 200, kSize = kSide * kSide;
   std::vector<uint16_t> bits(5 * kSize);
@@ -84,7 +84,8 @@ TEST(Products, HaveTheSameBitsOnAnyNumberOfThreads) {
   EXPECT_TRUE(BitsOfALayer(1) == BitsOfALayer(7));
 }
 
-// The results of both passes of op::HeadNorm, for enough tokens to give every thread several tasks.
+// Returns the results of both passes of op::HeadNorm, for enough tokens to give every thread
+// several tasks.
 std::vector<float> ResultsOfHeadNorm(int threads) {
   constexpr int64_t kTokens = 1100, kWidth = 40, kCols = 4 * kWidth;
   std::vector<float> memory(kTokens * (3 * kCols + 3) + 4 * kWidth);

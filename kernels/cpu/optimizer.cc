@@ -1,4 +1,5 @@
-// The two fused passes over the gradients. Both are bound by memory bandwidth.
+// The two passes over the gradients: op::Scan, and op::Update, which is AdamW. Both are bound by
+// memory bandwidth.
 #include <algorithm>
 #include <numeric>
 #include <span>
@@ -9,7 +10,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/optimizer.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -35,7 +36,7 @@ void ForEachPiece(std::span<const op::Segment> segments, const Team& team,
   });
 }
 
-// Squared in double: a finite gradient of 1e20 would overflow fp32.
+// The squares are doubles, because a finite gradient of 1e20 would overflow fp32.
 double SumOfSquares(const Tensor& values) {
   const hn::Repartition<double, Tag> wide;
   auto lower_sum = hn::Zero(wide);
@@ -71,7 +72,8 @@ absl::Status Scan(const op::Scan& op, const Team& team) {
 absl::Status Update(const op::Update& op, const Team& team) {
   const AdamWConstants constants = ConstantsOf(op);
   const auto update = [&](int64_t, op::Segment piece) HWY_ATTR {
-    const AdamWConstants c = constants;  // A local copy, which no store below can alias.
+    // No store below can alias this copy, so it stays in registers.
+    const AdamWConstants c = constants;
     const float shrink = piece.decay ? c.shrink : 1;
     const Block gradients = Block(op.gradients).At(0, piece.offset);
     const Block weights = Block(op.weights).At(0, piece.offset);

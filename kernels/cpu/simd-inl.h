@@ -17,7 +17,7 @@
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/kernels.h"
 
-// Defines Run(op::Name) as the version of the function Name for this CPU.
+// Defines Run(op::Name), which calls the function Name as compiled for this CPU's instruction set.
 #undef LOCKSTEP_DISPATCH_OP
 #define LOCKSTEP_DISPATCH_OP(Name)                         \
   HWY_EXPORT(Name);                                        \
@@ -42,7 +42,7 @@ struct Lanes {
 };
 
 // Calls body(lanes) over columns [0, size). Only the last call may get less than a whole vector,
-// and it is inlined apart, so the main loop has no masks.
+// and that call is inlined separately, so the main loop has no masks.
 template <typename Body>
 HWY_INLINE HWY_FLATTEN void ForEachVector(int64_t size, Body body) {
   const size_t width = hn::Lanes(Tag());
@@ -54,7 +54,7 @@ HWY_INLINE HWY_FLATTEN void ForEachVector(int64_t size, Body body) {
 HWY_INLINE Vec Splat(float value) { return hn::Set(Tag(), value); }
 HWY_INLINE float Total(Vec v) { return hn::ReduceSum(Tag(), v); }
 
-// `v` within the row, and `outside` in the lanes past its end.
+// Returns `v` in the lanes within the row, and `outside` in the lanes past its end.
 HWY_INLINE Vec Within(Lanes lanes, Vec v, float outside = 0) {
   return lanes.whole() ? v : hn::IfThenElse(hn::FirstN(Tag(), lanes.count), v, Splat(outside));
 }
@@ -92,7 +92,7 @@ HWY_INLINE hn::Vec<HalfTag> Narrow(HalfTag stored, Vec v) {
 }
 #endif
 
-// Lanes past the end of the row are 0.
+// Loads one vector of a row as fp32. Lanes past the end of the row are 0.
 template <typename T>
 HWY_INLINE Vec Load(const T* row, Lanes lanes) {
   const hn::Rebind<T, Tag> stored;
@@ -105,7 +105,7 @@ HWY_INLINE Vec Load(const T* row, Lanes lanes) {
   }
 }
 
-// Returns the values as they were stored, after rounding.
+// Rounds and stores one vector of a row, and returns the rounded values.
 template <typename T>
 HWY_INLINE Vec Store(Vec v, T* row, Lanes lanes) {
   const hn::Rebind<T, Tag> stored;
@@ -120,7 +120,8 @@ HWY_INLINE Vec Store(Vec v, T* row, Lanes lanes) {
   }
 }
 
-// Calls body(T()) for the type T of `dtype`, for the loops that are worth a copy for each.
+// Calls body(T()) for the type T of `dtype`, for loops that are hot enough to be compiled once for
+// each type.
 template <typename Body>
 HWY_INLINE void WithType(DType dtype, Body body) {
   if (dtype == DType::kF16) return body(hwy::float16_t());
@@ -166,7 +167,7 @@ HWY_INLINE Vec Exp(Vec x) {
                         hn::IfThenZeroElse(hn::Lt(x, Splat(-87)), hn::Mul(series, power)));
 }
 
-// The largest of `size` values; -inf if there are none. A NaN may be passed over.
+// Returns the largest of `size` values, or -inf if there are none. A NaN may be passed over.
 template <typename Row>
 HWY_INLINE float Largest(Row row, int64_t size) {
   constexpr float kLowest = -std::numeric_limits<float>::infinity();
@@ -177,10 +178,11 @@ HWY_INLINE float Largest(Row row, int64_t size) {
   return hn::ReduceMax(Tag(), largest);
 }
 
-// Sums over rows go down strips of this many columns, a task to a strip.
+// Sums over rows are cut into strips of this many columns, and each task takes one strip.
 inline constexpr int64_t kStripWidth = 128;
 
-// A strip's rows are too short for the hardware's prefetcher, so this also asks for a later one.
+// A strip's rows are too short for the hardware's prefetcher, so this load also prefetches a later
+// row.
 HWY_INLINE Vec LoadDownStrip(Block strip, int64_t row, Lanes lanes) {
   constexpr int64_t kRowsAhead = 8;
   hwy::Prefetch(strip.At(row + kRowsAhead, lanes.first).as<char>());

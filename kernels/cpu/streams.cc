@@ -11,14 +11,16 @@
 namespace lockstep::cpu {
 namespace {
 
-// A stream's status when it reached a point. Empty if it has been there all along.
+// A point in a stream's work, which yields the stream's status once the stream gets there. An empty
+// mark stands for a point that has already been reached.
 using Mark = std::shared_future<absl::Status>;
 
 struct CpuEvent final : StreamEvent {
   Mark mark;
 };
 
-// Each piece of host work has a deadline of its own, so this wait ends too.
+// Blocks until `mark` is reached, and passes its error on to `stream`. It needs no deadline, since
+// each piece of host work before the mark has its own.
 void Await(const Mark& mark, Stream& stream) {
   if (!mark.valid() || !stream.status().ok()) return;
   const auto begun = std::chrono::steady_clock::now();
@@ -66,7 +68,7 @@ class ThreadStream final : public Stream {
 
   void RunOnHost(std::function<void(Stream&)>&& work) override {
     const MutexLock lock(mutex_);
-    Fail(failure_);  // So that the user learns of it before the next wait.
+    Fail(failure_);  // The user learns of a failure here, without having to wait.
     if (!status().ok()) return;
     queue_.push_back(std::move(work));
     changed_.NotifyOne();
@@ -93,7 +95,7 @@ class ThreadStream final : public Stream {
   Mark MarkTheEnd() {
     const auto reached = std::make_shared<std::promise<absl::Status>>();
     RunOnHost([reached](Stream& stream) { reached->set_value(stream.status()); });
-    if (!status().ok()) reached->set_value(status());  // Nothing was queued.
+    if (!status().ok()) reached->set_value(status());  // A failed stream queues nothing.
     return reached->get_future();
   }
 

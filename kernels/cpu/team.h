@@ -18,7 +18,7 @@ class Scratch {
  public:
   explicit Scratch(std::span<float> floats) : free_(floats) {}
 
-  // How much Take(count) uses up: whole cache lines.
+  // Returns how many floats Take(count) uses up, which is a whole number of cache lines.
   static constexpr int64_t Footprint(int64_t count) { return CeilDiv(count, 16) * 16; }
 
   float* Take(int64_t count) {
@@ -32,6 +32,10 @@ class Scratch {
   std::span<float> free_;
 };
 
+// Runs an op's tasks on OpenMP's threads. It has no lock: the team never changes, each thread has
+// its own scratch, and every ForEach returns only when all its tasks are done. One op may use it at
+// a time, and the caller owns the workspace.
+//
 // The order of an op's sums depends on its shapes alone, and no task reads what another writes. So
 // which thread runs a task, and how many threads there are, changes no bit.
 class Team {
@@ -44,13 +48,14 @@ class Team {
 
   int threads() const { return threads_; }
 
-  // Fails unless each thread has this much scratch.
+  // Fails unless each thread has at least `floats` of scratch.
   absl::Status Require(int64_t floats) const;
   Scratch ScratchOf(int thread) const;
 
+  // Calls `run` for each task, on any thread and in any order.
   void ForEachTask(int64_t tasks, absl::FunctionRef<void(int64_t task, Scratch)> run) const;
 
-  // Covers [0, size) with runs of `grain` items.
+  // Cuts [0, size) into ranges of `grain` items, and runs a task for each.
   void ForEachRange(int64_t size, int64_t grain,
                     absl::FunctionRef<void(int64_t first, int64_t count)> run) const;
 

@@ -1,4 +1,5 @@
-// The scratch that the CPU ops need. It links nothing, so that a plan can be made without them.
+// The scratch that the CPU ops need. It links nothing, so that a memory plan can be made without
+// the kernels.
 #pragma once
 
 #include <algorithm>
@@ -11,15 +12,16 @@ namespace lockstep::cpu {
 
 inline constexpr int64_t kAttentionChunk = 64;
 
-// These two are for one thread, in floats. Attention's backward pass needs most: the keys, the
-// values and their gradients, the keys again as panels, two chunks of scores, and five of queries.
+// Each of these functions returns floats for one thread. Attention needs most in its backward pass:
+// the keys, the values and their gradients, the keys again as panels, two chunks of scores, and
+// five of queries.
 constexpr int64_t AttentionScratch(int64_t length, int64_t head_width) {
   const int64_t stride = PaddedStride(head_width);
   return length * (4 * stride + 2 * kAttentionChunk) + Panels::Floats(length, head_width) +
          5 * kAttentionChunk * (stride + Panels::kWidest);
 }
 
-// One double for each task.
+// The scan keeps one double for each task.
 constexpr int64_t ScanScratch(int64_t elements) {
   return 2 * (elements / Team::kElementsPerTask + kSegmentsPerChunk);
 }

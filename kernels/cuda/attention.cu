@@ -5,8 +5,9 @@
 namespace lockstep::cuda {
 namespace {
 
-// A block has one token, and its threads go along the joined row, a pack of one head each. The
-// divisions are 32-bit, which is several times cheaper than 64.
+// Maps between the two layouts of heads: joined, with a token's heads side by side, and apart, with
+// each head's matrix in one piece. A block takes one token, and each thread takes a pack of one
+// head at a time. The divisions are 32-bit, which is several times cheaper than 64.
 struct HeadMap {
   HeadMap(Heads heads, const Tensor& joined, const Tensor& apart)
       : shape(heads),
@@ -72,8 +73,8 @@ struct Visible {
   }
 };
 
-// A warp has one query's row. It reads no key after the query, and reads the second time from
-// cache.
+// A warp takes one query's row of scores. It reads no key after the query, and its second read of
+// the row comes from cache.
 struct ScoreRows {
   explicit ScoreRows(const ScoreChunk& chunk)
       : scores(As<float>(chunk.scores)),
@@ -99,7 +100,7 @@ struct ScoreRows {
     return {end - (position < window ? position + 1 : window), end};
   }
 
-  // exp(score - offset), and 0 for the keys that are masked.
+  // Returns exp(score - offset), and 0 for the keys that are masked.
   __device__ Pack Weights(int64_t col, Visible seen, float offset) const {
     Pack weights = seen.From(scores + start(), col, -INFINITY);
     LOCKSTEP_FOR_PACK(i) weights.at[i] = expf(weights.at[i] - offset);

@@ -24,14 +24,16 @@ struct Buffers : AttentionBuffers {
       : AttentionBuffers({op.y.rows() / op.length, op.length, op.heads, op.y.cols() / op.heads},
                          op.y.dtype(), scratch) {}
 
-  // Each head's matrix in one part of `apart`, from row `first`.
+  // Returns the batch of all heads' matrices in one part of `apart` (queries, keys or values), from
+  // row `first` on.
   Operand Part(const Tensor& apart, int part, int64_t first = 0) const {
     return {apart.Rows(part * shape.sequences * shape.heads * shape.length + first, 1).data(),
             apart.dtype(), apart.cols(), shape.length * apart.cols()};
   }
 };
 
-// One chunk of queries, and the three shapes of product that it takes part in.
+// One chunk of queries, and the three shapes of product that it takes part in. An operand called
+// by_query has a row for each query, and one called by_key a row for each key.
 class Chunk {
  public:
   Chunk(const op::Attention& op, const Buffers& buffers, int64_t first, Gemm& gemm)
@@ -64,7 +66,7 @@ class Chunk {
         {Batch(scores), by_key, by_query, queries_, shape_.head_width, keys_, batch_, alpha});
   }
   // by_key += alpha scores' by_query. Without a window the last chunk sees every key, so it goes
-  // first and only sets.
+  // first and overwrites by_key.
   absl::Status SumOverQueries(const Tensor& scores, Operand by_query, Operand by_key,
                               float alpha) const {
     return gemm_.Run({Transposed(Batch(scores)), by_query, by_key, keys_, shape_.head_width,

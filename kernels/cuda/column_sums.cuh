@@ -27,7 +27,7 @@ struct Bands {
     for (int64_t row = first + Warp(); row < end; row += kWarps) visit(row, col);
   }
 
-  // `total` is from AcrossWarps, and `partials` is [count, width].
+  // Stores this block's sums. `total` is from AcrossWarps, and `partials` is [count, width].
   __device__ void StorePartial(float total, float* partials) const {
     const int64_t col = blockIdx.x % strips * kStrip + threadIdx.x;
     if (col < width) partials[blockIdx.x / strips * width + col] = total;

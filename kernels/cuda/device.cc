@@ -20,9 +20,10 @@ namespace {
 constexpr int kOldestArchitecture = 75;
 constexpr int kFirstWithBf16 = 80;
 
-int held_gpu = -1;  // The one that this process opened last.
+int held_gpu = -1;  // The GPU that this process opened last.
 
-// No CUDA error is retried. Many are sticky, and only a new process is rid of those.
+// Turns a CUDA error into a status. None is retried, since many are sticky and only a new process
+// is rid of those.
 absl::Status Check(cudaError_t error) {
   if (error == cudaSuccess) return absl::OkStatus();
   if (error == cudaErrorMemoryAllocation) {
@@ -50,7 +51,8 @@ class CudaStream final : public Stream {
   }
 
   absl::Status Open(Tensor workspace) {
-    // A stream with no workspace only carries collectives. They go first, since peers wait on them.
+    // A stream with no workspace only carries collectives. It gets the highest priority, since
+    // peers wait on it.
     int least = 0;
     int greatest = 0;
     RETURN_IF_ERROR(Check(cudaDeviceGetStreamPriorityRange(&least, &greatest)));
@@ -80,7 +82,8 @@ class CudaStream final : public Stream {
     const auto follow = [&] {
       return Check(cudaStreamWaitEvent(handle(), static_cast<const CudaEvent&>(event).handle, 0));
     };
-    // What a computing stream waits for is a side stream's collectives.
+    // A compute stream only ever waits for a side stream's collectives, so its wait counts as time
+    // blocked on other ranks.
     context_.gemm != nullptr ? QueueWait(nullptr, follow) : Fail(follow());
   }
 
@@ -94,14 +97,16 @@ class CudaStream final : public Stream {
     Fail(Check(context_.queue.error));
   }
 
-  // It polls, since cudaStreamSynchronize has no deadline and cannot be woken. The GPU idles until
-  // the wait ends, so it sleeps only once the wait is long enough for that not to matter.
+  // This polls, since cudaStreamSynchronize has no deadline and cannot be woken. A late wake-up
+  // leaves the GPU idle, so the loop spins at first, and sleeps only once the wait is long enough
+  // for that not to matter.
   absl::Status Wait(absl::Time deadline) override {
     const absl::Time start = absl::Now();
     while (status().ok()) {
       const cudaError_t state = cudaStreamQuery(handle());
       if (state != cudaErrorNotReady) Fail(Check(state));
-      // Also when the stream is done: an aborted collective finishes, with garbage.
+      // The peers are polled even if the stream is done, because an aborted collective finishes
+      // with garbage.
       if (peers_ != nullptr) Fail(peers_->Poll());
       if (state != cudaErrorNotReady) break;
       const absl::Time now = absl::Now();
@@ -117,12 +122,12 @@ class CudaStream final : public Stream {
   }
 
  private:
-  const std::shared_ptr<Peers>& peers_;  // The device's.
+  const std::shared_ptr<Peers>& peers_;  // The device owns it.
   Context context_;
   WaitLog waits_;
 };
 
-// Its pages are touched now, so that a host that lacks them fails before step 1.
+// The pages are touched now, so that a host that lacks them fails before step 1.
 absl::StatusOr<Buffer> AllocatePageable(int64_t bytes) {
   const size_t size = std::max<int64_t>(bytes, 1);
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE,
@@ -172,7 +177,7 @@ class CudaDevice final : public Gpu {
     const cudaError_t error =
         host ? cudaHostAlloc(&data, bytes, cudaHostAllocDefault) : cudaMalloc(&data, bytes);
     if (error == cudaErrorMemoryAllocation) {
-      cudaGetLastError();  // Clears it.
+      cudaGetLastError();  // Clears the error.
       size_t free = 0;
       size_t total = 0;
       if (host)
@@ -228,7 +233,7 @@ absl::StatusOr<int> CountGpus() {
   return count;
 }
 
-// Returns its name too. Fails if the GPU cannot do the job.
+// Returns a GPU's description and its name. Fails if the GPU cannot do the job.
 absl::StatusOr<std::pair<Card, std::string>> Inspect(int index, DType precision) {
   cudaDeviceProp properties = {};
   RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, index)));

@@ -1,12 +1,12 @@
-// Puts packed documents in the form that cuDNN takes, and back. Only a few numbers for each token
-// move: cuDNN reads the queries, keys and values where they are.
+// Converts the description of packed documents to the form that cuDNN takes, and back. Only a few
+// numbers for each token move: cuDNN reads the queries, keys and values where they are.
 #include "kernels/cuda/simt.cuh"
 #include "kernels/positions.h"
 
 namespace lockstep::cuda {
 namespace {
 
-// A block has one head of one document.
+// Each block takes one head of one document.
 struct Slice {
   explicit Slice(const DocumentSlice& slice)
       : positions(slice.op.documents, slice.op.y.rows(), slice.op.length),
@@ -26,7 +26,7 @@ struct Slice {
   }
   __device__ int64_t length() const { return Start(document() + 1) - Start(document()); }
 
-  // The block's first log-sum-exp in the op's tensor, and in cuDNN's.
+  // These two return the block's first log-sum-exp: in the op's tensor, and in cuDNN's.
   __device__ float* ours() const {
     const int64_t start = Start(document());
     const int64_t row = start / sequence_length * all_heads + first_head + blockIdx.x % heads;

@@ -12,7 +12,7 @@ struct Tokens {
   op::VocabularyRange range;
 };
 
-// A warp for each token.
+// Each warp takes one token.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     Embed(Tokens tokens, const T* table, const T* positions, T* y) {
@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A block for each token in sorted order, and each strip. The first token with an id sums all that
-// have it, and the others' blocks leave at once. So each row has one writer, with no atomics.
+// There is a block for each strip of each token, in sorted order. The block of the first token with
+// an id sums all tokens with that id, and the others' blocks return at once. So each row has one
+// writer, with no atomics.
 template <typename T, typename Sum>
 __global__ void __launch_bounds__(kThreads)
     AddToTable(Tokens tokens, const int32_t* order, int64_t strips, const T* d_y, Sum* d_table) {
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t first = blockIdx.x / strips;
   const int32_t id = tokens.ids[order[first]];
   if (!tokens.range.Contains(id) || (first > 0 && tokens.ids[order[first - 1]] == id)) return;
-  // Gallops to the last token with this id, since most runs are short.
+  // An exponential search finds the last token with this id, since most runs are short.
   int64_t last = first;
   int64_t leap = 1;
   const auto same = [&](int64_t index) {

@@ -16,7 +16,7 @@ Slice SliceOf(const FusedLayout& layout, bool backward) {
   return backward || shape.packed ? layout.slice : Slice{shape.batch, shape.kv_heads};
 }
 
-// Where the slice that starts at a sequence and a KV head lies in the op's tensors.
+// Returns where the slice that starts at a sequence and a KV head lies in the op's tensors.
 SdpaTensors Locate(const op::AttentionBackward& op, const AttentionShape& shape, int64_t sequence,
                    int64_t kv_head) {
   const auto at = [&](const Tensor& tensor, int64_t head) -> void* {
@@ -100,7 +100,8 @@ absl::Status FusedAttention::RunSlices(const op::AttentionBackward& op, Context&
         RETURN_IF_ERROR(call(Locate(op, shape, first, kv_head)));
         continue;
       }
-      // Offsets count from the first token of all, wherever the slice's documents are.
+      // Document offsets count from the micro-batch's first token, so every slice starts at
+      // sequence 0.
       SdpaTensors tensors = Locate(op, shape, 0, kv_head);
       tensors.statistics = buffers.statistics.data();
       tensors.lengths = buffers.lengths.data();

@@ -9,13 +9,13 @@ namespace lockstep::cuda {
 
 struct Context;
 
-// The graph that every call of one pass runs.
+// Returns the graph that every call of one pass runs.
 SdpaGraph GraphOf(const FusedLayout& layout, bool backward);
 
 class FusedAttention {
  public:
-  // Builds both passes for the calling thread's GPU, which is number `gpu`. Fails with
-  // UNIMPLEMENTED, and the reason, if attention of this shape cannot be fused.
+  // Builds both passes for the calling thread's GPU, which is number `gpu`. Returns an
+  // UnsupportedError with the reason if attention of this shape cannot be fused.
   static absl::StatusOr<FusedAttention> Plan(const FusedLayout& layout, int gpu);
 
   const FusedLayout& layout() const { return layout_; }
@@ -25,7 +25,7 @@ class FusedAttention {
   absl::Status Run(const op::AttentionBackward& op, Context& context) const;
 
  private:
-  // A forward pass has no d_y.
+  // Runs either pass, slice by slice. An op with no d_y stands for the forward pass.
   absl::Status RunSlices(const op::AttentionBackward& op, Context& context) const;
 
   FusedLayout layout_;

@@ -70,8 +70,8 @@ std::string FusedLayout::Obstacle() const {
                          options.deterministic ? ", unless deterministic is false" : "");
 }
 
-// These terms follow the sizes that cuDNN 9.19 reports. tests/cuda/cudnn_plans_test.cc holds them
-// to the real library from both sides.
+// These terms follow the sizes that cuDNN 9.19 reports. tests/cuda/cudnn_plans_test.cc checks
+// against the real library that they are neither too small nor much too large.
 int64_t FusedLayout::CudnnBytes() const {
   const int64_t length = RoundUp(shape.length, kTile);
   const int64_t queries = slice.batch * slice.kv_heads * shape.group() * length;
@@ -81,12 +81,13 @@ int64_t FusedLayout::CudnnBytes() const {
   // Two 16-bit gradients of each head's own copy of the keys and values.
   if (shape.group() > 1) per_query += 2 * 2 * shape.head_width;
   if (options.deterministic && major != 10) {
-    per_query += 2 * length;  // The 16-bit gradients of its scores.
+    per_query += 2 * length;  // The 16-bit gradients of the query's scores.
   } else if (!options.deterministic || shape.group() > 1) {
-    // Its fp32 gradient. The kernels of other cards than Hopper and sm_10x keep two.
+    // The query's fp32 gradient. On cards other than Hopper and sm_10x, cuDNN keeps two copies.
     per_query += (major == 9 || major == 10 ? 1 : 2) * 4 * shape.head_width;
   }
-  constexpr int64_t kDescriptorBytes = 2048;  // For each sequence, and a few times for the call.
+  // cuDNN needs this much for each sequence, and a few times more for the call.
+  constexpr int64_t kDescriptorBytes = 2048;
   return queries * per_query + (slice.batch + 4) * kDescriptorBytes;
 }
 

@@ -13,15 +13,15 @@
 
 namespace lockstep::cuda {
 
-// All of an op::Attention but its memory. cuDNN's plans are built for one of these.
+// Everything about an op::Attention except its addresses. cuDNN's plans are built for one of these.
 struct AttentionShape {
   static AttentionShape Of(const Workload& workload);
   static AttentionShape Of(const op::Attention& op);
 
   DType dtype = DType::kBF16;
   bool packed = false;
-  int64_t batch = 0;   // Sequences, or packed documents.
-  int64_t length = 0;  // Of a sequence, or of the longest document.
+  int64_t batch = 0;   // The number of sequences, or of packed documents.
+  int64_t length = 0;  // The tokens in a sequence, or in the longest document.
   int64_t heads = 0, kv_heads = 0, head_width = 0;
   float scale = 0;
   int64_t window = 0;  // 0 if it would hide nothing.
@@ -32,27 +32,30 @@ struct AttentionShape {
 
 struct FusedOptions {
   bool deterministic = true;
-  int architecture = 90;  // As in sm_90.
+  int architecture = 90;  // 90 stands for sm_90.
 };
 
-// What one call of cuDNN takes. It has all the heads, or else one sequence or document.
+// The part of the batch that one call of cuDNN takes: either all heads of some sequences, or some
+// heads of one sequence. Packed documents count as sequences.
 struct Slice {
   int64_t batch = 0;
   int64_t kv_heads = 0;
 };
 
 struct FusedLayout {
-  // A slice is as large as fits in the first. The smallest is one KV head of one sequence, and if
-  // even that needs more than the second, attention is not fused.
+  // A slice is the largest whose workspace fits in kSliceBytes. The smallest is one KV head of one
+  // sequence, and if even that needs more than kMostBytes, attention is not fused.
   static constexpr int64_t kSliceBytes = int64_t{1280} << 20;
   static constexpr int64_t kMostBytes = int64_t{16} << 30;
 
   static FusedLayout For(const Workload& workload, FusedOptions options);
 
-  // Why cuDNN need not even be asked. Empty if it should be.
+  // Returns a reason why this attention cannot be fused that is known without asking cuDNN, or an
+  // empty string.
   std::string Obstacle() const;
 
-  // What is set aside for cuDNN's own use. A plan that asks for more is refused.
+  // Returns how much workspace is set aside for cuDNN's own use. A plan that asks for more is
+  // refused.
   int64_t CudnnBytes() const;
 
   AttentionShape shape;
@@ -69,7 +72,7 @@ struct FusedBuffers {
   Tensor statistics, lengths, qkv_offsets, y_offsets;
 };
 
-// A stream's workspace, with fused attention in place of chunked.
+// Returns the size of a stream's workspace, with fused attention in place of chunked.
 int64_t WorkspaceBytes(const Workload& workload, const FusedLayout& layout);
 
 }  // namespace lockstep::cuda

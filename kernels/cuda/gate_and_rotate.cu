@@ -1,11 +1,11 @@
-// The Llama family's two ops on pairs of values: SwiGLU, and rotary positions.
+// Two ops that work on pairs of values: SwiGLU, and rotary position embeddings.
 #include "kernels/cuda/simt.cuh"
 #include "kernels/positions.h"
 
 namespace lockstep::cuda {
 namespace {
 
-// A warp has a strip of one row, so the division is the same for all its lanes.
+// Each warp takes a strip of one row, so all its lanes get the same row from the division.
 struct Strips {
   explicit Strips(const Tensor& matrix)
       : rows(matrix.rows()), width(matrix.cols()), across(CeilDiv(width, kStrip)) {}
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
   Store(d_up, d_gate_up + (2 * row + 1) * width, col, width);
 }
 
-// A warp has one token, and each lane a pack of pairs in one head at a time.
+// Each warp takes one token, and each lane a pack of pairs in one head at a time.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     Rotate(T* values, const float* angles, int64_t tokens, int64_t width, Positions positions,

@@ -1,4 +1,4 @@
-// GELU, in one pass with the bias before it, in both directions.
+// GELU, fused with the bias that is added before it, in the forward and the backward pass.
 #include "kernels/cuda/column_sums.cuh"
 
 namespace lockstep::cuda {
@@ -8,7 +8,7 @@ __device__ float GeluGate(float x) {
   return 1 / (1 + expf(-x * (op::kGeluLinear + op::kGeluCubic * x * x)));
 }
 
-// A warp has a strip of one row, so the division is the same for all its lanes.
+// Each warp takes a strip of one row, so all its lanes get the same row from the division.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     BiasGelu(T* y, const T* bias, T* activated, int64_t rows, int64_t width, int64_t strips) {

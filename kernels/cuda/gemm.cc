@@ -18,7 +18,8 @@ absl::Status Check(cublasStatus_t status) {
   return HostError("cuBLASLt: ", cublasLtGetStatusString(status));
 }
 
-// INVALID_VALUE is how it has refused operands of one row.
+// Returns whether cuBLASLt is saying that it has no algorithm. For operands of one row, it is known
+// to say so with INVALID_VALUE.
 bool IsRefusal(cublasStatus_t status) {
   return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
 }
@@ -44,7 +45,8 @@ cudaDataType TypeOf(DType dtype) {
   return dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_32F;
 }
 
-// Of every row of every matrix. Left untold, the heuristic would assume 256.
+// Returns the alignment in bytes that every row of every matrix has. Unless it is told, cuBLASLt's
+// heuristic assumes 256.
 uint32_t AlignmentOf(const Operand& operand) {
   const uint64_t strides = (operand.row_stride | operand.batch_stride) * SizeOf(operand.dtype);
   return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(operand.data) | strides | 256);
@@ -66,8 +68,9 @@ absl::StatusOr<Layout> Describe(const Operand& operand, int64_t rows, int64_t co
   return layout;
 }
 
-// The heuristic takes the alignment of these two pointers from the first that it is shown, and a
-// plan serves every layer of one shape. cuBLASLt also wants GELU's rows in whole 16-byte pieces.
+// A plan serves every layer of one shape, but the heuristic sees only the first layer's bias and
+// GELU pointers. So all of them must be fully aligned. cuBLASLt also wants GELU's rows in whole
+// 16-byte pieces.
 bool SuitsEpilogue(const Product& product) {
   const auto aligned = [](const void* data) {
     return reinterpret_cast<uintptr_t>(data) % 256 == 0;
@@ -83,7 +86,8 @@ absl::Status DescribeEpilogue(const Product& product, const Operation& operation
   };
   constexpr cublasLtEpilogue_t kEpilogues[] = {CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_BIAS,
                                                CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
-                                               CUBLASLT_EPILOGUE_DGELU};  // As in Epilogue.
+                                               // In Epilogue's order.
+                                               CUBLASLT_EPILOGUE_DGELU};
   RETURN_IF_ERROR(
       describe(CUBLASLT_MATMUL_DESC_EPILOGUE, kEpilogues[static_cast<int>(product.epilogue)]));
   if (product.bias != nullptr)
@@ -95,7 +99,7 @@ absl::Status DescribeEpilogue(const Product& product, const Operation& operation
 
 }  // namespace
 
-// It computes c' = b' a', so our b is its A.
+// cuBLASLt is column-major and computes c' = b' a', so our b is its A.
 struct Gemm::Plan {
   Operation operation;
   Layout a, b, c;

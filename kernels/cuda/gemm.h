@@ -15,14 +15,15 @@
 
 namespace lockstep::cuda {
 
-// For one stream, whose products share one workspace.
+// Runs the GEMMs of one stream, which share one workspace. The queue and the workspace must outlive
+// it. It is not thread-safe.
 class Gemm {
  public:
   static absl::StatusOr<std::unique_ptr<Gemm>> Create(Queue& queue, Tensor workspace);
   ~Gemm();
 
-  // Fails with UNIMPLEMENTED, having queued nothing, if cuBLASLt has no algorithm. The caller then
-  // does without the epilogue, if there is one.
+  // Queues a product. Returns an UnsupportedError, having queued nothing, if cuBLASLt has no
+  // algorithm. The caller then does without the epilogue, if there is one.
   absl::Status Run(const Product& product);
 
  private:
@@ -35,7 +36,7 @@ class Gemm {
   cublasLtHandle_t handle_;
   Queue& queue_;
   Tensor workspace_;
-  std::map<Key, std::unique_ptr<Plan>> plans_;  // All made in the first step.
+  std::map<Key, std::unique_ptr<Plan>> plans_;  // The first step makes them all.
 };
 
 }  // namespace lockstep::cuda

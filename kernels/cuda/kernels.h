@@ -28,7 +28,8 @@ void Launch(Queue& queue, const op::Fill& op);
 // y = round(y + bias), and activated = round(gelu(y)). Either may be absent.
 void LaunchBiasGelu(Queue& queue, Tensor y, Tensor bias, Tensor activated);
 
-// `partials` is from the workspace.
+// The ops that sum in two stages. `partials` holds the first stage's sums, and comes from the op's
+// Take...Partials function in workspace.h.
 void LaunchAddColumnSums(Queue& queue, Tensor values, op::Write write, Tensor sums,
                          Tensor partials);
 void Launch(Queue& queue, const op::GeluBackward& op, Tensor partials);
@@ -38,11 +39,13 @@ void LaunchInTwoPasses(Queue& queue, const op::NormBackward& op, Tensor partials
 void Launch(Queue& queue, const op::HeadNormBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::Scan& op, Tensor partials);
 
-// Attention's products want each head's matrix in one piece. `joined` is attention's qkv or y, and
-// `apart` is [3 or 1 * sequences * heads * length, at least head_width]. There a KV head is
-// repeated for each head that shares it, and joining adds those up.
+// These two convert between layouts, since attention's batched GEMMs need each head's matrix in one
+// piece. `joined` is attention's qkv or y, and `apart` is [3 or 1 * sequences * heads * length, at
+// least head_width]. There a KV head is repeated for each head that shares it, and joining adds
+// those up.
 void LaunchSplitHeads(Queue& queue, Heads shape, Tensor joined, Tensor apart);
-void LaunchJoinHeads(Queue& queue, Heads shape, Tensor apart, Tensor joined);  // Also from fp32.
+// `apart` may be fp32.
+void LaunchJoinHeads(Queue& queue, Heads shape, Tensor apart, Tensor joined);
 
 // The rows of scores that a chunk of queries has against the keys from `first_key` up to its own
 // end, for each head of each sequence. Keys that a query may not see get 0.
@@ -57,8 +60,7 @@ void LaunchSoftmax(Queue& queue, const ScoreChunk& chunk, Tensor probabilities);
 void LaunchSoftmaxBackward(Queue& queue, const ScoreChunk& chunk, Tensor d_probabilities,
                            Tensor probabilities, Tensor d_scores);
 
-// The documents and heads that one call of cuDNN takes. Those past the op's last document are
-// empty.
+// The documents and heads that one call of cuDNN takes. Documents past the op's last one are empty.
 struct DocumentSlice {
   const op::Attention& op;
   int64_t first_document, first_head, heads;

@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kThreads) ResidualNorm(ForwardArguments<T> a) 
   }
   if (a.gain == nullptr) return;
 
-  // A second pass: the mean of squares less the squared mean would cancel when the mean is large.
+  // The variance takes a second pass, because the mean of squares less the squared mean would
+  // cancel when the mean is large.
   const T* input = (a.branch != nullptr ? a.sum : a.x) + start;
   const float mean = a.shift != nullptr ? AcrossWarp(total) / a.width : 0;
   float squares = 0;

@@ -11,7 +11,8 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kMostPacks = 2;  // Of a row, for one thread. More would cost occupancy.
+// The most packs of a row that one thread holds. More would cost occupancy.
+constexpr int kMostPacks = 2;
 static_assert(kWidestOnePassNorm == kMostPacks * kThreads * kPack);
 
 struct Teams {
@@ -27,7 +28,7 @@ struct Teams {
   __device__ int64_t band() const {
     return int64_t{blockIdx.x} * (kWarps / warps) + Warp() / warps;
   }
-  // The first column of this thread's pack number `index`.
+  // Returns the first column of this thread's pack number `index`.
   __device__ int64_t Column(int index) const {
     return index * warps * kStrip + Warp() % warps * kStrip + Lane() * kPack;
   }
@@ -48,8 +49,8 @@ struct RowSums {
   }
 };
 
-// Every thread of the block must call it. Calls take turns with two `staging` buffers, which saves
-// a second barrier.
+// Sums over the threads of a team. Every thread of the block must call it. Successive calls
+// alternate between two `staging` buffers, which saves a second barrier.
 __device__ RowSums AcrossTeam(RowSums own, int warps, RowSums (&staging)[kWarps]) {
   own = {AcrossWarp(own.g), AcrossWarp(own.gn)};
   if (warps == 1) return own;

@@ -1,4 +1,4 @@
-// What both kernels of a norm's backward pass take.
+// The arguments that the one-pass and the two-pass kernels of a norm's backward pass share.
 #pragma once
 
 #include "kernels/cuda/column_sums.cuh"

@@ -15,7 +15,8 @@ absl::Status Enqueue(const OneLaunch& op, Context& context) {
   return absl::OkStatus();
 }
 
-// Returns false, having queued nothing, if the caller is to do without the product's epilogue.
+// Queues a product with its epilogue. Returns false, having queued nothing, if the caller must run
+// the plain product and a kernel of ours instead.
 absl::StatusOr<bool> TryEpilogue(const Product& product, Context& context) {
   const GeluEpilogues gelu = context.fast_paths.gelu;
   const bool has_gelu = product.gelu_input != nullptr;

@@ -13,15 +13,16 @@
 
 namespace lockstep::cuda {
 
-// The faster ways that a device has been told to take.
+// The optional fast paths that a device has been told to use.
 struct FastPaths {
   std::map<AttentionShape, FusedAttention> attention;
   GeluEpilogues gelu = GeluEpilogues::kNever;
   bool one_pass_norms = true;
 };
 
+// What the ops of one stream share.
 struct Context {
-  const FastPaths& fast_paths;  // The device's.
+  const FastPaths& fast_paths;  // The device owns it.
   Queue queue;
   std::unique_ptr<Gemm> gemm;  // Null on a stream with no workspace.
   Tensor scratch;              // The workspace, less cuBLASLt's part.
@@ -30,7 +31,7 @@ struct Context {
   absl::Status Require(const Carver& carved) const;
 };
 
-// A failed launch is left in the context's queue.
+// Queues one op. The error of a failed launch is not returned, but left in context.queue.
 absl::Status Run(const Op& op, Context& context);
 
 absl::Status RunChunkedAttention(const op::Attention& op, Context& context);

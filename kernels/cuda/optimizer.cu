@@ -1,4 +1,5 @@
-// The two fused passes over the gradients. One launch covers a chunk of segments.
+// The two passes over the gradients: op::Scan, and op::Update, which is AdamW. One launch covers a
+// chunk of segments.
 #include "kernels/adamw.h"
 #include "kernels/cuda/simt.cuh"
 #include "kernels/segments.h"
@@ -6,7 +7,8 @@
 namespace lockstep::cuda {
 namespace {
 
-// Four packs a thread: enough to hide finding the segment, and the scan's sum across the block.
+// Four packs for each thread are enough work to hide the cost of finding the segment, and of the
+// scan's sum across the block.
 static_assert(kPieceSize == 4 * kThreads * kPack);
 
 // The segments, cut into a piece for each block. As a __grid_constant__ argument it is indexed in
@@ -37,7 +39,7 @@ struct Pieces {
   int64_t first_block[kSegmentsPerChunk + 1] = {};
 };
 
-// Squared in double: a finite gradient of 1e20 would overflow fp32.
+// The squares are doubles, because a finite gradient of 1e20 would overflow fp32.
 template <typename G>
 __global__ void __launch_bounds__(kThreads)
     ScanPieces(const __grid_constant__ Pieces pieces, const G* gradients, double* partials) {
@@ -53,7 +55,7 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
 
-// A block for each segment.
+// Each block adds up the partial sums of one segment.
 __global__ void __launch_bounds__(kThreads)
     SumPieces(const __grid_constant__ Pieces pieces, const double* partials, double* sums) {
   __shared__ double staging[kWarps];

@@ -1,8 +1,8 @@
-// The fast paths that live in NVIDIA's libraries prove themselves on the user's own card: each runs
-// a small problem beside the plain path, and is used only if they agree.
+// Probes check the fast paths of NVIDIA's libraries on the user's own card. Each runs a small
+// problem on the fast path and on the plain path, and turns the fast path on only if they agree.
 //
-// Both functions fail with UNIMPLEMENTED, and the reason, if the GPU is to stay on the plain path.
-// Any other error is a fault of the GPU.
+// Both functions return an UnsupportedError with the reason if the GPU is to stay on the plain
+// path. Any other error is a fault of the GPU.
 #pragma once
 
 #include "absl/status/status.h"
@@ -10,7 +10,7 @@
 
 namespace lockstep::cuda {
 
-// Fuses the workload's attention, and no other.
+// On success, attention of the workload's shape is fused, and that of any other shape is chunked.
 absl::Status ProbeAndFuseAttention(Gpu& gpu, const Workload& workload, bool deterministic);
 
 absl::Status ProbeAndUseGeluEpilogues(Gpu& gpu, DType dtype);

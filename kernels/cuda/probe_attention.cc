@@ -1,4 +1,4 @@
-// Fused attention beside chunked attention, on a short copy of the job's own problem.
+// Compares fused attention with chunked attention, on a short copy of the job's own problem.
 #include <limits>
 #include <random>
 
@@ -15,7 +15,8 @@ namespace {
 constexpr int64_t kLongest = 328;  // Three of cuDNN's tiles, the last of them ragged.
 constexpr int64_t kSequences = 2;
 
-// It keeps the heads, and so the strides, and has a window and documents if the job does.
+// Returns the probe's workload. It keeps the job's heads, and so its strides, and has a window and
+// documents if the job does.
 Workload Shorten(const Workload& workload) {
   Workload small = workload;
   small.sequences = kSequences;
@@ -31,8 +32,8 @@ Workload Shorten(const Workload& workload) {
 
 struct Results {
   std::vector<float> y, d_qkv;
-  bool shows_overflow =
-      false;  // An inf in d_y leaves a mark in d_qkv, or no step would be skipped.
+  // Whether an inf in d_y reached d_qkv. If not, the loss scaler would never see an overflow.
+  bool shows_overflow = false;
 
   bool operator==(const Results&) const = default;
 };
@@ -124,7 +125,7 @@ absl::Status Compare(const Results& fused, const Results& chunked, const Workloa
 absl::Status Probe(Gpu& gpu, const Workload& workload, const FusedLayout& real) {
   const absl::Cleanup forget = [&] { gpu.ChunkAttention(); };
   const Workload small = Shorten(workload);
-  // It is cut into slices in the same way as the real one.
+  // The probe's problem is cut into slices in the same way as the job's.
   FusedLayout layout = FusedLayout::For(small, real.options);
   if (real.slice.batch < real.shape.batch) layout.slice.batch = 1;
   if (real.slice.kv_heads < real.shape.kv_heads) layout.slice = real.slice;

@@ -18,14 +18,15 @@ class ProbeBench {
 
   Tensor Put(const std::vector<float>& values, int64_t cols);  // Rounded to model precision.
   Tensor PutIntegers(const std::vector<int32_t>& values);
-  // It is full of NaN, so that an element that an op skips shows.
+  // Returns a tensor full of NaN, so that an element that an op skips shows.
   Tensor Output(int64_t rows, int64_t cols, DType dtype);
   Tensor Output(int64_t rows, int64_t cols) { return Output(rows, cols, dtype_); }
 
   void Run(const Op& op);
   std::vector<float> Get(const Tensor& tensor);
 
-  // To be short of memory for a probe is UNIMPLEMENTED: the plain path may still fit.
+  // Returns the first error. A lack of memory becomes an UnsupportedError, since the plain path may
+  // still fit.
   absl::Status status() const;
 
  private:
@@ -39,7 +40,7 @@ class ProbeBench {
   std::unique_ptr<Stream> stream_;
 };
 
-// The largest relative error of rounding once to a 16-bit type.
+// Returns the largest relative error of rounding once to a 16-bit type.
 constexpr float RoundoffOf(DType dtype) { return dtype == DType::kF16 ? 0x1p-11F : 0x1p-8F; }
 
 inline bool AllFinite(const std::vector<float>& values) {

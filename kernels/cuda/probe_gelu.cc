@@ -1,5 +1,5 @@
-// cuBLASLt's GELU epilogues beside our own kernels. Its header does not say which form of GELU they
-// are, and GPT-2's is the tanh form.
+// Compares cuBLASLt's GELU epilogues with our own kernels. GPT-2 needs the tanh form of GELU, and
+// cuBLASLt's header does not say which form it computes.
 #include <limits>
 
 #include "base/status_macros.h"

@@ -111,7 +111,7 @@ class GraphWriter {
     return node;
   }
 
-  // They are not ragged even for packed documents, since cuDNN refuses that on Ampere.
+  // The statistics are not ragged even for packed documents, since cuDNN refuses that on Ampere.
   Node AsStatistics(Node node) const {
     node->set_uid(kStatistics)
         .set_dim({shape_.batch, shape_.heads, shape_.length, 1})
@@ -221,7 +221,7 @@ absl::StatusOr<const Sdpa*> Sdpa::ForGpu(const SdpaGraph& graph, int gpu, int ar
     cudnnHandle_t handle = nullptr;
     std::map<SdpaGraph, std::unique_ptr<Sdpa>> plans;
   };
-  // Never destroyed, since at exit CUDA may be gone before it.
+  // The map is never destroyed, since at exit CUDA may already be gone.
   static auto& by_gpu = *new std::map<int, Kept>;
 
   RETURN_IF_ERROR(CudnnVersion().status());

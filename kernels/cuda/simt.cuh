@@ -1,4 +1,7 @@
-// What all our kernels are made of: launches, 16-byte accesses, and sums across threads.
+// The building blocks of all our kernels: launches, 16-byte accesses, and sums across threads.
+//
+// Throughout the kernels, a pack is the 8 neighbouring values that a thread handles at once, a
+// strip is the 256 columns that a warp handles at once, and a band is a run of neighbouring rows.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -19,7 +22,7 @@
 namespace lockstep::cuda {
 
 inline constexpr int kWarp = 32;
-inline constexpr int kWarps = 8;  // In every block.
+inline constexpr int kWarps = 8;  // Every block has this many warps.
 inline constexpr int kThreads = kWarp * kWarps;
 
 // Grids are one-dimensional, since only x may exceed 65,535.
@@ -43,7 +46,8 @@ void WithType(DType dtype, Visit visit) {
   visit(0.0F);
 }
 
-// The same for a pair of which the second is of the first's type, or else fp32.
+// Calls `visit` with values of two types: that of `model`, and that of `wide`, which must be either
+// the same or fp32.
 template <typename Visit>
 void WithTypes(DType model, DType wide, Visit visit) {
   WithType(model,
@@ -77,7 +81,7 @@ struct alignas(16) StoredPack {
     return available >= kPack && reinterpret_cast<uintptr_t>(address) % 16 == 0;
   }
 
-  // As uint4, which is what makes the compiler use its widest access.
+  // Packs move as uint4, which makes the compiler use its widest access.
   static constexpr int kAccesses = sizeof(T) * kPack / sizeof(uint4);
 
   __device__ void LoadFrom(const T* address) {
@@ -88,8 +92,8 @@ struct alignas(16) StoredPack {
   __device__ void StoreTo(T* address) const {
     uint4 raw[kAccesses];
     memcpy(raw, at, sizeof raw);
-    // An ordinary write-back store. Written as an assignment, nvcc splits it in four in some
-    // kernels.
+    // __stwb is an ordinary write-back store. In some kernels, nvcc would split a plain assignment
+    // in four.
     for (int i = 0; i < kAccesses; ++i) __stwb(reinterpret_cast<uint4*>(address) + i, raw[i]);
   }
 };
@@ -110,7 +114,7 @@ __device__ Pack Load(const T* row, int64_t col, int64_t width, float outside = 0
   return pack;
 }
 
-// Returns the values as they were stored, after rounding.
+// Rounds and stores a pack at column `col` of a row of `width`, and returns the rounded values.
 template <typename T>
 __device__ Pack Store(Pack pack, T* row, int64_t col, int64_t width) {
   LOCKSTEP_NOTE_ACCESS(row + col, width - col, true);
@@ -140,7 +144,7 @@ struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Every lane must call it, and gets the same bits.
+// Combines a value over a warp. Every lane must call it, and gets the same bits.
 template <typename T, typename Combine = Plus>
 __device__ T AcrossWarp(T value, Combine combine = {}) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2)
@@ -148,8 +152,8 @@ __device__ T AcrossWarp(T value, Combine combine = {}) {
   return value;
 }
 
-// Every thread must call it, and gets the same bits. `staging` is shared memory that no other call
-// in the kernel uses, which saves a second barrier.
+// Combines a value over a block. Every thread must call it, and gets the same bits. `staging` is
+// shared memory that no other call in the kernel uses, which saves a second barrier.
 template <typename T, typename Combine = Plus>
 __device__ T AcrossBlock(T value, T (&staging)[kWarps], Combine combine = {}) {
   value = AcrossWarp(value, combine);
@@ -161,7 +165,8 @@ __device__ T AcrossBlock(T value, T (&staging)[kWarps], Combine combine = {}) {
 }
 
 // A block sums rows over a strip of columns: each lane has a pack of the strip, and the warps take
-// turns with the rows. Every thread brings its own sum, and gets that of column threadIdx.x.
+// turns with the rows. Every thread calls AcrossWarps with its own partial sums, and gets the
+// block's total for column threadIdx.x of the strip.
 inline constexpr int kStrip = kWarp * kPack;
 static_assert(kStrip == kThreads);
 using StripStaging = float[kWarps][kStrip + kStrip / kWarp];

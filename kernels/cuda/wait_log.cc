@@ -40,7 +40,7 @@ absl::Duration WaitLog::TakeTime() {
   return std::exchange(time_, absl::ZeroDuration());
 }
 
-// Events are used again, so a steady step creates none.
+// Events are reused, so a steady step creates none.
 cudaEvent_t WaitLog::RecordEvent() {
   cudaEvent_t event = nullptr;
   {
@@ -59,7 +59,7 @@ cudaEvent_t WaitLog::RecordEvent() {
   return queue_.error == cudaSuccess ? event : nullptr;
 }
 
-// An error only stops it. The stream's own Wait() reports that.
+// A CUDA error only stops the catching up. The stream's own Wait() reports the error.
 void WaitLog::CatchUp() {
   for (; !spans_.empty(); spans_.pop_front()) {
     Span& span = spans_.front();

@@ -1,4 +1,4 @@
-// When a stream waited for other ranks, from events on either side of each wait.
+// Tracks when a CUDA stream waits for other ranks, from events on either side of each wait.
 #pragma once
 
 #include <deque>
@@ -17,19 +17,19 @@ namespace lockstep::cuda {
 // The host queues work far ahead of the GPU, so what it has queued says nothing of where a rank is,
 // or of where its time went.
 //
-// Use it from the stream's thread. A thread of its own keeps the progress fresh, since the stream's
-// may be blocked in a launch. That must not be the thread that sends heartbeats: a call into the
-// driver can block too.
+// Call its methods from the stream's thread. That thread may be blocked in a launch, so the log has
+// a watcher thread that keeps the progress fresh. The thread that sends heartbeats cannot do that
+// job, since a call into the driver can block too. `queue` must outlive the log.
 class WaitLog {
  public:
   WaitLog(int gpu, Queue& queue) : gpu_(gpu), queue_(queue) {}
   ~WaitLog();
 
-  // `wait` queues something that waits for peers, and returns whether it could. `progress` may be
-  // null. A failure of CUDA is left in the queue.
+  // Calls `wait` between two events. `wait` queues something that waits for peers, and returns
+  // whether it could. `progress` may be null. A failure of CUDA is left in the queue.
   void Around(std::shared_ptr<CollectiveProgress> progress, absl::FunctionRef<bool()> wait);
 
-  // How long the waits took that have ended since the last call.
+  // Returns the total time of the waits that have ended since the last call.
   absl::Duration TakeTime();
 
  private:
@@ -39,7 +39,7 @@ class WaitLog {
     bool entered = false;
   };
 
-  cudaEvent_t RecordEvent();  // Null if CUDA fails.
+  cudaEvent_t RecordEvent();  // Returns null if CUDA fails.
   // Accounts for the spans that the GPU has entered or left since the last call.
   void CatchUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Runs on `watcher_`, and calls CatchUp() at intervals until the log is destroyed.
@@ -56,7 +56,7 @@ class WaitLog {
   absl::Duration time_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
-  std::thread watcher_;  // Started by the first collective.
+  std::thread watcher_;  // The first collective starts it.
 };
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,5 @@
-// How the CUDA ops lay out their workspace. It needs none of CUDA, so that a plan can be made
-// anywhere.
+// How the CUDA ops lay out their workspace. It needs none of CUDA, so that a memory plan can be
+// made anywhere.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,8 @@ constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 inline constexpr int64_t kGemmWorkspaceBytes = 32 << 20;  // What cuBLAS recommends for sm_90.
 
-// Lays tensors out in a workspace, front to back. With none, it only measures.
+// Lays tensors out in a workspace, front to back. Without a workspace, it only measures how large
+// one must be.
 class Carver {
  public:
   explicit Carver(void* workspace = nullptr) : workspace_(static_cast<std::byte*>(workspace)) {}
@@ -46,7 +47,7 @@ inline Tensor TakeColumnPartials(Carver& workspace, int64_t rows, int64_t cols) 
 // A norm's band is not cut into strips of columns, so it takes more bands to fill the device.
 constexpr int64_t NormBandsOf(int64_t rows) { return std::min<int64_t>(768, CeilDiv(rows, 16)); }
 
-// Room for the two gradients of a norm.
+// Takes room for the partial sums of a norm's gain and shift gradients.
 inline Tensor TakeNormPartials(Carver& workspace, int64_t rows, int64_t cols) {
   return workspace.Take(DType::kF32, 2 * NormBandsOf(rows), cols);
 }
@@ -61,7 +62,7 @@ inline Tensor TakeHeadNormPartials(Carver& workspace, int64_t tokens, int64_t he
   return workspace.Take(DType::kF32, 2 * HeadNormBandsOf(tokens), head_width);
 }
 
-inline constexpr int64_t kPieceSize = 8192;  // Of a segment, for one block.
+inline constexpr int64_t kPieceSize = 8192;  // The elements of a segment that one block takes.
 
 inline Tensor TakeScanPartials(Carver& workspace, int64_t elements) {
   return workspace.Take(DType::kF64, 1, elements / kPieceSize + kSegmentsPerChunk);
@@ -94,7 +95,7 @@ struct AttentionBuffers {
 
   const Heads shape;
   Tensor qkv;
-  Tensor y;  // Or its gradient.
+  Tensor y;  // The backward pass keeps d_y here.
   Tensor d_qkv;
   Tensor scores, d_probabilities, probabilities, d_scores;
 };
@@ -111,7 +112,7 @@ inline int64_t WorkspaceBytesBeside(const Carver& attention, const Workload& wor
                                          scan.bytes(), attention.bytes()});
 }
 
-// A stream's workspace, with chunked attention.
+// Returns the size of a stream's workspace, with chunked attention.
 inline int64_t WorkspaceBytes(const Workload& workload) {
   Carver attention;
   const AttentionBuffers unplaced(

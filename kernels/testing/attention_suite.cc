@@ -10,7 +10,7 @@ struct Reference {
   Matrix y, log_sum_exp, d_qkv;
 };
 
-// The first token that `token` sees.
+// Returns the first token that `token` sees.
 int64_t FirstKey(const AttentionCase& shape, int64_t token) {
   int64_t first = token - token % shape.length;
   for (const int64_t offset : shape.offsets) first = offset <= token ? offset : first;
@@ -92,7 +92,7 @@ TEST_P(OpTest, AttentionAndItsGradientMatchTheDefinition) {
 
 TEST_P(OpTest, AttentionTakesAScale) { CheckAttention({2, 19, 2, 9, 2, /*scale=*/0.125F}); }
 
-// Windows that are shorter than a vector, about one chunk, longer than two, and too long to matter.
+// The windows are shorter than a vector, about one chunk, longer than two, and too long to matter.
 TEST_P(OpTest, AQuerySeesOnlyItsWindow) {
   for (const int64_t window : {1, 5, 64, 131, 267}) CheckAttention({1, 267, 2, 3, 2, 0, window});
 }

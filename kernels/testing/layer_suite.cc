@@ -47,7 +47,8 @@ std::vector<double> RowOf(const Matrix& matrix, int64_t row) {
 struct LinearShape {
   int64_t tokens, in, out;
 };
-// Ragged and aligned, and with each dimension in turn longer than any tile.
+// Returns ragged and aligned shapes, and some in which one dimension is longer than any tile. The
+// large ones are long in all three.
 std::vector<LinearShape> LinearShapes(bool large) {
   std::vector<LinearShape> shapes = {{1, 1, 1},    {7, 5, 3},   {16, 32, 48},
                                      {1061, 9, 6}, {5, 531, 7}, {3, 10, 531}};
@@ -236,8 +237,8 @@ TEST_P(OpTest, NormBackwardMatchesFiniteDifferences) {
   }
 }
 
-// Widths at which a GPU's threads share a row in each of their ways. Finite differences would take
-// too long here, and the test above ties this formula to them.
+// These widths reach each of the ways in which a GPU's threads share a row. Finite differences
+// would take too long here, and the test above ties this formula to them.
 TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
   OpenStream({.dtype = dtype(), .sequences = 1, .length = 37, .head_width = 1, .widest = 8200});
   for (const auto [tokens, width] : {std::pair{37, 520}, {19, 1099}, {3, 2056}, {2, 8200}}) {

@@ -1,4 +1,5 @@
-// The fixture of the op suite: tensors on a device, beside their values in double.
+// The fixture of the op suite. It moves matrices of doubles to and from any back end's device, so
+// that one set of tests serves them all.
 #pragma once
 
 #include <functional>
@@ -19,7 +20,7 @@ inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 struct Backend {
   std::string name;
-  std::function<std::unique_ptr<Device>()> open;  // Null if this machine cannot run it.
+  std::function<std::unique_ptr<Device>()> open;  // Returns null if this machine cannot run it.
   // Whether it also gets shapes with several tiles in every direction, at which a library may
   // change its algorithm. They are too slow for the CUDA harness and for ASan.
   bool large_shapes = false;
@@ -41,17 +42,17 @@ struct AttentionCase {
   int64_t group = 1;
   float scale = 0;
   int64_t window = 0;
-  std::vector<int32_t> offsets;  // Of documents.
+  std::vector<int32_t> offsets;  // As in op::Documents.
   int64_t longest = 0;
   // A fused backward pass takes each query's sum of p d_p from y, which has been rounded. That
   // error is as large as those of the rounded probabilities, and comes on top of them.
   bool fused = false;
 };
 
-// The nearest value of a type, by the compiler's own conversions.
+// Returns the nearest value of a type, by the compiler's own conversions.
 double RoundTo(DType dtype, double value);
 
-// The largest relative error of rounding once.
+// Returns the largest relative error of rounding once.
 double UnitRoundoff(DType dtype);
 
 class OpTest : public testing::TestWithParam<std::tuple<Backend, DType>> {
@@ -66,14 +67,14 @@ class OpTest : public testing::TestWithParam<std::tuple<Backend, DType>> {
   bool large_shapes() const { return std::get<Backend>(GetParam()).large_shapes; }
   std::vector<DType> GradientDtypes() const;
 
-  // Seeded normal values that model precision holds exactly.
+  // Returns seeded normal values that model precision holds exactly.
   Matrix Random(int64_t rows, int64_t cols, double deviation = 1, double mean = 0);
 
   // Each tensor is an allocation of its own, of the exact size, so that ASan sees any overrun.
   Tensor Put(const Matrix& matrix, DType dtype);
   Tensor Put(const Matrix& matrix) { return Put(matrix, dtype()); }
   Tensor PutIntegers(const std::vector<int32_t>& values);
-  // An output, full of NaN so that an element that the op skips shows.
+  // Returns a tensor for an output, full of NaN so that an element that the op skips shows.
   Tensor Output(int64_t rows, int64_t cols, DType dtype) {
     return Put(Matrix(rows, cols, kNan), dtype);
   }
@@ -84,22 +85,23 @@ class OpTest : public testing::TestWithParam<std::tuple<Backend, DType>> {
 
   Device& device() const { return *device_; }
   Stream& stream() const { return *stream_; }
-  void OpenStream(const Workload& workload);  // In place of the one that a test starts with.
+  void OpenStream(const Workload& workload);  // Replaces the stream that a test starts with.
 
   // Runs both passes on random inputs, and compares them with the definition.
   void CheckAttention(const AttentionCase& shape);
   // Checks that op::LinearGeluBackward gives the same results with any of its parameters frozen.
   void CheckFrozenLinearGelu(int64_t width);
 
-  // Each element may be off by one rounding to the tensor's type, plus `slack`.
+  // Compares a tensor with its true values. Each element may be off by one rounding to the tensor's
+  // type, plus `slack`.
   testing::AssertionResult Matches(const Tensor& tensor, const Matrix& want, double slack);
 
   // Whether two tensors hold the same values, with no NaN among them. An absent `tensor` passes,
   // since it stands for a result that the op was told to leave out.
   testing::AssertionResult AbsentOrEqual(const Tensor& tensor, const Tensor& want);
 
-  // A slack for an fp32 sum of `terms` values of about this size. Errors add like a random walk,
-  // and so do the partial sums that they are relative to.
+  // Returns a slack for an fp32 sum of `terms` values of about this size. Errors add like a random
+  // walk, and so do the partial sums that they are relative to.
   static double SumSlack(int64_t terms, double size = 1) {
     return (4.0 * terms + 16) * size * UnitRoundoff(DType::kF32);
   }

@@ -6,7 +6,7 @@
 namespace lockstep {
 namespace {
 
-// Tiny, ragged, misaligned and long, with gaps between them.
+// The segments are tiny, ragged, misaligned and long, with gaps between them.
 constexpr op::Segment kSegments[] = {
     {0, 1, true}, {3, 37, false}, {128, 70'003, true}, {70'144, 64, false}};
 constexpr int64_t kSize = 70'211;
@@ -125,7 +125,7 @@ TEST_P(OpTest, CastRoundsToNearestEvenWithOverflowAndUnderflow) {
   Matrix from(1, 0);
   from.values = {0,    65504,   65519,     65520,          1e5,  3.4e38,
                  kInf, 0x1p-25, 0x1.8p-24, 0x1.000002p-25, 1e-40};
-  // Around every tie between two neighbours, of either parity, at many exponents.
+  // These values lie around every tie between two neighbours, of either parity, at many exponents.
   for (int exponent = -27; exponent < 17; ++exponent) {
     for (const double tie : {1, 3}) {
       for (const double nudge : {-0x1p-23, 0.0, 0x1p-23}) {

@@ -11,8 +11,8 @@ struct Launch {
   double bytes = 0;  // Read from and written to device memory. A second read comes from cache.
 };
 
-// From now on, every launch is given to `counter` when its turn on its stream comes. Call it before
-// anything is allocated.
+// From now on, every launch is given to `counter` when its turn on its stream comes. Call this
+// before anything is allocated.
 void StartCounting(std::function<void(const Launch&)> counter);
 bool IsCounting();
 void Count(const Launch& launch);

@@ -17,7 +17,7 @@
 #include "tests/cuda/runtime_double.h"
 
 struct cublasLtContext {
-  std::map<void*, cudaStream_t> users;  // Of each workspace.
+  std::map<void*, cudaStream_t> users;  // The stream that uses each workspace.
 };
 
 namespace {
@@ -79,7 +79,7 @@ struct Layout {
     if (type == CUDA_R_32F) static_cast<float*>(data)[index] = value;
   }
 
-  // One matrix of the batch, or its transpose, as a dense column-major one in fp32.
+  // Returns one matrix of the batch, or its transpose, as a dense column-major one in fp32.
   std::vector<float> Dense(const void* data, int64_t index, bool transposed) const {
     std::vector<float> values(rows * cols);
     for (int64_t col = 0; col < cols; ++col) {
@@ -151,7 +151,8 @@ struct Problem {
     return {2.0 * d.batch * d.rows * d.cols * k, a.bytes() + b.bytes() + passes * d.bytes()};
   }
 
-  // With a bias, `gelu_input` is written. Without, it is read.
+  // Applies the epilogue to one result. With a bias it writes `gelu_input`, and without one it
+  // reads it.
   float Finish(float value, int64_t row, int64_t col) const {
     if (bias != nullptr) value += d.Read(bias, row);
     if (gelu_input == nullptr) return value;
@@ -196,7 +197,8 @@ struct Problem {
   bool erf_form = SettingIs("DOUBLE_GELU", "erf");
 };
 
-// The algorithm that is chosen needs all that the heuristic was promised.
+// The double's algorithm needs all the alignment and workspace that the heuristic was promised, so
+// a false promise shows.
 struct Algorithm {
   int64_t signature;
   uint64_t workspace_bytes;
@@ -233,7 +235,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
           requested == 1,
       "for repeatable bits, k is split only in the compute type, and there is no choosing by "
       "timing");
-  // The real one may have no algorithm, and has three ways to say so.
+  // The real library may have no algorithm, and has three ways to say so.
   if (std::min({problem.d.rows, problem.d.cols, problem.k}) == 1)
     return CUBLAS_STATUS_INVALID_VALUE;
   const bool lacks_epilogue =

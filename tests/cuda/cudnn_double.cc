@@ -1,6 +1,6 @@
 // A stand-in for cuDNN's backend API, under the real front end. Its one engine is cudnn_graph.h.
 //
-// DOUBLE_CUDNN sets the scene, on every GPU or only on number DOUBLE_CUDNN_GPU:
+// DOUBLE_CUDNN injects a fault, on every GPU or only on number DOUBLE_CUDNN_GPU:
 //   absent, old        it cannot be loaded, or is of version 9.10
 //   refuses, greedy    it has no plan, or one that wants more workspace than the real library does
 //   balks              it has a plan that it will not run
@@ -82,7 +82,7 @@ void BuildPlan(Object& plan) {
       configuration.At(CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE);
 }
 
-// Changes the 16-bit results of a backward pass, as the scene has it.
+// Changes the 16-bit results of a backward pass, as DOUBLE_CUDNN asks.
 void Tamper(const Graph& graph, const Addresses& addresses) {
   if (graph.Launches(Architecture()).size() == 1) return;
   static int calls = 0;
@@ -211,7 +211,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
       std::ranges::for_each(graph->Launches(Architecture()), Count);
       return true;
     }
-    std::memset(workspace, 0xFF, workspace_bytes);  // In case anything else lives there.
+    // Spoils the workspace, in case anything else lives there.
+    std::memset(workspace, 0xFF, workspace_bytes);
     compute();
     if (std::getenv("DOUBLE_CUDNN") != nullptr) Tamper(*graph, addresses);
     return true;

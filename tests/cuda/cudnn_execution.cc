@@ -40,8 +40,8 @@ void ForEachRow(const Dimensions& shape, Visit visit) {
   }
 }
 
-// Where a row of a `large` tensor has its partner in a `small` one. A dimension of 1 is broadcast,
-// and fewer heads are each shared by a group of neighbours.
+// Returns where the row of a `small` tensor lies that matches a row of a `large` one. A dimension
+// of 1 is broadcast, and fewer heads are each shared by a group of neighbours.
 int64_t Partner(const Dimensions& large, const Dimensions& small, int64_t batch, int64_t head,
                 int64_t row) {
   return ((batch * small[0] / large[0] * small[1] + head * small[1] / large[1]) * small[2] +
@@ -211,7 +211,7 @@ class Execution {
           results[col] = static_cast<float>(Dimensions{batch, head, row, col}.at(node.axis));
         return;
       }
-      // An input that the mode does not have stands for the last that it has.
+      // If the mode has fewer than three inputs, the last one is repeated.
       const float* rows[3];
       int64_t steps[3];
       for (size_t i = 0; i < 3; ++i) {

@@ -14,7 +14,7 @@ Dimensions Padded(std::vector<int64_t> values) {
   return {values[0], values[1], values[2], values[3]};
 }
 
-// Returns its id.
+// Adds a tensor to the graph, and returns its id.
 int64_t AddTensor(const Descriptor& tensor, Graph& graph) {
   GraphTensor read = {.dimensions = Padded(tensor.List<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS)),
                       .strides = Padded(tensor.List<int64_t>(CUDNN_ATTR_TENSOR_STRIDES)),
@@ -88,7 +88,8 @@ auto MatmulsOf(const Graph& graph) {
 
 bool IsBackward(const Graph& graph) { return std::ranges::distance(MatmulsOf(graph)) > 2; }
 
-// The 16-bit gradients of all scores, where the library would keep them for a second kernel.
+// Returns the bytes of the 16-bit gradients of all scores, where the library would keep them for a
+// second kernel.
 int64_t ScoreBytes(const Graph& graph, int architecture) {
   if (!IsBackward(graph) || graph.UsesAtomics() || architecture / 10 == 10) return 0;
   for (const GraphNode& node : std::views::values(graph.nodes)) {

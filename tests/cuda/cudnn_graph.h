@@ -27,7 +27,7 @@ struct GraphTensor {
   cudnnDataType_t type;
   int64_t alignment;
   bool is_virtual, by_value;
-  std::optional<int64_t> ragged_offsets;  // The id of the tensor that has them.
+  std::optional<int64_t> ragged_offsets;  // The id of the tensor that holds the offsets.
 };
 
 struct GraphNode {
@@ -45,7 +45,8 @@ struct GraphNode {
 struct Graph {
   explicit Graph(const Descriptor& operation_graph);
 
-  // Reads the values that are passed by value now, and the rest when the task runs.
+  // Returns a task that runs the graph. Scalars that are passed by value are read now, and tensors
+  // when the task runs.
   Task Bind(Addresses addresses) const;
 
   // Whether blocks would add to one fp32 tensor as they come, in no fixed order.

@@ -23,7 +23,7 @@ class FastPathTest : public OpTest {
   cuda::Gpu& gpu() const { return static_cast<cuda::Gpu&>(device()); }
 
   Workload WorkloadOf(const AttentionCase& shape) const;
-  // Without a slice, it is cut as a job's would be.
+  // Runs CheckAttention through cuDNN. Without `slice`, the batch is cut as a job's would be.
   void CheckFused(AttentionCase shape, bool deterministic,
                   std::optional<cuda::Slice> slice = std::nullopt);
 };

@@ -32,7 +32,7 @@ LockstepSwitchStacks:
   .popsection
 )");
 
-// Null unless AddressSanitizer is linked in.
+// These are null unless AddressSanitizer is linked in.
 #pragma weak __sanitizer_start_switch_fiber
 #pragma weak __sanitizer_finish_switch_fiber
 
@@ -40,8 +40,8 @@ namespace lockstep::doubles {
 namespace {
 
 constexpr unsigned kLanes = 32;
-constexpr size_t kStackWords =
-    8192 + 24;  // Not a power of two, or all tops would share cache sets.
+// With a power of two, the tops of all stacks would share the same cache sets.
+constexpr size_t kStackWords = 8192 + 24;
 
 struct Context {
   void* top = nullptr;
@@ -96,7 +96,8 @@ void Resume(unsigned thread) {
   if (running->stack.empty()) {
     running->stack.resize(kStackWords);
     void** end = running->stack.data() + kStackWords;
-    end[-2] = reinterpret_cast<void*>(Serve);  // Above six registers, and aligned as after a call.
+    // The return address lies above six saved registers, and is aligned as after a call.
+    end[-2] = reinterpret_cast<void*>(Serve);
     running->context = {static_cast<void*>(end - 8),
                         static_cast<const void*>(running->stack.data()),
                         kStackWords * sizeof(void*)};
@@ -114,7 +115,8 @@ std::vector<unsigned> InOrder(unsigned count) {
   return indices;
 }
 
-// If any of them waits in `state`, all must, at one place. Makes them runnable.
+// Makes the fibers of `team` runnable if they wait in `state`, and returns whether they did. If one
+// waits there, all must, and on the same source line.
 bool Release(std::span<Fiber> team, Fiber::State state) {
   const auto first = std::ranges::find(team, state, &Fiber::state);
   if (first == team.end()) return false;

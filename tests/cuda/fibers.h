@@ -17,12 +17,14 @@ inline ThreadOrder thread_order = ThreadOrder::kShuffled;
 inline uint3 thread_index;
 inline uint3 block_index;
 
-// Runs the middle one of every `spacing` blocks.
+// Runs a kernel's blocks. With a `spacing` above 1, it runs only the middle one of every `spacing`
+// blocks, as a sample.
 void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel,
              unsigned spacing = 1);
 
-// From within a kernel. All threads of the block, or all lanes of the warp, must come to the same
-// line: that is stricter than hardware, which excuses those that have returned.
+// Kernels call these two for __syncthreads and __shfl_xor_sync. All threads of the block, or all
+// lanes of the warp, must come to the same line: that is stricter than hardware, which excuses
+// those that have returned.
 void Barrier(std::source_location where);
 uint64_t Shuffle(uint64_t value, int distance, std::source_location where);
 

@@ -135,7 +135,8 @@ TEST(GpuGroups, ASilentPeerEndsTheWaitAtItsDeadline) {
       StaySilent);
 }
 
-// On GPU 1, since a new thread is on GPU 0, and the doubles abort if that gets a context.
+// The abort happens on GPU 1. A new thread starts on GPU 0, and the doubles end the process if it
+// makes a context there.
 TEST(GpuGroups, AbortFromAnotherThreadEndsTheWaitAndTouchesNoOtherGpu) {
   RunRanks(StaySilent, [](Rank& rank) {
     rank.group->AllReduce(*rank.stream, rank.Put({1}));

@@ -1,4 +1,5 @@
-// Lets the host compiler build a .cu file as it is. Force-included ahead of everything else.
+// Lets the host compiler build a .cu file as it is. This header is force-included ahead of
+// everything else.
 #pragma once
 
 // CUDA's headers define these away unless they are already defined. Blocks run one at a time, so a
@@ -44,7 +45,8 @@ T __shfl_xor_sync(unsigned mask, T value, int distance,
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
-// A better match than the toolkit's template, which would erase the types that a call needs.
+// This overload is a better match than the toolkit's template, which would erase the types that a
+// call needs.
 template <typename... Parameters>
 cudaError_t cudaLaunchKernelEx(cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                std::type_identity_t<Parameters>... arguments) {

@@ -58,7 +58,7 @@ struct Mailbox {
 struct Shared {
   std::atomic<int> gpu_plus_one[kMaxRanks];
   size_t host[kMaxRanks];              // The hash of NCCL_HOSTID. It is set before the GPU is.
-  Mailbox mail[kMaxRanks][kMaxRanks];  // From, to.
+  Mailbox mail[kMaxRanks][kMaxRanks];  // Indexed by sender, and then receiver.
 };
 
 struct Communicator {
@@ -86,7 +86,8 @@ struct Message {
 };
 
 struct Operation {
-  // Moves what can move, and returns whether all has. Messages to one peer go in order.
+  // Sends and receives what it can without blocking, and returns whether all messages are through.
+  // Messages to one peer go in order.
   bool Exchange() {
     std::set<int> blocked;
     for (Message& send : sends) {
@@ -122,7 +123,7 @@ struct Operation {
   std::function<void()> finish = [] {};
 };
 
-// No call may overlap another, an abort least of all.
+// Marks a call into NCCL for its lifetime, to check that no two calls overlap, aborts included.
 struct Inside {
   Inside() { Require(count++ == 0, "only one thread is inside NCCL"); }
   ~Inside() { --count; }
@@ -182,7 +183,8 @@ Message NewMessage(int peer, Envelope envelope, const void* data) {
   return {peer, envelope, static_cast<char*>(const_cast<void*>(data))};
 }
 
-// Each rank sends each other one a part: its own for an all-gather, and theirs for a reduction.
+// Each rank sends a part to every other rank: its own part for an all-gather, and the receiver's
+// part for a reduction.
 ncclResult_t Collective(const std::shared_ptr<Communicator>& comm, cudaStream_t stream,
                         Envelope envelope, const void* from, void* to) {
   const Inside inside;
@@ -313,7 +315,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   const Inside inside;
   Require(group_depth > 0, "communicators are aborted in a group");
-  lockstep::doubles::UseThreadsGpu();  // It selects the caller's GPU again when it is done.
+  // The real call ends by selecting the calling thread's GPU, which makes a context there.
+  lockstep::doubles::UseThreadsGpu();
   lockstep::doubles::Trace("abort");
   live_communicators.erase(handle->state.get());
   Require(!handle->state->unaccepted ||

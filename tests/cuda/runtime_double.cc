@@ -27,7 +27,7 @@ struct CUstream_st {
   int number = 0;
   std::deque<lockstep::doubles::Task> tasks;
   bool reserved = false;
-  bool polled = false;  // Since work was last queued.
+  bool polled = false;  // Whether it has been polled since work was last queued.
 };
 
 struct CUevent_st {
@@ -64,8 +64,8 @@ bool Within(const Extents& extents, const void* address, size_t bytes) {
          first + bytes <= std::prev(after)->first + std::prev(after)->second;
 }
 
-// With huge pages, there are few for each poll to open and close. A count touches too little of
-// each.
+// Maps the memory that plays the device's. Each poll changes its protection, which is faster with
+// huge pages. The counting mode does without them, since it touches too little of each page.
 char* MapArena() {
   void* mapped = mmap(nullptr, kArenaBytes + kHugePage, PROT_NONE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -105,7 +105,7 @@ struct Runtime {
     if (wanted.tasks.empty()) others_first = coin() % 2 == 1;
   }
 
-  // As freeing memory does, with no deadline.
+  // Runs all streams to their end with no deadline, as cudaFree does.
   void Synchronize() {
     for (CUstream_st& stream : streams) {
       if (!stream.tasks.empty()) Advance(stream);
@@ -270,7 +270,8 @@ cudaError_t cudaMalloc(void** address, size_t bytes) {
   char* first = runtime.arena + runtime.arena_used;
   const size_t footprint = (bytes / kGranule + 2) * kGranule;
   runtime.arena_used += footprint;
-  // This is a NaN in every type. A count leaves the pages alone, since it may need a whole card's.
+  // Bytes of 0xFF are a NaN in every type. The counting mode leaves the pages untouched, since it
+  // may allocate a whole card's memory.
   if (!IsCounting()) runtime.AsDevice([&] { std::memset(first, 0xFF, footprint); });
   ASAN_POISON_MEMORY_REGION(first + bytes, footprint - bytes);
   runtime.device[first] = bytes;
@@ -338,7 +339,8 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
   return cudaSuccess;
 }
 
-// Stricter than CUDA, where the work would run on, and the next cudaFree would wait for it.
+// Destroying a stream waits for all work. That is stricter than CUDA, where the work would run on,
+// and the next cudaFree would wait for it.
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   State().Synchronize();
   State().streams.remove_if([&](const CUstream_st& each) { return &each == stream; });

@@ -4,7 +4,7 @@
 // queued until someone polls, and other streams then run as early or as late as events allow. Calls
 // that block without a deadline are not defined at all, so they fail to link.
 //
-// The environment sets the scene:
+// Environment variables describe the machine and its faults:
 //   DOUBLE_GPUS, DOUBLE_ARCHITECTURE, DOUBLE_MEMORY   4 GPUs of sm_90, with 2^32 bytes each
 //   DOUBLE_TAKEN                       how many of those bytes another process holds
 //   DOUBLE_PINNABLE                    how many bytes of host memory a process may pin
@@ -31,7 +31,8 @@ inline void Require(bool holds, std::string_view rule) {
   if (!holds) Violation(rule);
 }
 
-// Returns false while it is blocked, and is then called again later.
+// A piece of work on a stream. It returns false while it is blocked, and is then called again
+// later.
 using Task = std::function<bool()>;
 cudaError_t Enqueue(cudaStream_t stream, std::string_view name, Task task);
 
@@ -50,7 +51,7 @@ int ProcessGpu();
 
 int64_t Setting(const char* name, int64_t fallback);
 bool SettingIs(const char* name, std::string_view value);
-bool FaultIsDue(std::string_view kind);  // Counts a chance for it.
+bool FaultIsDue(std::string_view kind);  // Each call counts towards DOUBLE_FAULT_AFTER.
 void Trace(std::string_view name, cudaStream_t stream = nullptr);
 
 }  // namespace lockstep::doubles

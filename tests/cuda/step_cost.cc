@@ -39,8 +39,8 @@ struct Cost {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cost, launches, flops, bytes, seconds)
 
-// Sets the job and the GPU up as a worker would, less the probes, which need real results. Returns
-// whether attention is fused.
+// Sets the job and the GPU up as a worker would, but without the probes, which need real results.
+// Returns whether attention is fused.
 bool TakeFastPaths(v1::ResolvedJob& job, cuda::Gpu& gpu) {
   Hardware hardware = {.gpu = true};
   if (job.spec().attention() != v1::ATTENTION_CHUNKED)
