@@ -84,7 +84,7 @@ void BuildPlan(Object& plan) {
 
 // Changes the 16-bit results of a backward pass, as DOUBLE_CUDNN asks.
 void Tamper(const Graph& graph, const Addresses& addresses) {
-  if (graph.Launches(Architecture()).size() == 1) return;
+  if (!graph.IsBackward()) return;
   static int calls = 0;
   ++calls;
   for (const int64_t id : std::views::keys(graph.nodes)) {
@@ -206,7 +206,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   Require(IsDeviceMemory(workspace, workspace_bytes),
           "the workspace is device memory, as large as the plan says");
 
-  const cudaError_t error = Enqueue(handle->stream, "cudnn", [=, compute = graph->Bind(addresses)] {
+  const char* name = graph->IsBackward() ? "cudnn-backward" : "cudnn-forward";
+  const cudaError_t error = Enqueue(handle->stream, name, [=, compute = graph->Bind(addresses)] {
     if (IsCounting()) {
       std::ranges::for_each(graph->Launches(Architecture()), Count);
       return true;

@@ -86,12 +86,10 @@ auto MatmulsOf(const Graph& graph) {
          std::views::filter([](const GraphNode& node) { return node.kind == GraphNode::kMatmul; });
 }
 
-bool IsBackward(const Graph& graph) { return std::ranges::distance(MatmulsOf(graph)) > 2; }
-
 // Returns the bytes of the 16-bit gradients of all scores, where the library would keep them for a
 // second kernel.
 int64_t ScoreBytes(const Graph& graph, int architecture) {
-  if (!IsBackward(graph) || graph.UsesAtomics() || architecture / 10 == 10) return 0;
+  if (!graph.IsBackward() || graph.UsesAtomics() || architecture / 10 == 10) return 0;
   for (const GraphNode& node : std::views::values(graph.nodes)) {
     if (node.kind == GraphNode::kPointwise && node.mode == CUDNN_POINTWISE_EXP)
       return 2 * graph.tensors.at(node.output).elements();
@@ -112,6 +110,8 @@ Graph::Graph(const Descriptor& operation_graph) {
     nodes[node.output] = node;
   }
 }
+
+bool Graph::IsBackward() const { return std::ranges::distance(MatmulsOf(*this)) > 2; }
 
 bool Graph::UsesAtomics() const {
   return std::ranges::any_of(MatmulsOf(*this), [&](const GraphNode& node) {
@@ -140,7 +140,7 @@ std::vector<Launch> Graph::Launches(int architecture) const {
     main.bytes += bytes;
     if (tensor.element_bytes() == 2) query_bytes = std::max(query_bytes, bytes);
   }
-  if (!IsBackward(*this)) return {main};
+  if (!IsBackward()) return {main};
   const double scores = ScoreBytes(*this, architecture) / 2.0;
   main.bytes += scores;
   return {{.bytes = 2 * query_bytes},

@@ -49,6 +49,8 @@ struct Graph {
   // when the task runs.
   Task Bind(Addresses addresses) const;
 
+  // Whether this is a backward pass, which has more than the two matmuls of a forward pass.
+  bool IsBackward() const;
   // Whether blocks would add to one fp32 tensor as they come, in no fixed order.
   bool UsesAtomics() const;
   int64_t WorkspaceBytes(int architecture) const;

@@ -28,7 +28,7 @@ def doubled(tmp_path_factory, toolkit):
 
 @pytest.fixture
 def train(tmp_path, doubled, monkeypatch):
-    """Trains a case in the run folder `name`. Other keywords set the doubles' scene."""
+    """Trains a case in the run folder `name`. Other keywords set DOUBLE_* variables."""
 
     def start(*settings, case="gpt2", job=None, name="run", expect=0, **scene):
         with monkeypatch.context() as patch:

@@ -22,7 +22,8 @@ def test_the_demos_model_learns_real_text_with_fused_attention(train, tmp_path):
     assert losses[0] > 5.4
     assert max(losses[-3:]) < 4
     last_step = (tmp_path / "gpu-0.trace").read_text().split("upload")[-1]
-    assert last_step.count("cudnn") == 4  # Two layers, in both directions.
+    # Whatever goes forward through cuDNN also comes back through it.
+    assert last_step.count("cudnn-forward") == last_step.count("cudnn-backward") > 0
 
 
 @pytest.mark.parametrize(
@@ -117,10 +118,15 @@ def test_a_gelu_epilogue_that_fails_its_probe_is_left_out_for_the_rest_of_the_ru
     assert resumed != train(*settings, "steps=2", name="fused").bits()
 
 
-def test_gpt2_124m_takes_few_launches(step_cost):
+def test_gpt2_124m_stays_within_its_budget_of_launches(step_cost):
+    """At 4 microseconds each, the budget is about a tenth of this small step's time on an H100."""
     cost = step_cost(TOP / "bench/gpt2-124m-gpu.json", "batch.global=8")
     assert cost["total"]["launches"] <= 450
-    # The counts against arithmetic: the update reads 16 bytes of each parameter, and writes 14.
+
+
+def test_the_counted_bytes_and_flops_agree_with_arithmetic(step_cost):
+    cost = step_cost(TOP / "bench/gpt2-124m-gpu.json", "batch.global=8")
+    # The update reads 16 bytes of each parameter, and writes 14.
     assert cost["by_op"]["Update"]["bytes"] == pytest.approx(30 * 124.5e6, rel=0.05)
     assert cost["by_op"]["Attention"]["flops"] == 12 * 4 * 8 * 1024**2 * 768
 

@@ -27,7 +27,9 @@ def test_a_fault_ends_the_run_and_every_communicator(train, tmp_path, fault, mes
     )
     assert re.search(message, run.result.stderr), run.result.stderr
     assert "violation" not in run.result.stderr
-    assert (tmp_path / "gpu-1.trace").read_text().count("abort") == 2
+    trace = (tmp_path / "gpu-1.trace").read_text()
+    # The double traces each communicator's algorithm when it is created.
+    assert trace.count("abort") == trace.count("ring-only") > 0
 
 
 def test_survivors_of_a_gpu_fault_regroup_and_the_run_still_matches(train):

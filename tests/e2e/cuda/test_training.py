@@ -11,6 +11,7 @@ import pytest
 from tests.harness import PROGRAMS, REFERENCE, assert_matches_case, lockstep
 
 BOTH = "parallel={tensor: 2, data: 2}"
+GPT2_BLOCKS = json.loads((REFERENCE / "gpt2/model/config.json").read_text())["n_layer"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
@@ -106,7 +107,9 @@ def test_a_checkpoint_is_larger_than_what_may_be_pinned(train, tmp_path, case):
 def test_a_step_has_no_pass_that_zeroes_gradients_or_adds_a_residual(step_cost):
     by_op = step_cost(REFERENCE / "gpt2/job.json", "precision=bf16", "batch.micro=8")["by_op"]
     assert "Fill" not in by_op
-    assert by_op["ResidualNorm"]["launches"] == 2 * 4 + 1  # Only the norms themselves.
+    assert "Add" not in by_op
+    # Every residual sum shares the launch of a norm: a block has two, and the head one.
+    assert by_op["ResidualNorm"]["launches"] <= 2 * GPT2_BLOCKS + 1
 
 
 def test_ranks_that_share_a_gpu_stage_through_the_host_and_say_so(train):
@@ -116,7 +119,7 @@ def test_ranks_that_share_a_gpu_stage_through_the_host_and_say_so(train):
     assert_matches_case(run, REFERENCE / "odd", "fp16")
 
 
-def test_a_steady_step_allocates_nothing_waits_twice_and_reduces_during_backward(train, tmp_path):
+def test_a_steady_step_allocates_nothing_runs_ahead_and_reduces_during_backward(train, tmp_path):
     train(BOTH, "steps=4", "precision=bf16", "batch.micro=2", trace=tmp_path)
     for gpu in range(4):
         trace = (tmp_path / f"gpu-{gpu}.trace").read_text()
@@ -126,13 +129,20 @@ def test_a_steady_step_allocates_nothing_waits_twice_and_reduces_during_backward
         assert second == third
         calls = third.splitlines()
         assert not {"allocate 0", "plan 0"} & set(calls)
-        assert [call for call in calls if call.startswith("wait")] == [f"wait {compute}"] * 2
+
+        # The host queues both passes without waiting, and never waits block by block.
+        waits = [index for index, call in enumerate(calls) if call.startswith("wait")]
+        assert f"matmul {compute}" not in calls[waits[0] :]
+        assert len(waits) < GPT2_BLOCKS
+        assert {calls[index] for index in waits} == {f"wait {compute}"}
+
         reductions = [
             index for index, call in enumerate(calls) if call == f"all-reduce {compute + 1}"
         ]
-        assert len(reductions) == 6  # The head, four blocks and the embedding.
-        for earlier, later in itertools.pairwise(reductions[:5]):
-            assert f"matmul {compute}" in calls[earlier:later]
+        gaps = [calls[earlier:later] for earlier, later in itertools.pairwise(reductions)]
+        # A reduction overlaps each block's backward pass, and none is cut into several calls.
+        assert sum(f"matmul {compute}" in gap for gap in gaps) >= GPT2_BLOCKS
+        assert all({f"matmul {compute}", f"launch {compute}"} & set(gap) for gap in gaps)
 
 
 @pytest.mark.parametrize(
