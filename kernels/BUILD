@@ -14,7 +14,18 @@ cc_library(
         "device.h",
         "ops.h",
         "positions.h",
+        "segments.h",
         "tensor.h",
     ],
     deps = ["@deps//:abseil"],
+)
+
+cc_library(
+    name = "errors",
+    srcs = ["errors.cc"],
+    hdrs = ["errors.h"],
+    deps = [
+        "//base:error",
+        "@deps//:abseil",
+    ],
 )

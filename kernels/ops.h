@@ -1,9 +1,12 @@
 // The ops that a back end provides, each as the struct of its arguments.
 //
 // Unless a field says otherwise, tensors are in model precision: all fp16, all bf16 or all fp32.
-// Parameter gradients (`d_weight` and the like) are in model precision or fp32. See `Write`.
 // Arithmetic is fp32, and round() marks each place where a result is stored, to nearest even, with
 // overflow to infinity and gradual underflow. An inf or a NaN is never hidden.
+//
+// The parameter gradients of an op (`d_weight` and the like) are all in model precision or all in
+// fp32. Each is optional: the gradient of a frozen parameter is an absent tensor, and is not
+// computed. Leaving one out changes no bit of the op's other results.
 //
 // No op communicates, and the order of every sum depends on the shapes alone.
 #pragma once
@@ -17,7 +20,8 @@
 
 namespace lockstep::op {
 
-// GPT-2 stores its linear layers as [in, out], and its head as [out, in].
+// The shape of a linear layer's weight. GPT-2's blocks have [in, out]. Its head, and all of Llama's
+// layers, have [out, in].
 enum class WeightLayout : uint8_t { kInOut, kOutIn };
 
 // What an op does with a parameter gradient. kSet takes the old values for 0 and never reads them,
@@ -51,13 +55,13 @@ struct Linear {
 // d_x = round(d_y weight'); d_weight = round(d_weight + x' d_y);
 // d_bias = round(d_bias + the column sums of d_y).
 struct LinearBackward {
-  Tensor x;
+  Tensor x;  // Only d_weight needs it, so a frozen layer need not keep its input.
   Tensor weight;
   WeightLayout layout = WeightLayout::kInOut;
   Tensor d_y;
-  Tensor d_x;  // Overlaps no input.
+  Tensor d_x;  // Optional, except in a LinearGeluBackward. It overlaps no input.
   Tensor d_weight;
-  Tensor d_bias;  // Optional.
+  Tensor d_bias;
   Write write = Write::kAdd;
 };
 
@@ -83,23 +87,25 @@ struct SwiGlu {
   Tensor y;        // [tokens, width]
 };
 
+// d_gate_up = round(the gradient of op::SwiGlu's input), laid out as gate_up is.
 struct SwiGluBackward {
   Tensor gate_up;
   Tensor d_y;
   Tensor d_gate_up;  // Overwritten.
 };
 
-// Rotary positions, in place. In each of a row's first `heads` heads, element i and the one half a
-// head further on turn together by the position's angle i, and are rounded.
+// Applies rotary position embeddings (RoPE) in place. In each of a row's first `heads` heads,
+// elements i and i + head width / 2 are rotated as a pair by angle i of the token's position, and
+// are rounded.
 struct Rotate {
   Tensor values;  // [tokens, at least heads * head width]: whole sequences, one after another
   int64_t heads = 0;
   Tensor angles;          // fp32 [length, head width]: all cosines, and then all sines
-  bool backward = false;  // The other way, as a gradient does.
+  bool backward = false;  // Turns by the negative angle, for the backward pass.
   Documents documents;
 };
 
-// Either half may be left out:
+// A residual sum and the norm after it, in one pass. Either half may be left out:
 //   with `branch`: sum = round(x + branch + bias)
 //   with `gain`:   y = round(layer_norm(sum, or x without a branch) * gain + shift)
 // Without `shift` it is an RMS norm, which takes the mean to be 0.
@@ -117,18 +123,48 @@ struct ResidualNorm {
 
 // d_x = round(d_residual + the gradient of the layer norm at x).
 struct NormBackward {
-  Tensor x;  // What was normalised.
+  Tensor x;  // The norm's input: the forward op's `sum`, or its `x` without a branch.
   Tensor statistics;
   Tensor gain;
   Tensor d_y;
   Tensor d_residual;  // Optional.
   Tensor d_x;         // May be `d_residual`, never `d_y`.
   Tensor d_gain;
-  Tensor d_shift;  // Absent for an RMS norm.
+  Tensor d_shift;  // Allowed only if `centered`.
+  Write write = Write::kAdd;
+  // True for LayerNorm, whose forward pass had a `shift` and took out the mean. False for RMSNorm.
+  bool centered = false;
+};
+
+// RMSNorm over each query head and each key head, which Qwen3 applies before the rotation. For a
+// head x, y = round(x / sqrt(mean(x x) + epsilon) * gain). As in ResidualNorm, that is the only
+// rounding: the normalized head is not rounded before the gain. Value heads are copied.
+struct HeadNorm {
+  Tensor qkv;  // [tokens, (heads + 2 * kv_heads) * head width]: all queries, keys and values
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  Tensor query_gain;  // [head width], shared by all query heads
+  Tensor key_gain;    // [head width], shared by all key heads
+  float epsilon = 0;
+  Tensor y;           // Shaped as qkv, and does not overlap it.
+  Tensor statistics;  // fp32 [tokens, heads + kv_heads]: 1 / sqrt(mean(x x) + epsilon)
+
+  int64_t head_width() const { return qkv.cols() / (heads + 2 * kv_heads); }
+};
+
+// Turns `gradient` from d_y into round(d_qkv), in place. Its value heads stay as they are.
+// d_query_gain = round(d_query_gain + the sum of d_y * the normalized head), over all tokens and
+// query heads, and likewise for the keys. The op never reads forward.y, which may have been
+// rotated.
+struct HeadNormBackward {
+  HeadNorm forward;
+  Tensor gradient;
+  Tensor d_query_gain;
+  Tensor d_key_gain;
   Write write = Write::kAdd;
 };
 
-// The part of the vocabulary that a rank holds. Its tables may have more rows, as padding.
+// The token ids that one tensor-parallel rank holds. Its tables may have more rows, as padding.
 struct VocabularyRange {
   int32_t first = 0;
   int32_t count = 0;  // May be 0.
@@ -157,7 +193,7 @@ struct EmbeddingBackward {
   VocabularyRange range;
   Tensor d_y;
   Tensor d_table;
-  Tensor d_positions;  // Optional.
+  Tensor d_positions;
   Documents documents;
   Write table_write = Write::kAdd;  // kSet also zeroes the rows that no token has.
   Write positions_write = Write::kAdd;
@@ -177,7 +213,7 @@ struct Attention {
   Documents documents;
 
   int64_t head_width() const { return y.cols() / heads; }
-  // How many neighbouring heads share one KV head.
+  // Returns how many neighbouring query heads share one KV head.
   int64_t group() const { return 2 * y.cols() / (qkv.cols() - y.cols()); }
 };
 
@@ -192,8 +228,9 @@ struct AttentionBackward {
   Tensor d_qkv;
 };
 
-// The first half of cross-entropy, over one rank's part of the vocabulary. Columns from
-// range.count on are padding, and are ignored.
+// The first half of cross-entropy, over one rank's part of the vocabulary. The caller then gathers
+// all ranks' statistics for op::CrossEntropy. Columns from range.count on are padding, and are
+// ignored.
 struct LogitStatistics {
   Tensor logits;   // [tokens, at least range.count]
   Tensor targets;  // int32 [tokens]; negative for a token that is not supervised
@@ -203,9 +240,9 @@ struct LogitStatistics {
   Tensor statistics;
 };
 
-// The second half. Combines all ranks' statistics in rank order, writes each token's loss, and
-// overwrites the logits with round((softmax - one_hot) * gradient_scale). Padding gets a gradient
-// of 0, and a token that is not supervised gets a loss and a gradient of 0.
+// The second half of cross-entropy. It combines all ranks' statistics in rank order, writes each
+// token's loss, and overwrites the logits with round((softmax - one_hot) * gradient_scale). Padding
+// gets a gradient of 0, and a token that is not supervised gets a loss and a gradient of 0.
 struct CrossEntropy {
   Tensor logits;
   Tensor targets;
@@ -215,19 +252,20 @@ struct CrossEntropy {
   Tensor losses;  // fp32 [tokens]
 };
 
-// One parameter's elements in a flat buffer.
+// One parameter's elements in a flat buffer. An op takes any number of segments, which must not
+// overlap.
 struct Segment {
   int64_t offset = 0;
   int64_t size = 0;
   bool decay = false;
 };
-inline constexpr int kMaxSegments = 16;  // For one op, so that they fit in a kernel's arguments.
 
-// The sum of squares of each segment. Squares and sums are doubles, which no finite fp32 value can
-// overflow: so a sum is finite exactly if the segment has no inf and no NaN.
+// Computes each segment's sum of squares, from which come the gradient norm and the check for
+// overflow. Squares and sums are doubles, which no finite fp32 value can overflow: so a sum is
+// finite exactly if the segment has no inf and no NaN.
 struct Scan {
   Tensor gradients;
-  std::span<const Segment> segments;  // Host memory, read before the call returns.
+  std::span<const Segment> segments;  // It is in host memory, and is read before Run() returns.
   Tensor sums;                        // fp64 [segments]
 };
 
@@ -283,10 +321,11 @@ struct Copy {
 
 namespace lockstep {
 
-using Op = std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu,
-                        op::SwiGluBackward, op::Rotate, op::ResidualNorm, op::NormBackward,
-                        op::Embedding, op::EmbeddingBackward, op::Attention, op::AttentionBackward,
-                        op::LogitStatistics, op::CrossEntropy, op::Scan, op::Update, op::Cast,
-                        op::Add, op::Fill, op::Copy, op::LinearGeluBackward>;
+using Op =
+    std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu, op::SwiGluBackward,
+                 op::Rotate, op::ResidualNorm, op::NormBackward, op::Embedding,
+                 op::EmbeddingBackward, op::Attention, op::AttentionBackward, op::LogitStatistics,
+                 op::CrossEntropy, op::Scan, op::Update, op::Cast, op::Add, op::Fill, op::Copy,
+                 op::LinearGeluBackward, op::HeadNorm, op::HeadNormBackward>;
 
 }  // namespace lockstep

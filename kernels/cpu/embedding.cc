@@ -6,7 +6,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/embedding.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -30,16 +30,17 @@ absl::Status Embedding(const op::Embedding& op, const Team& team) {
   return absl::OkStatus();
 }
 
-// Each task has a strip of columns to itself, so no two add to one element.
+// Each task has a strip of columns to itself, so no two tasks add to one element.
 absl::Status EmbeddingBackward(const op::EmbeddingBackward& op, const Team& team) {
   const auto* ids = static_cast<const int32_t*>(op.ids.data());
   const auto* order = static_cast<const int32_t*>(op.order.data());
   const int64_t tokens = op.d_y.rows();
   const Positions positions(op.documents, tokens, op.length);
-  if (op.table_write == op::Write::kSet) RETURN_IF_ERROR(Run(op::Fill{op.d_table, 0}, team));
+  if (op.d_table && op.table_write == op::Write::kSet)
+    RETURN_IF_ERROR(Run(op::Fill{op.d_table, 0}, team));
   team.ForEachRange(op.d_y.cols(), kStripWidth, [&](int64_t col, int64_t cols) HWY_ATTR {
     const Block d_y = Block(op.d_y).At(0, col);
-    for (int64_t first = 0, end = 0; first < tokens; first = end) {
+    for (int64_t first = 0, end = 0; op.d_table && first < tokens; first = end) {
       const int32_t id = ids[order[first]];
       while (end < tokens && ids[order[end]] == id) ++end;
       if (!op.range.Contains(id)) continue;

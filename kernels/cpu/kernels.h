@@ -1,4 +1,4 @@
-// The CPU implementation of each op in kernels/ops.h. Each is done when it returns.
+// The CPU implementation of each op in kernels/ops.h. An op is finished when its function returns.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,8 @@ absl::Status Run(const op::SwiGluBackward& op, const Team& team);
 absl::Status Run(const op::Rotate& op, const Team& team);
 absl::Status Run(const op::ResidualNorm& op, const Team& team);
 absl::Status Run(const op::NormBackward& op, const Team& team);
+absl::Status Run(const op::HeadNorm& op, const Team& team);
+absl::Status Run(const op::HeadNormBackward& op, const Team& team);
 absl::Status Run(const op::Embedding& op, const Team& team);
 absl::Status Run(const op::EmbeddingBackward& op, const Team& team);
 absl::Status Run(const op::Attention& op, const Team& team);

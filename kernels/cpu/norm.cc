@@ -3,7 +3,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/norm.cc"
-#include "hwy/foreach_target.h"  // Must come before the next.
+#include "hwy/foreach_target.h"  // Must come before simd-inl.h.
 #include "kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -19,7 +19,8 @@ struct Statistics {
   }
 };
 
-// Two passes: the mean of squares less the squared mean would cancel when the mean is large.
+// The variance takes a second pass, because the mean of squares less the squared mean would cancel
+// when the mean is large.
 Statistics StatisticsOf(Block row, int64_t width, float epsilon, bool centred) {
   Vec sum = Splat(0);
   ForEachVector(centred ? width : 0, [&](Lanes at) HWY_ATTR { sum = hn::Add(sum, Load(row, at)); });
@@ -74,7 +75,7 @@ void NormBackwardRow(const op::NormBackward& op, int64_t row, Statistics statist
     sum_g = hn::Add(sum_g, g);
     sum_gn = hn::MulAdd(g, Within(at, statistics.Normalize(Load(x, at))), sum_gn);
   });
-  const float mean_g = op.d_shift ? Total(sum_g) / width : 0;
+  const float mean_g = op.centered ? Total(sum_g) / width : 0;
   const float mean_gn = Total(sum_gn) / width;
   const Block d_residual = Block(op.d_residual).At(row);
   const Block d_x = Block(op.d_x).At(row);
@@ -87,16 +88,20 @@ void NormBackwardRow(const op::NormBackward& op, int64_t row, Statistics statist
 }
 
 absl::Status NormBackward(const op::NormBackward& op, const Team& team) {
+  CHECK(op.centered || !op.d_shift) << "an RMS norm has no shift";
   const auto* statistics = static_cast<const Statistics*>(op.statistics.data());
   team.ForEachRow(op.x, [&](int64_t row) HWY_ATTR { NormBackwardRow(op, row, statistics[row]); });
+  if (!op.d_gain && !op.d_shift) return absl::OkStatus();
   team.ForEachRange(op.x.cols(), kStripWidth, [&](int64_t col, int64_t cols) HWY_ATTR {
     const Block x = Block(op.x).At(0, col);
     const Block d_y = Block(op.d_y).At(0, col);
-    AddColumnSums(op.x.rows(), cols, Block(op.d_gain).At(0, col), op.write,
-                  [=](int64_t row, Lanes at) HWY_ATTR {
-                    return hn::Mul(LoadDownStrip(d_y, row, at),
-                                   statistics[row].Normalize(LoadDownStrip(x, row, at)));
-                  });
+    if (op.d_gain) {
+      AddColumnSums(op.x.rows(), cols, Block(op.d_gain).At(0, col), op.write,
+                    [=](int64_t row, Lanes at) HWY_ATTR {
+                      return hn::Mul(LoadDownStrip(d_y, row, at),
+                                     statistics[row].Normalize(LoadDownStrip(x, row, at)));
+                    });
+    }
     if (!op.d_shift) return;
     AddColumnSums(op.x.rows(), cols, Block(op.d_shift).At(0, col), op.write,
                   [=](int64_t row, Lanes at) HWY_ATTR { return Load(d_y.At(row), at); });

@@ -1,4 +1,6 @@
 // Runs the op suite on each instruction set that this CPU has, and with oneDNN's 16-bit products.
+#include <utility>
+
 #include "hwy/highway.h"
 #include "hwy/targets.h"
 #include "kernels/cpu/device.h"
@@ -7,6 +9,14 @@
 
 namespace lockstep {
 namespace {
+
+// Under ASan the kernels and the references are unoptimized, and the large shapes would take
+// minutes.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kLargeShapes = false;
+#else
+constexpr bool kLargeShapes = true;
+#endif
 
 std::vector<Backend> InstructionSets() {
   std::vector<Backend> backends;
@@ -17,9 +27,7 @@ std::vector<Backend> InstructionSets() {
                           return cpu::NewDevice(/*threads=*/2);
                         }});
   }
-#ifdef __OPTIMIZE__
-  backends.front().fast = true;
-#endif
+  backends.front().large_shapes = kLargeShapes;  // The first is the one that training would use.
   return backends;
 }
 
@@ -28,7 +36,7 @@ INSTANTIATE_TEST_SUITE_P(Cpu, OpTest,
                                           OpTest::Precisions()),
                          OpTest::Name);
 
-// Turns oneDNN's products on, and returns whether it has one, if only an emulated one.
+// Turns oneDNN's products on, and returns whether it has one for `dtype`, even if emulated.
 bool UseNativeProducts(DType dtype) {
   hwy::SetSupportedTargetsForTest(0);
   cpu::SetNativeProductsForTest(true);
@@ -40,14 +48,14 @@ bool UseNativeProducts(DType dtype) {
 
 auto Native(DType dtype) {
   const auto open = [dtype] { return UseNativeProducts(dtype) ? cpu::NewDevice(2) : nullptr; };
-  return std::tuple(Backend{"oneDNN", open, InstructionSets().front().fast}, dtype);
+  return std::tuple(Backend{"oneDNN", open, kLargeShapes}, dtype);
 }
 
 INSTANTIATE_TEST_SUITE_P(Native, OpTest, testing::Values(Native(DType::kBF16), Native(DType::kF16)),
                          OpTest::Name);
 
-// The three results of a layer that is large enough for each number of threads to cut it
-// differently.
+// Returns the bits of y, d_x and d_weight for a layer that is large enough for each number of
+// threads to cut it differently.
 std::vector<uint16_t> BitsOfALayer(int threads) {
   constexpr int64_t kSide = 200, kSize = kSide * kSide;
   std::vector<uint16_t> bits(5 * kSize);
@@ -74,6 +82,36 @@ TEST(Products, HaveTheSameBitsOnAnyNumberOfThreads) {
   hwy::SetSupportedTargetsForTest(0);
   cpu::SetNativeProductsForTest(false);
   EXPECT_TRUE(BitsOfALayer(1) == BitsOfALayer(7));
+}
+
+// Returns the results of both passes of op::HeadNorm, for enough tokens to give every thread
+// several tasks.
+std::vector<float> ResultsOfHeadNorm(int threads) {
+  constexpr int64_t kTokens = 1100, kWidth = 40, kCols = 4 * kWidth;
+  std::vector<float> memory(kTokens * (3 * kCols + 3) + 4 * kWidth);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (float& value : memory) value = std::normal_distribution<float>()(random);
+  float* next = memory.data();
+  const auto take = [&](int64_t rows, int64_t cols) {
+    return Tensor(std::exchange(next, next + rows * cols), DType::kF32, rows, cols);
+  };
+  const op::HeadNorm forward = {
+      take(kTokens, kCols), 2, 1, take(1, kWidth), take(1, kWidth), 1e-6F, take(kTokens, kCols),
+      take(kTokens, 3)};
+  const std::unique_ptr<Device> device = cpu::NewDevice(threads);
+  const int64_t bytes = device->WorkspaceBytes({.head_width = kWidth});
+  const Buffer workspace = device->Allocate(bytes, Memory::kDevice).value();
+  const auto stream = device->NewStream({workspace.get(), DType::kByte, 1, bytes}).value();
+  stream->Run(forward);
+  stream->Run(
+      op::HeadNormBackward{forward, take(kTokens, kCols), take(1, kWidth), take(1, kWidth)});
+  CHECK_OK(stream->status());
+  return memory;
+}
+
+TEST(HeadNorm, HasTheSameBitsOnAnyNumberOfThreads) {
+  hwy::SetSupportedTargetsForTest(0);
+  EXPECT_TRUE(ResultsOfHeadNorm(1) == ResultsOfHeadNorm(7));
 }
 
 TEST(NativeProducts, HaveTheSameBitsOnAnyNumberOfThreads) {

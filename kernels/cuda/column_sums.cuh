@@ -27,7 +27,7 @@ struct Bands {
     for (int64_t row = first + Warp(); row < end; row += kWarps) visit(row, col);
   }
 
-  // `total` is from AcrossWarps, and `partials` is [count, width].
+  // Stores this block's sums. `total` is from AcrossWarps, and `partials` is [count, width].
   __device__ void StorePartial(float total, float* partials) const {
     const int64_t col = blockIdx.x % strips * kStrip + threadIdx.x;
     if (col < width) partials[blockIdx.x / strips * width + col] = total;
@@ -37,7 +37,8 @@ struct Bands {
 };
 
 // The second stage: sums = round(sums + the column sums of partials). With `more_sums`, the same
-// launch does likewise for as many rows again, which follow `partials` in memory.
+// launch does likewise for as many rows again, which follow `partials` in memory. Either of the two
+// may be absent, and its rows are then not read.
 void LaunchAddPartials(Queue& queue, Tensor partials, op::Write write, Tensor sums,
                        Tensor more_sums = {});
 

@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/wait_log.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -19,9 +20,10 @@ namespace {
 constexpr int kOldestArchitecture = 75;
 constexpr int kFirstWithBf16 = 80;
 
-int held_gpu = -1;  // The one that this process opened last.
+int held_gpu = -1;  // The GPU that this process opened last.
 
-// No CUDA error is retried. Many are sticky, and only a new process is rid of those.
+// Turns a CUDA error into a status. None is retried, since many are sticky and only a new process
+// is rid of those.
 absl::Status Check(cudaError_t error) {
   if (error == cudaSuccess) return absl::OkStatus();
   if (error == cudaErrorMemoryAllocation) {
@@ -29,11 +31,11 @@ absl::Status Check(cudaError_t error) {
         "the GPU has no memory left for CUDA's own needs, such as its kernels. Free it of other "
         "processes, lower batch.micro or data.sequence_length, or raise parallel.tensor.");
   }
-  return absl::InternalError(
+  return HostError(
       absl::StrFormat("CUDA error %d: %s", static_cast<int>(error), cudaGetErrorString(error)));
 }
 
-struct CudaEvent final : Event {
+struct CudaEvent final : StreamEvent {
   ~CudaEvent() override {
     if (handle != nullptr) cudaEventDestroy(handle);
   }
@@ -49,7 +51,8 @@ class CudaStream final : public Stream {
   }
 
   absl::Status Open(Tensor workspace) {
-    // A stream with no workspace only carries collectives. They go first, since peers wait on them.
+    // A stream with no workspace only carries collectives. It gets the highest priority, since
+    // peers wait on it.
     int least = 0;
     int greatest = 0;
     RETURN_IF_ERROR(Check(cudaDeviceGetStreamPriorityRange(&least, &greatest)));
@@ -72,14 +75,15 @@ class CudaStream final : public Stream {
     Fail(queued);
   }
 
-  void Record(Event& event) override {
+  void Record(StreamEvent& event) override {
     Fail(Check(cudaEventRecord(static_cast<CudaEvent&>(event).handle, handle())));
   }
-  void WaitFor(const Event& event) override {
+  void WaitFor(const StreamEvent& event) override {
     const auto follow = [&] {
       return Check(cudaStreamWaitEvent(handle(), static_cast<const CudaEvent&>(event).handle, 0));
     };
-    // What a computing stream waits for is a side stream's collectives.
+    // A compute stream only ever waits for a side stream's collectives, so its wait counts as time
+    // blocked on other ranks.
     context_.gemm != nullptr ? QueueWait(nullptr, follow) : Fail(follow());
   }
 
@@ -93,20 +97,22 @@ class CudaStream final : public Stream {
     Fail(Check(context_.queue.error));
   }
 
-  // It polls, since cudaStreamSynchronize has no deadline and cannot be woken. The GPU idles until
-  // the wait ends, so it sleeps only once the wait is long enough for that not to matter.
+  // This polls, since cudaStreamSynchronize has no deadline and cannot be woken. A late wake-up
+  // leaves the GPU idle, so the loop spins at first, and sleeps only once the wait is long enough
+  // for that not to matter.
   absl::Status Wait(absl::Time deadline) override {
     const absl::Time start = absl::Now();
     while (status().ok()) {
       const cudaError_t state = cudaStreamQuery(handle());
       if (state != cudaErrorNotReady) Fail(Check(state));
-      // Also when the stream is done: an aborted collective finishes, with garbage.
+      // The peers are polled even if the stream is done, because an aborted collective finishes
+      // with garbage.
       if (peers_ != nullptr) Fail(peers_->Poll());
       if (state != cudaErrorNotReady) break;
       const absl::Time now = absl::Now();
       if (now > deadline)
-        Fail(absl::DeadlineExceededError(
-            "the GPU did not finish its work in time. A peer may have stopped"));
+        Fail(
+            StreamTimeoutError("the GPU did not finish its work in time. A peer may have stopped"));
       now - start < absl::Milliseconds(20) ? std::this_thread::yield()
                                            : absl::SleepFor(absl::Microseconds(50));
     }
@@ -116,17 +122,17 @@ class CudaStream final : public Stream {
   }
 
  private:
-  const std::shared_ptr<Peers>& peers_;  // The device's.
+  const std::shared_ptr<Peers>& peers_;  // The device owns it.
   Context context_;
   WaitLog waits_;
 };
 
-// Its pages are touched now, so that a host that lacks them fails before step 1.
+// The pages are touched now, so that a host that lacks them fails before step 1.
 absl::StatusOr<Buffer> AllocatePageable(int64_t bytes) {
   const size_t size = std::max<int64_t>(bytes, 1);
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-  if (data == MAP_FAILED) return absl::ResourceExhaustedError("out of memory");
+  if (data == MAP_FAILED) return OutOfMemoryError("out of memory");
   return Buffer(data, [size](void* mapped) { munmap(mapped, size); });
 }
 
@@ -171,15 +177,14 @@ class CudaDevice final : public Gpu {
     const cudaError_t error =
         host ? cudaHostAlloc(&data, bytes, cudaHostAllocDefault) : cudaMalloc(&data, bytes);
     if (error == cudaErrorMemoryAllocation) {
-      cudaGetLastError();  // Clears it.
+      cudaGetLastError();  // Clears the error.
       size_t free = 0;
       size_t total = 0;
       if (host)
-        return absl::ResourceExhaustedError(
+        return OutOfMemoryError(
             absl::StrFormat("%.1f MiB of it cannot be pinned", bytes * 0x1p-20));
-      if (cudaMemGetInfo(&free, &total) != cudaSuccess)
-        return absl::ResourceExhaustedError("out of memory");
-      return absl::ResourceExhaustedError(
+      if (cudaMemGetInfo(&free, &total) != cudaSuccess) return OutOfMemoryError("out of memory");
+      return OutOfMemoryError(
           absl::StrFormat("only %.2f of its %.2f GiB are free", free * 0x1p-30, total * 0x1p-30));
     }
     RETURN_IF_ERROR(Check(error));
@@ -198,7 +203,7 @@ class CudaDevice final : public Gpu {
     return stream;
   }
 
-  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
+  absl::StatusOr<std::unique_ptr<StreamEvent>> NewEvent() override {
     auto event = std::make_unique<CudaEvent>();
     RETURN_IF_ERROR(Check(cudaEventCreateWithFlags(&event->handle, cudaEventDisableTiming)));
     return event;
@@ -215,11 +220,10 @@ absl::StatusOr<int> CountGpus() {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
   if (error == cudaErrorInsufficientDriver || error == cudaErrorStubLibrary) {
-    return absl::NotFoundError(
-        absl::StrCat("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000));
+    return NoGpuError(absl::StrCat("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000));
   }
   if (error == cudaErrorNoDevice || (error == cudaSuccess && count == 0))
-    return absl::NotFoundError("no GPU is visible");
+    return NoGpuError("no GPU is visible");
   // A GPU that is broken is not a reason to train on the CPU.
   if (error == cudaErrorSystemDriverMismatch || error == cudaErrorCompatNotSupportedOnDevice) {
     return BadInput(Check(error).message(),
@@ -229,15 +233,15 @@ absl::StatusOr<int> CountGpus() {
   return count;
 }
 
-// Returns its name too. Fails if the GPU cannot do the job.
+// Returns a GPU's description and its name. Fails if the GPU cannot do the job.
 absl::StatusOr<std::pair<Card, std::string>> Inspect(int index, DType precision) {
   cudaDeviceProp properties = {};
   RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, index)));
   const int architecture = 10 * properties.major + properties.minor;
   if (architecture < kOldestArchitecture) {
-    return absl::NotFoundError(absl::StrCat(properties.name, " is sm_", architecture,
-                                            ", and the oldest that Lockstep runs on is sm_",
-                                            kOldestArchitecture));
+    return NoGpuError(absl::StrCat(properties.name, " is sm_", architecture,
+                                   ", and the oldest that Lockstep runs on is sm_",
+                                   kOldestArchitecture));
   }
   if (precision == DType::kBF16 && architecture < kFirstWithBf16) {
     return BadInput("precision is bf16, but ", properties.name, " is sm_", architecture,

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -15,7 +16,7 @@ Slice SliceOf(const FusedLayout& layout, bool backward) {
   return backward || shape.packed ? layout.slice : Slice{shape.batch, shape.kv_heads};
 }
 
-// Where the slice that starts at a sequence and a KV head lies in the op's tensors.
+// Returns where the slice that starts at a sequence and a KV head lies in the op's tensors.
 SdpaTensors Locate(const op::AttentionBackward& op, const AttentionShape& shape, int64_t sequence,
                    int64_t kv_head) {
   const auto at = [&](const Tensor& tensor, int64_t head) -> void* {
@@ -57,7 +58,7 @@ SdpaGraph GraphOf(const FusedLayout& layout, bool backward) {
 
 absl::StatusOr<FusedAttention> FusedAttention::Plan(const FusedLayout& layout, int gpu) {
   if (const std::string obstacle = layout.Obstacle(); !obstacle.empty())
-    return absl::UnimplementedError(obstacle);
+    return UnsupportedError(obstacle);
   FusedAttention fused;
   fused.layout_ = layout;
   for (const bool backward : {true, false}) {
@@ -65,9 +66,9 @@ absl::StatusOr<FusedAttention> FusedAttention::Plan(const FusedLayout& layout, i
     ASSIGN_OR_RETURN(plan,
                      Sdpa::ForGpu(GraphOf(layout, backward), gpu, layout.options.architecture));
     if (plan->workspace_bytes() > layout.CudnnBytes()) {
-      return absl::UnimplementedError(absl::StrCat("cuDNN asks for ", plan->workspace_bytes(),
-                                                   " bytes of workspace, and the memory plan has ",
-                                                   layout.CudnnBytes()));
+      return UnsupportedError(absl::StrCat("cuDNN asks for ", plan->workspace_bytes(),
+                                           " bytes of workspace, and the memory plan has ",
+                                           layout.CudnnBytes()));
     }
   }
   return fused;
@@ -99,7 +100,8 @@ absl::Status FusedAttention::RunSlices(const op::AttentionBackward& op, Context&
         RETURN_IF_ERROR(call(Locate(op, shape, first, kv_head)));
         continue;
       }
-      // Offsets count from the first token of all, wherever the slice's documents are.
+      // Document offsets count from the micro-batch's first token, so every slice starts at
+      // sequence 0.
       SdpaTensors tensors = Locate(op, shape, 0, kv_head);
       tensors.statistics = buffers.statistics.data();
       tensors.lengths = buffers.lengths.data();

@@ -5,18 +5,21 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
 
 absl::Status Check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat("cuBLASLt: ", cublasLtGetStatusString(status)));
+  return HostError("cuBLASLt: ", cublasLtGetStatusString(status));
 }
 
-// INVALID_VALUE is how it has refused operands of one row.
+// Returns whether cuBLASLt is saying that it has no algorithm. For operands of one row, it is known
+// to say so with INVALID_VALUE.
 bool IsRefusal(cublasStatus_t status) {
   return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
 }
@@ -42,7 +45,8 @@ cudaDataType TypeOf(DType dtype) {
   return dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_32F;
 }
 
-// Of every row of every matrix. Left untold, the heuristic would assume 256.
+// Returns the alignment in bytes that every row of every matrix has. Unless it is told, cuBLASLt's
+// heuristic assumes 256.
 uint32_t AlignmentOf(const Operand& operand) {
   const uint64_t strides = (operand.row_stride | operand.batch_stride) * SizeOf(operand.dtype);
   return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(operand.data) | strides | 256);
@@ -64,8 +68,9 @@ absl::StatusOr<Layout> Describe(const Operand& operand, int64_t rows, int64_t co
   return layout;
 }
 
-// The heuristic takes the alignment of these two pointers from the first that it is shown, and a
-// plan serves every layer of one shape. cuBLASLt also wants GELU's rows in whole 16-byte pieces.
+// A plan serves every layer of one shape, but the heuristic sees only the first layer's bias and
+// GELU pointers. So all of them must be fully aligned. cuBLASLt also wants GELU's rows in whole
+// 16-byte pieces.
 bool SuitsEpilogue(const Product& product) {
   const auto aligned = [](const void* data) {
     return reinterpret_cast<uintptr_t>(data) % 256 == 0;
@@ -81,7 +86,8 @@ absl::Status DescribeEpilogue(const Product& product, const Operation& operation
   };
   constexpr cublasLtEpilogue_t kEpilogues[] = {CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_BIAS,
                                                CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
-                                               CUBLASLT_EPILOGUE_DGELU};  // As in Epilogue.
+                                               // In Epilogue's order.
+                                               CUBLASLT_EPILOGUE_DGELU};
   RETURN_IF_ERROR(
       describe(CUBLASLT_MATMUL_DESC_EPILOGUE, kEpilogues[static_cast<int>(product.epilogue)]));
   if (product.bias != nullptr)
@@ -93,7 +99,7 @@ absl::Status DescribeEpilogue(const Product& product, const Operation& operation
 
 }  // namespace
 
-// It computes c' = b' a', so our b is its A.
+// cuBLASLt is column-major and computes c' = b' a', so our b is its A.
 struct Gemm::Plan {
   Operation operation;
   Layout a, b, c;
@@ -114,8 +120,7 @@ Gemm::~Gemm() { cublasLtDestroy(handle_); }
 
 absl::Status Gemm::Run(const Product& product) {
   const auto& [a, b, c, m, n, k, batch, alpha, beta, epilogue, bias, gelu_input] = product;
-  if (!SuitsEpilogue(product))
-    return absl::UnimplementedError("the epilogue's tensors are not aligned");
+  if (!SuitsEpilogue(product)) return UnsupportedError("the epilogue's tensors are not aligned");
   const auto kind = [](const Operand& operand) {
     return static_cast<int64_t>(operand.dtype) * 2 + (operand.transposed ? 1 : 0);
   };
@@ -133,7 +138,7 @@ absl::Status Gemm::Run(const Product& product) {
     return absl::OkStatus();
   }
   if (plan->choices == 0) {
-    return absl::UnimplementedError(
+    return UnsupportedError(
         absl::StrCat("cuBLASLt has no algorithm for ", batch, " products of ", m, " x ", k, " by ",
                      k, " x ", n, ". Use model sizes that are multiples of 8 on each rank."));
   }
@@ -144,8 +149,7 @@ absl::Status Gemm::Run(const Product& product) {
                      &plan->choice.algo, workspace_.data(), workspace_.bytes(), queue_.stream);
   if (epilogue == Epilogue::kNone || !IsRefusal(status)) return Check(status);
   plan->choices = 0;
-  return absl::UnimplementedError(
-      "cuBLASLt will not run the epilogue that it chose an algorithm for");
+  return UnsupportedError("cuBLASLt will not run the epilogue that it chose an algorithm for");
 }
 
 // Takes the heuristic's first choice. Timing the candidates would make the bits depend on luck.

@@ -11,7 +11,8 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kMostPacks = 2;  // Of a row, for one thread. More would cost occupancy.
+// The most packs of a row that one thread holds. More would cost occupancy.
+constexpr int kMostPacks = 2;
 static_assert(kWidestOnePassNorm == kMostPacks * kThreads * kPack);
 
 struct Teams {
@@ -27,7 +28,7 @@ struct Teams {
   __device__ int64_t band() const {
     return int64_t{blockIdx.x} * (kWarps / warps) + Warp() / warps;
   }
-  // The first column of this thread's pack number `index`.
+  // Returns the first column of this thread's pack number `index`.
   __device__ int64_t Column(int index) const {
     return index * warps * kStrip + Warp() % warps * kStrip + Lane() * kPack;
   }
@@ -48,8 +49,8 @@ struct RowSums {
   }
 };
 
-// Every thread of the block must call it. Calls take turns with two `staging` buffers, which saves
-// a second barrier.
+// Sums over the threads of a team. Every thread of the block must call it. Successive calls
+// alternate between two `staging` buffers, which saves a second barrier.
 __device__ RowSums AcrossTeam(RowSums own, int warps, RowSums (&staging)[kWarps]) {
   own = {AcrossWarp(own.g), AcrossWarp(own.gn)};
   if (warps == 1) return own;
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
       sums.Add(n[p], d_y[p], Load(a.gain, col, a.width));
     }
     sums = AcrossTeam(sums, teams.warps, staging[turn % 2]);
-    const float mean_g = a.centred() ? sums.g / a.width : 0;
+    const float mean_g = a.centered ? sums.g / a.width : 0;
     const float mean_gn = sums.gn / a.width;
 
 #pragma unroll
@@ -112,8 +113,8 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
   for (int p = 0; p < kPacks; ++p) {
     const int64_t col = teams.Column(p);
     if (teams.band() >= teams.bands || col >= a.width) continue;
-    Store(d_gain[p], a.d_gains + teams.band() * a.width, col, a.width);
-    if (a.centred()) Store(d_shift[p], a.d_shifts + teams.band() * a.width, col, a.width);
+    if (a.d_gains != nullptr) Store(d_gain[p], a.d_gains + teams.band() * a.width, col, a.width);
+    if (a.d_shifts != nullptr) Store(d_shift[p], a.d_shifts + teams.band() * a.width, col, a.width);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -14,13 +15,14 @@ absl::Status Enqueue(const OneLaunch& op, Context& context) {
   return absl::OkStatus();
 }
 
-// Returns false, having queued nothing, if the caller is to do without the product's epilogue.
+// Queues a product with its epilogue. Returns false, having queued nothing, if the caller must run
+// the plain product and a kernel of ours instead.
 absl::StatusOr<bool> TryEpilogue(const Product& product, Context& context) {
   const GeluEpilogues gelu = context.fast_paths.gelu;
   const bool has_gelu = product.gelu_input != nullptr;
   if (has_gelu && gelu == GeluEpilogues::kNever) return false;
   const absl::Status status = context.gemm->Run(product);
-  if (absl::IsUnimplemented(status) && !(has_gelu && gelu == GeluEpilogues::kAlways)) return false;
+  if (IsUnsupported(status) && !(has_gelu && gelu == GeluEpilogues::kAlways)) return false;
   RETURN_IF_ERROR(status);
   return true;
 }
@@ -51,6 +53,7 @@ absl::Status Enqueue(const op::Linear& op, Context& context) {
 // cuBLASLt has epilogues for a bias's gradient too, but they cannot add to it, and store it in the
 // product's type.
 absl::Status EnqueueColumnSums(Tensor values, op::Write write, Tensor sums, Context& context) {
+  if (!sums) return absl::OkStatus();
   Carver scratch(context.scratch.data());
   const Tensor partials = TakeColumnPartials(scratch, values.rows(), values.cols());
   RETURN_IF_ERROR(context.Require(scratch));
@@ -60,7 +63,8 @@ absl::Status EnqueueColumnSums(Tensor values, op::Write write, Tensor sums, Cont
 
 absl::Status EnqueueParameterGradients(const op::LinearBackward& op, Context& context) {
   RETURN_IF_ERROR(context.Require(Carver()));
-  if (op.d_bias) RETURN_IF_ERROR(EnqueueColumnSums(op.d_y, op.write, op.d_bias, context));
+  RETURN_IF_ERROR(EnqueueColumnSums(op.d_y, op.write, op.d_bias, context));
+  if (!op.d_weight) return absl::OkStatus();
   const bool in_out = op.layout == op::WeightLayout::kInOut;
   const Tensor left = in_out ? op.x : op.d_y;
   const Tensor right = in_out ? op.d_y : op.x;
@@ -77,14 +81,14 @@ Product InputGradientOf(const op::LinearBackward& op) {
   return {.a = Operand::Of(op.d_y),
           .b = Operand::Of(op.weight, op.layout == op::WeightLayout::kInOut),
           .c = Operand::Of(op.d_x),
-          .m = op.x.rows(),
-          .n = op.x.cols(),
+          .m = op.d_y.rows(),
+          .n = op.d_x.cols(),
           .k = op.d_y.cols()};
 }
 
 absl::Status Enqueue(const op::LinearBackward& op, Context& context) {
   RETURN_IF_ERROR(EnqueueParameterGradients(op, context));
-  return context.gemm->Run(InputGradientOf(op));
+  return op.d_x ? context.gemm->Run(InputGradientOf(op)) : absl::OkStatus();
 }
 
 absl::Status Enqueue(const op::GeluBackward& op, Context& context) {
@@ -107,6 +111,7 @@ absl::Status Enqueue(const op::LinearGeluBackward& op, Context& context) {
 }
 
 absl::Status Enqueue(const op::NormBackward& op, Context& context) {
+  CHECK(op.centered || !op.d_shift) << "an RMS norm has no shift";
   Carver scratch(context.scratch.data());
   const Tensor partials = TakeNormPartials(scratch, op.x.rows(), op.x.cols());
   RETURN_IF_ERROR(context.Require(scratch));
@@ -115,6 +120,15 @@ absl::Status Enqueue(const op::NormBackward& op, Context& context) {
   } else {
     LaunchInTwoPasses(context.queue, op, partials);
   }
+  return absl::OkStatus();
+}
+
+absl::Status Enqueue(const op::HeadNormBackward& op, Context& context) {
+  Carver scratch(context.scratch.data());
+  const Tensor partials =
+      TakeHeadNormPartials(scratch, op.gradient.rows(), op.forward.head_width());
+  RETURN_IF_ERROR(context.Require(scratch));
+  Launch(context.queue, op, partials);
   return absl::OkStatus();
 }
 

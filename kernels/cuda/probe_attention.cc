@@ -1,4 +1,4 @@
-// Fused attention beside chunked attention, on a short copy of the job's own problem.
+// Compares fused attention with chunked attention, on a short copy of the job's own problem.
 #include <limits>
 #include <random>
 
@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "kernels/cuda/probe.h"
 #include "kernels/cuda/probe_bench.h"
+#include "kernels/errors.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -14,7 +15,8 @@ namespace {
 constexpr int64_t kLongest = 328;  // Three of cuDNN's tiles, the last of them ragged.
 constexpr int64_t kSequences = 2;
 
-// It keeps the heads, and so the strides, and has a window and documents if the job does.
+// Returns the probe's workload. It keeps the job's heads, and so its strides, and has a window and
+// documents if the job does.
 Workload Shorten(const Workload& workload) {
   Workload small = workload;
   small.sequences = kSequences;
@@ -30,8 +32,8 @@ Workload Shorten(const Workload& workload) {
 
 struct Results {
   std::vector<float> y, d_qkv;
-  bool shows_overflow =
-      false;  // An inf in d_y leaves a mark in d_qkv, or no step would be skipped.
+  // Whether an inf in d_y reached d_qkv. If not, the loss scaler would never see an overflow.
+  bool shows_overflow = false;
 
   bool operator==(const Results&) const = default;
 };
@@ -114,17 +116,16 @@ absl::Status Compare(const Results& fused, const Results& chunked, const Workloa
                         {"gradient of the values", fused.d_qkv, chunked.d_qkv, q + kv, kv}};
   for (const Part& part : parts) {
     if (!part.Agrees(small.sequences * small.length, small.dtype))
-      return absl::UnimplementedError(
-          absl::StrCat("cuDNN's ", part.name, " was wrong in the probe"));
+      return UnsupportedError(absl::StrCat("cuDNN's ", part.name, " was wrong in the probe"));
   }
-  if (!fused.shows_overflow) return absl::UnimplementedError("cuDNN hid an overflow in the probe");
+  if (!fused.shows_overflow) return UnsupportedError("cuDNN hid an overflow in the probe");
   return absl::OkStatus();
 }
 
 absl::Status Probe(Gpu& gpu, const Workload& workload, const FusedLayout& real) {
   const absl::Cleanup forget = [&] { gpu.ChunkAttention(); };
   const Workload small = Shorten(workload);
-  // It is cut into slices in the same way as the real one.
+  // The probe's problem is cut into slices in the same way as the job's.
   FusedLayout layout = FusedLayout::For(small, real.options);
   if (real.slice.batch < real.shape.batch) layout.slice.batch = 1;
   if (real.slice.kv_heads < real.shape.kv_heads) layout.slice = real.slice;
@@ -137,8 +138,7 @@ absl::Status Probe(Gpu& gpu, const Workload& workload, const FusedLayout& real) 
   gpu.ChunkAttention();
   ASSIGN_OR_RETURN(const Results chunked, Attend(gpu, small));
   RETURN_IF_ERROR(Compare(*fused, chunked, small));
-  if (*again != *fused)
-    return absl::UnimplementedError("cuDNN did not repeat its bits in the probe");
+  if (*again != *fused) return UnsupportedError("cuDNN did not repeat its bits in the probe");
   return absl::OkStatus();
 }
 
@@ -147,7 +147,7 @@ absl::Status Probe(Gpu& gpu, const Workload& workload, const FusedLayout& real) 
 absl::Status ProbeAndFuseAttention(Gpu& gpu, const Workload& workload, bool deterministic) {
   const FusedLayout layout = FusedLayout::For(workload, {deterministic, gpu.card().architecture});
   if (const std::string obstacle = layout.Obstacle(); !obstacle.empty())
-    return absl::UnimplementedError(obstacle);
+    return UnsupportedError(obstacle);
   RETURN_IF_ERROR(Probe(gpu, workload, layout));
   return gpu.FuseAttention(layout);
 }

@@ -1,5 +1,5 @@
-// How the CUDA ops lay out their workspace. It needs none of CUDA, so that a plan can be made
-// anywhere.
+// How the CUDA ops lay out their workspace. It needs none of CUDA, so that a memory plan can be
+// made anywhere.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "kernels/device.h"
+#include "kernels/segments.h"
 
 namespace lockstep::cuda {
 
@@ -15,7 +16,8 @@ constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 inline constexpr int64_t kGemmWorkspaceBytes = 32 << 20;  // What cuBLAS recommends for sm_90.
 
-// Lays tensors out in a workspace, front to back. With none, it only measures.
+// Lays tensors out in a workspace, front to back. Without a workspace, it only measures how large
+// one must be.
 class Carver {
  public:
   explicit Carver(void* workspace = nullptr) : workspace_(static_cast<std::byte*>(workspace)) {}
@@ -45,15 +47,25 @@ inline Tensor TakeColumnPartials(Carver& workspace, int64_t rows, int64_t cols) 
 // A norm's band is not cut into strips of columns, so it takes more bands to fill the device.
 constexpr int64_t NormBandsOf(int64_t rows) { return std::min<int64_t>(768, CeilDiv(rows, 16)); }
 
-// Room for the two gradients of a norm.
+// Takes room for the partial sums of a norm's gain and shift gradients.
 inline Tensor TakeNormPartials(Carver& workspace, int64_t rows, int64_t cols) {
   return workspace.Take(DType::kF32, 2 * NormBandsOf(rows), cols);
 }
 
-inline constexpr int64_t kPieceSize = 8192;  // Of a segment, for one block.
+// op::HeadNormBackward gives a block to each band of tokens. An H100 runs 384 of them at once.
+constexpr int64_t HeadNormBandsOf(int64_t tokens) {
+  return std::min<int64_t>(384, CeilDiv(tokens, 4));
+}
+
+// Takes room for the partial sums of the query gain's and the key gain's gradients.
+inline Tensor TakeHeadNormPartials(Carver& workspace, int64_t tokens, int64_t head_width) {
+  return workspace.Take(DType::kF32, 2 * HeadNormBandsOf(tokens), head_width);
+}
+
+inline constexpr int64_t kPieceSize = 8192;  // The elements of a segment that one block takes.
 
 inline Tensor TakeScanPartials(Carver& workspace, int64_t elements) {
-  return workspace.Take(DType::kF64, 1, elements / kPieceSize + op::kMaxSegments);
+  return workspace.Take(DType::kF64, 1, elements / kPieceSize + kSegmentsPerChunk);
 }
 
 struct Heads {
@@ -83,7 +95,7 @@ struct AttentionBuffers {
 
   const Heads shape;
   Tensor qkv;
-  Tensor y;  // Or its gradient.
+  Tensor y;  // The backward pass keeps d_y here.
   Tensor d_qkv;
   Tensor scores, d_probabilities, probabilities, d_scores;
 };
@@ -91,15 +103,16 @@ struct AttentionBuffers {
 // Ops take turns with the scratch, so it is as large as the largest of them needs.
 inline int64_t WorkspaceBytesBeside(const Carver& attention, const Workload& workload) {
   const int64_t tokens = std::max<int64_t>(workload.sequences * workload.length, 1);
-  Carver columns, norm, scan;
+  Carver columns, norm, head_norm, scan;
   TakeColumnPartials(columns, tokens, workload.widest);
   TakeNormPartials(norm, tokens, workload.norm_width > 0 ? workload.norm_width : workload.widest);
+  TakeHeadNormPartials(head_norm, tokens, workload.head_width);
   TakeScanPartials(scan, workload.largest_scan);
-  return kGemmWorkspaceBytes +
-         std::max({columns.bytes(), norm.bytes(), scan.bytes(), attention.bytes()});
+  return kGemmWorkspaceBytes + std::max({columns.bytes(), norm.bytes(), head_norm.bytes(),
+                                         scan.bytes(), attention.bytes()});
 }
 
-// A stream's workspace, with chunked attention.
+// Returns the size of a stream's workspace, with chunked attention.
 inline int64_t WorkspaceBytes(const Workload& workload) {
   Carver attention;
   const AttentionBuffers unplaced(

@@ -4,6 +4,8 @@ cc_library(
     testonly = True,
     srcs = [
         "attention_suite.cc",
+        "frozen_suite.cc",
+        "head_norm_suite.cc",
         "layer_suite.cc",
         "llama_suite.cc",
         "op_fixture.cc",

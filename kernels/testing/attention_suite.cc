@@ -10,7 +10,7 @@ struct Reference {
   Matrix y, log_sum_exp, d_qkv;
 };
 
-// The first token that `token` sees.
+// Returns the first token that `token` sees.
 int64_t FirstKey(const AttentionCase& shape, int64_t token) {
   int64_t first = token - token % shape.length;
   for (const int64_t offset : shape.offsets) first = offset <= token ? offset : first;
@@ -86,13 +86,13 @@ TEST_P(OpTest, AttentionAndItsGradientMatchTheDefinition) {
   std::vector<AttentionCase> shapes = {{1, 1, 1, 1},   {3, 7, 3, 5},      {2, 32, 2, 24},
                                        {1, 267, 2, 3}, {1, 131, 6, 4, 3}, {2, 5, 2, 9, 2},
                                        {1, 129, 1, 2}};
-  if (fast()) shapes.push_back({2, 300, 2, 64});
+  if (large_shapes()) shapes.push_back({2, 300, 2, 64});
   for (const AttentionCase& shape : shapes) CheckAttention(shape);
 }
 
 TEST_P(OpTest, AttentionTakesAScale) { CheckAttention({2, 19, 2, 9, 2, /*scale=*/0.125F}); }
 
-// Windows that are shorter than a vector, about one chunk, longer than two, and too long to matter.
+// The windows are shorter than a vector, about one chunk, longer than two, and too long to matter.
 TEST_P(OpTest, AQuerySeesOnlyItsWindow) {
   for (const int64_t window : {1, 5, 64, 131, 267}) CheckAttention({1, 267, 2, 3, 2, 0, window});
 }

@@ -47,7 +47,8 @@ std::vector<double> RowOf(const Matrix& matrix, int64_t row) {
 struct LinearShape {
   int64_t tokens, in, out;
 };
-// Ragged and aligned, and with each dimension in turn longer than any tile.
+// Returns ragged and aligned shapes, and some in which one dimension is longer than any tile. The
+// large ones are long in all three.
 std::vector<LinearShape> LinearShapes(bool large) {
   std::vector<LinearShape> shapes = {{1, 1, 1},    {7, 5, 3},   {16, 32, 48},
                                      {1061, 9, 6}, {5, 531, 7}, {3, 10, 531}};
@@ -56,7 +57,7 @@ std::vector<LinearShape> LinearShapes(bool large) {
 }
 
 TEST_P(OpTest, LinearAddsItsBiasAndActivates) {
-  for (const auto [tokens, in, out] : LinearShapes(fast())) {
+  for (const auto [tokens, in, out] : LinearShapes(large_shapes())) {
     for (const auto layout : {op::WeightLayout::kInOut, op::WeightLayout::kOutIn}) {
       const Matrix x = Random(tokens, in), w = Random(in, out, 1 / std::sqrt(in)),
                    bias = Random(1, out);
@@ -85,7 +86,7 @@ TEST_P(OpTest, LinearAddsItsBiasAndActivates) {
 }
 
 TEST_P(OpTest, LinearBackwardAddsToParameterGradients) {
-  for (const auto [tokens, in, out] : LinearShapes(fast())) {
+  for (const auto [tokens, in, out] : LinearShapes(large_shapes())) {
     for (const auto layout : {op::WeightLayout::kInOut, op::WeightLayout::kOutIn}) {
       const auto stored = [&](const Matrix& m) {
         return layout == op::WeightLayout::kInOut ? m : Transpose(m);
@@ -208,8 +209,9 @@ TEST_P(OpTest, NormBackwardMatchesFiniteDifferences) {
                                         .statistics = Output(tokens, 2, DType::kF32)};
       const Tensor in_place = Put(d_x);
       const op::NormBackward op = {
-          forward.x, forward.statistics, forward.gain,          Put(d_y),
-          in_place,  in_place,           Put(d_gain, gradient), Put(d_shift, gradient)};
+          forward.x,       forward.statistics, forward.gain,          Put(d_y),
+          in_place,        in_place,           Put(d_gain, gradient), Put(d_shift, gradient),
+          op::Write::kAdd, /*centered=*/true};
       Run(forward);
       Run(op);
       for (int64_t t = 0; t < tokens; ++t) {
@@ -235,8 +237,8 @@ TEST_P(OpTest, NormBackwardMatchesFiniteDifferences) {
   }
 }
 
-// Widths at which a GPU's threads share a row in each of their ways. Finite differences would take
-// too long here, and the test above ties this formula to them.
+// These widths reach each of the ways in which a GPU's threads share a row. Finite differences
+// would take too long here, and the test above ties this formula to them.
 TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
   OpenStream({.dtype = dtype(), .sequences = 1, .length = 37, .head_width = 1, .widest = 8200});
   for (const auto [tokens, width] : {std::pair{37, 520}, {19, 1099}, {3, 2056}, {2, 8200}}) {
@@ -254,7 +256,8 @@ TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
                                  Output(tokens, width),
                                  Output(1, width, DType::kF32),
                                  Output(1, width, DType::kF32),
-                                 op::Write::kSet};
+                                 op::Write::kSet,
+                                 /*centered=*/true};
     Run(forward);
     Run(op);
     const Matrix statistics = Get(forward.statistics);
