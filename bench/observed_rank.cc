@@ -122,7 +122,7 @@ double ModelFlops(const v1::ResolvedJob& job) {
   const v1::ModelConfig& model = job.model();
   double weights = static_cast<double>(model.vocabulary()) * model.width();
   for (const UnitLayout& unit : MakeParameterTable(model, Position())) {
-    for (const Parameter& parameter : unit.parameters) {
+    for (const Parameter& parameter : unit.trained.parameters) {
       if (unit.kind == UnitLayout::kBlock && parameter.shape.size() == 2)
         weights += parameter.size();
     }

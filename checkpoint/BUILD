@@ -60,7 +60,7 @@ cc_library(
         ":safetensors",
         "//base:error",
         "//base:status_macros",
-        "//models:parameters",
+        "//models:parameter_table",
     ],
 )
 

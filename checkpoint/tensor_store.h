@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "checkpoint/safetensors.h"
-#include "models/parameters.h"
+#include "models/parameter_table.h"
 
 namespace lockstep {
 

@@ -124,10 +124,10 @@ absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
     const bool flip = drill.value() == v1::Drill::VALUE_FLIP;
     std::vector<std::string> names;
     for (const UnitLayout& unit : MakeParameterTable(job.model(), position)) {
-      for (const Parameter& parameter : unit.parameters) {
+      for (const Parameter& parameter : unit.trained.parameters) {
         const bool has_copy = position.zero < 3 && (position.data.size > 1 ||
                                                     parameter.copies > 1 || parameter.mirrored);
-        if (!parameter.tie && (has_copy || !flip)) names.push_back(parameter.name);
+        if (has_copy || !flip) names.push_back(parameter.name);
       }
     }
     if (names.empty() || (flip && file.spec.audit().every_steps() == 0)) {

@@ -1,4 +1,4 @@
-#include "models/parameters.h"
+#include "models/parameter_table.h"
 
 #include <map>
 

@@ -7,7 +7,7 @@
 #include "data/corpus.h"
 #include "data/sample_order.h"
 #include "job/layout.h"
-#include "models/unit.h"
+#include "models/layers/pass.h"
 #include "worker/state/memory_plan.h"
 
 namespace lockstep {
@@ -19,9 +19,12 @@ class Batches {
 
   Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& plan);
 
-  absl::Status Open(const v1::ResolvedJob& job);  // Before the first step.
+  // Opens the data files, and fails if they have changed since the job was resolved.
+  absl::Status Open(const v1::ResolvedJob& job);
 
-  // Queues the upload. The stream must have finished the step before.
+  // Reads the rank's samples of a step, and queues their upload. Which samples they are depends only
+  // on the step and the job, so a recovery has no position to restore. The stream must have finished
+  // the step before.
   absl::Status Load(int64_t step, double loss_scale, Stream& stream);
 
   int micro_batches() const { return static_cast<int>(share_.count * length_ / micro_tokens_); }
@@ -30,9 +33,11 @@ class Batches {
   // The losses can be read once the stream has finished this.
   void QueueLossDownload(Stream& stream) const { stream.Run(op::Copy{losses_, host_losses_}); }
   double LossSum() const;
-  int64_t supervised() const { return supervised_; }  // Of this rank's tokens.
+  // How many of this rank's tokens count in the loss.
+  int64_t supervised() const { return supervised_; }
 
-  int64_t count() const { return (samples_ + global_ - 1) / global_; }  // In one epoch.
+  // The number of batches in one epoch.
+  int64_t count() const { return (samples_ + global_ - 1) / global_; }
 
  private:
   enum Row : uint8_t { kIds, kLearningIds, kTargets, kOrder, kRows };
@@ -40,7 +45,8 @@ class Batches {
   const DataFiles& FilesOf(const v1::ResolvedJob& job) const {
     return kind_ == Kind::kTraining ? job.train_files() : job.validation_files();
   }
-  absl::StatusOr<int64_t> CountSupervised(int64_t step);  // In the global batch.
+  // Counts over the whole global batch.
+  absl::StatusOr<int64_t> CountSupervised(int64_t step);
 
   const Kind kind_;
   Corpus corpus_;

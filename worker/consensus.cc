@@ -92,7 +92,7 @@ std::vector<int> ShareOutGpus(const std::vector<v1::GpuOffer>& offers) {
 std::string WhyChunked(const v1::Assignment& assignment, const v1::ResolvedJob& job,
                        const Hardware& fused, int64_t memory) {
   if (fused.fused->architecture == 0) return "a worker is of a release that has no other";
-  const Workload workload = Trainer::Plan(job, 0, /*on_host=*/false).second;
+  const Workload workload = Trainer::Plan(job, 0, /*on_host=*/false).workload;
   std::string obstacle = cuda::FusedLayout::For(workload, *fused.fused).Obstacle();
   if (!obstacle.empty() || job.spec().attention() == v1::ATTENTION_FUSED) return obstacle;
   if (job.first_gpu_arithmetic() || assignment.gpu_choices().attention() == v1::ATTENTION_CHUNKED)

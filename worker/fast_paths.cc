@@ -29,7 +29,7 @@ absl::StatusOr<v1::Obstacles> Probe(const v1::Assignment& assignment, const v1::
   v1::Obstacles own;
   if (plan.fused_micro() > 0) {
     job.mutable_spec()->mutable_batch()->set_micro(plan.fused_micro());
-    const Workload workload = Trainer::Plan(job, assignment.rank(), /*on_host=*/false).second;
+    const Workload workload = Trainer::Plan(job, assignment.rank(), /*on_host=*/false).workload;
     const absl::Status probed =
         cuda::ProbeAndFuseAttention(gpu, workload, IsDeterministic(job.spec()));
     ASSIGN_OR_RETURN(*own.mutable_attention(),

@@ -20,8 +20,9 @@ int64_t WorkspaceBytes(const Workload& workload, const Hardware& hardware) {
 
 }  // namespace
 
-// Larger shares come first along every axis. So only the two end stages can be the fullest, and in
-// each the replica that writes the embedding, the head or the first block to a checkpoint.
+// Only a few ranks need planning. Larger shares come first along every axis, so the fullest is a
+// first tensor-parallel rank on the first or the last stage. Replicas differ only in the units that
+// they copy for a checkpoint, so it is one that writes the embedding, the first block or the head.
 RankInventory FullestRank(const v1::ResolvedJob& job, Hardware hardware) {
   const v1::ParallelSpec& parallel = job.spec().parallel();
   const int last = parallel.pipeline() - 1;

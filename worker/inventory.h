@@ -12,8 +12,8 @@ namespace lockstep {
 struct Hardware {
   bool gpu = false;
   int threads = 1;  // Of a CPU worker.
-  std::optional<cuda::FusedOptions>
-      fused;  // If a GPU's attention is fused, where its shape allows.
+  // Set if a GPU fuses attention wherever the shape allows.
+  std::optional<cuda::FusedOptions> fused;
 
   // On the CPU, host buffers come out of the same memory.
   int64_t Needs(const Inventory& inventory) const {
@@ -26,6 +26,7 @@ struct RankInventory {
   Inventory bytes;
 };
 
+// Returns the rank that needs the most memory, with its device's workspace included.
 RankInventory FullestRank(const v1::ResolvedJob& job, Hardware hardware);
 
 // If `batch.micro` is auto, lowers it until every rank fits in `memory_bytes`, or to 1.

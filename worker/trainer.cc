@@ -1,17 +1,38 @@
 #include "worker/trainer.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
+#include "models/family.h"
 #include "worker/optimizer/adamw.h"
 #include "worker/state/initial_weights.h"
 
 namespace lockstep {
 namespace {
+
+// The head holds about this many logits at a time.
+constexpr int64_t kLogitElements = int64_t{1} << 27;
+// Each chunk of logits reads and writes the head's whole gradient. With a vocabulary of 128,000, a
+// GPU needs twice as many tokens for the GEMM to take longer than that traffic.
+constexpr int64_t kLogitElementsOnGpu = int64_t{1} << 28;
+
+Stage BuildStage(const v1::ResolvedJob& job, const Architecture& model, const ModelState& state,
+                 bool on_host) {
+  // The size of a chunk decides the order of sums, so a run keeps the one that it began with.
+  const bool small_chunks = on_host || job.first_gpu_arithmetic();
+  return Stage::Build(model, state.table(),
+                      {.dtype = state.dtype(),
+                       .sequences = job.spec().batch().micro(),
+                       .length = job.spec().data().sequence_length(),
+                       .tensor = state.position().tensor,
+                       .logit_elements = small_chunks ? kLogitElements : kLogitElementsOnGpu});
+}
 
 v1::Vote VoteOn(const v1::StepOrder& order) {
   v1::Vote vote;
@@ -23,119 +44,133 @@ v1::Vote VoteOn(const v1::StepOrder& order) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(const v1::ResolvedJob& job, int rank,
-                                                         Device& device) {
-  auto trainer = absl::WrapUnique(new Trainer(job, rank, device.IsHost()));
-  RETURN_IF_ERROR(trainer->batches_.Open(job));
-  RETURN_IF_ERROR(trainer->validation_.Open(job));
-  RETURN_IF_ERROR(trainer->Allocate(device));
-  return trainer;
-}
-
-std::pair<Inventory, Workload> Trainer::Plan(const v1::ResolvedJob& job, int rank, bool on_host) {
-  const Trainer trainer(job, rank, on_host);
+Trainer::Requirements Trainer::Plan(const v1::ResolvedJob& job, int rank, bool on_host) {
+  const Trainer trainer(job, ArchitectureOf(job.model()), rank, on_host);
   return {trainer.plan_.inventory(), trainer.executor_.workload()};
 }
 
-Trainer::Trainer(const v1::ResolvedJob& job, int rank, bool on_host)
+absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(const v1::ResolvedJob& job,
+                                                         const Architecture& model, int rank,
+                                                         Device& device) {
+  auto trainer = absl::WrapUnique(new Trainer(job, model, rank, device.IsHost()));
+  trainer->device_ = &device;
+  trainer->plan_.Add(trainer->workspace_, DType::kByte, 1,
+                     device.WorkspaceBytes(trainer->executor_.workload()));
+  RETURN_IF_ERROR(trainer->plan_.Allocate(device));
+  return trainer;
+}
+
+Trainer::Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank, bool on_host)
     : job_(job),
       rank_(rank),
       position_(Position::OfRank(rank, spec_.parallel())),
       timeout_(ToDuration(spec_.faults().step_timeout())),
-      state_(job, position_, plan_),
+      optimizer_(std::make_unique<AdamW>()),
+      state_(model, spec_, position_, optimizer_->Slots(), plan_),
       batches_(job, Batches::Kind::kTraining, position_.data, plan_),
       validation_(job, Batches::Kind::kValidation, position_.data, plan_),
-      executor_(Model::Make(job, state_, on_host, plan_), state_, batches_.micro_batches(),
+      executor_(BuildStage(job, model, state_, on_host), state_, batches_.micro_batches(),
                 spec_.parallel().recompute(), plan_),
       local_scan_(state_, GradientScan::Scope::kWhole,
                   state_.IsSharded(Role::kGradients) ? batches_.micro_batches() : 1, plan_),
       reduced_scan_(state_, GradientScan::Scope::kShard, 1, plan_),
       audit_(state_, timeout_, plan_),
       loader_(state_, timeout_, plan_),
-      writer_(state_, on_host, spec_.checkpoint().copy(), plan_),
-      replicas_(state_) {}
+      writer_(state_, on_host, spec_.checkpoint().copy(), plan_) {}
 
-absl::Status Trainer::Allocate(Device& device) {
-  plan_.Add(workspace_, DType::kByte, 1, device.WorkspaceBytes(executor_.workload()));
-  RETURN_IF_ERROR(plan_.Allocate(device));
-  ASSIGN_OR_RETURN(stream_, device.NewStream(workspace_));
-  executor_.QueueConstants(*stream_);
-  return replicas_.Open(device, *stream_);
+absl::Status Trainer::JoinGroups(Groups groups) {
+  CHECK(stream_ == nullptr) << "call LeaveGroups first";
+  groups_ = std::move(groups);
+  RETURN_IF_ERROR(batches_.Open(job_));
+  RETURN_IF_ERROR(validation_.Open(job_));
+  ASSIGN_OR_RETURN(stream_, device_->NewStream(workspace_));
+  executor_.Prepare(*stream_);
+  ASSIGN_OR_RETURN(replicas_, Replicas::Open(state_, groups_, *device_, *stream_));
+  return absl::OkStatus();
+}
+
+// A stream's first error sticks, so new groups need new streams too.
+void Trainer::LeaveGroups() {
+  replicas_.reset();
+  stream_.reset();
+  writer_.Abandon();
+  groups_ = Groups();
 }
 
 absl::Status Trainer::LoadInitialWeights() {
   ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
-  state_.Zero(Role::kFirstMoment, *stream_);
-  state_.Zero(Role::kSecondMoment, *stream_);
-  return loader_.Load(Role::kMaster, weights, *stream_);
+  RETURN_IF_ERROR(loader_.LoadFrozen(weights, *stream_));
+  return loader_.LoadInitial(weights, *stream_);
 }
 
 absl::Status Trainer::LoadCheckpoint(const std::string& folder, int64_t step) {
+  RETURN_IF_ERROR(LoadFrozenWeights());
   return loader_.LoadCheckpoint(folder, step, {rank_, WorldSize(spec_.parallel())}, *stream_);
 }
 
-// Returns the rank's own time for them.
-absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order,
-                                                  const Groups& groups) {
+// Checkpoints leave frozen weights out. A model with none does not need its first weights again.
+absl::Status Trainer::LoadFrozenWeights() {
+  const auto has_frozen = [](const UnitLayout& unit) { return unit.frozen.size > 0; };
+  if (std::ranges::none_of(state_.table(), has_frozen)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
+  return loader_.LoadFrozen(weights, *stream_);
+}
+
+absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order) {
+  ASSIGN_OR_RETURN(const absl::Duration computing, RunPasses(order));
+  ASSIGN_OR_RETURN(const GradientScan* reduced, FinishReduction());
+
+  v1::Vote vote = VoteOn(order);
+  vote.set_compute_seconds(absl::ToDoubleSeconds(computing));
+  AddLoss(batches_, vote);
+  reduced->AddNorms(order.loss_scale(), vote);
+  local_scan_.NameNonfinite(*vote.mutable_nonfinite_before_reduction());
+  reduced->NameNonfinite(*vote.mutable_nonfinite_after_reduction());
+  const GradientScan& first_to_see =
+      vote.nonfinite_before_reduction().empty() ? *reduced : local_scan_;
+  first_to_see.NameNans(*vote.mutable_holding_nan());
+
+  RETURN_IF_ERROR(RunBitFlipDrills(order.step()));
+  if (order.audit()) RETURN_IF_ERROR(audit_.AddDigests(*stream_, vote));
+  return vote;
+}
+
+absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order) {
   const auto own_clock = [&] {
     return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()) -
-           stream_->blocked() - replicas_.blocked();
+           stream_->blocked() - replicas_->blocked();
   };
   const absl::Duration begun = own_clock();
   RETURN_IF_ERROR(batches_.Load(order.step(), order.loss_scale(), *stream_));
   local_scan_.QueueReset(*stream_);
-  executor_.QueueStep({batches_, groups, replicas_, *stream_}, [&](int unit, int micro_batch) {
-    QueueDrills(order.step(), unit);
+  executor_.QueueStep({batches_, groups_, *replicas_, *stream_}, [&](int unit, int micro_batch) {
+    QueueGradientDrills(order.step(), unit);
     local_scan_.QueueUnit(unit, micro_batch, *stream_);
   });
   local_scan_.QueueDownload(*stream_);
   if (position_.last_stage()) batches_.QueueLossDownload(*stream_);
   // The last reduction goes on meanwhile, so this wait leaves the device no less busy.
-  RETURN_IF_ERROR(stream_->Wait(absl::Now() + timeout_));
+  RETURN_IF_ERROR(WaitForStream());
   return own_clock() - begun;
 }
 
-absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order, const Groups& groups) {
-  ASSIGN_OR_RETURN(const absl::Duration computing, RunPasses(order, groups));
-  // Where nothing is reduced, the one scan serves for both.
-  const bool reduced =
-      position_.data.size > 1 || groups.mirror->axis().size > 1 || groups.kv->axis().size > 1;
-  if (reduced) {
-    replicas_.Finish();
-    for (int unit = 0; unit < state_.units(); ++unit) reduced_scan_.QueueUnit(unit, 0, *stream_);
-    reduced_scan_.QueueDownload(*stream_);
-    RETURN_IF_ERROR(stream_->Wait(absl::Now() + timeout_));
-  }
-
-  v1::Vote vote = VoteOn(order);
-  AddLoss(batches_, vote);
-  const GradientScan& applied = reduced ? reduced_scan_ : local_scan_;
-  applied.AddNorms(order.loss_scale(), vote);
-  local_scan_.NameNonfinite(*vote.mutable_nonfinite_before_reduction());
-  applied.NameNonfinite(*vote.mutable_nonfinite_after_reduction());
-  (vote.nonfinite_before_reduction().empty() ? applied : local_scan_)
-      .NameNans(*vote.mutable_holding_nan());
-  vote.set_compute_seconds(absl::ToDoubleSeconds(computing));
-
-  for (const v1::Drill& drill : spec_.inject()) {
-    if (flips_armed_ && drill.value() == v1::Drill::VALUE_FLIP && drill.step() == order.step() &&
-        drill.rank() == rank_) {
-      ReleaseState();
-      RETURN_IF_ERROR(audit_.FlipBit(drill.tensor(), *stream_));
-    }
-  }
-  if (order.audit()) RETURN_IF_ERROR(audit_.AddDigests(*stream_, vote));
-  return vote;
+absl::StatusOr<const GradientScan*> Trainer::FinishReduction() {
+  if (!replicas_->ChangesGradients()) return &local_scan_;
+  replicas_->Finish();
+  for (int unit = 0; unit < state_.units(); ++unit) reduced_scan_.QueueUnit(unit, 0, *stream_);
+  reduced_scan_.QueueDownload(*stream_);
+  RETURN_IF_ERROR(WaitForStream());
+  return &reduced_scan_;
 }
 
-absl::StatusOr<v1::Vote> Trainer::Validate(const v1::StepOrder& order, const Groups& groups) {
+absl::StatusOr<v1::Vote> Trainer::Validate(const v1::StepOrder& order) {
   v1::Vote vote = VoteOn(order);
-  const int64_t most = spec_.validation().batches();
+  const int64_t most = spec_.validation().batches();  // 0 is all of them.
   for (int64_t batch = 1; batch <= validation_.count() && (most == 0 || batch <= most); ++batch) {
-    RETURN_IF_ERROR(validation_.Load(batch, 0, *stream_));
-    executor_.QueueEvaluation({validation_, groups, replicas_, *stream_});
+    RETURN_IF_ERROR(validation_.Load(batch, /*loss_scale=*/0, *stream_));
+    executor_.QueueEvaluation({validation_, groups_, *replicas_, *stream_});
     if (position_.last_stage()) validation_.QueueLossDownload(*stream_);
-    RETURN_IF_ERROR(stream_->Wait(absl::Now() + timeout_));
+    RETURN_IF_ERROR(WaitForStream());
     AddLoss(validation_, vote);
   }
   return vote;
@@ -146,15 +181,16 @@ void Trainer::AddLoss(const Batches& batches, v1::Vote& vote) const {
   const double sum = batches.LossSum();
   if (std::isnan(sum) && !vote.nonfinite_loss()) vote.add_holding_nan("loss");
   if (!std::isfinite(sum)) vote.set_nonfinite_loss(true);
-  if (position_.tensor.index > 0) return;  // The first of its group saw the same tokens.
+  // All ranks of a tensor-parallel group have the same tokens, so only the first counts them.
+  if (position_.tensor.index > 0) return;
   vote.set_loss_sum(vote.loss_sum() + sum);
   vote.set_tokens(vote.tokens() + batches.supervised());
 }
 
 void Trainer::Apply(const v1::Decision& decision) {
   if (!decision.apply()) return;
-  ReleaseState();
-  QueueUpdate(decision, state_, *stream_);
+  WaitForCheckpointWriter();
+  optimizer_->QueueUpdate(decision, state_, *stream_);
 }
 
 absl::Status Trainer::StartCheckpoint(const v1::CheckpointOrder& order,
@@ -171,18 +207,33 @@ absl::Status Trainer::StartCheckpoint(const v1::CheckpointOrder& order,
                        });
 }
 
-void Trainer::QueueDrills(int64_t step, int unit) {
+// Half of the timeout is left to the step, so that slow storage does not look like a hung rank.
+void Trainer::WaitForCheckpointWriter() { writer_.Release(timeout_ / 2); }
+
+// A drill is an entry of the job's `inject` list. These put an inf or a NaN into a gradient.
+void Trainer::QueueGradientDrills(int64_t step, int unit) {
   using Limits = std::numeric_limits<float>;
   for (const v1::Drill& drill : spec_.inject()) {
     if (drill.step() != step || drill.rank() != rank_ || drill.value() == v1::Drill::VALUE_FLIP)
       continue;
-    for (const Parameter* parameter : state_.InWhole(unit).parameters) {
-      if (parameter->name != drill.tensor()) continue;
+    for (const Parameter& parameter : state_.table()[unit].trained.parameters) {
+      if (parameter.name != drill.tensor()) continue;
       stream_->Run(op::Fill{
-          state_.Whole(Role::kGradients, unit).Elements(parameter->offset, 1),
+          state_.Whole(Role::kGradients, unit).Elements(parameter.offset, 1),
           drill.value() == v1::Drill::VALUE_NAN ? Limits::quiet_NaN() : Limits::infinity()});
     }
   }
+}
+
+absl::Status Trainer::RunBitFlipDrills(int64_t step) {
+  if (!flips_armed_) return absl::OkStatus();
+  for (const v1::Drill& drill : spec_.inject()) {
+    if (drill.step() != step || drill.rank() != rank_ || drill.value() != v1::Drill::VALUE_FLIP)
+      continue;
+    WaitForCheckpointWriter();
+    RETURN_IF_ERROR(audit_.FlipBit(drill.tensor(), *stream_));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

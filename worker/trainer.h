@@ -1,12 +1,16 @@
-// One rank's part of the numerical contract. It knows nothing of the coordinator but its messages.
+// One rank's part of a training step: it computes a vote, and applies the coordinator's decision.
+// It knows nothing of the coordinator but its messages.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "proto/control.pb.h"
 #include "worker/batches.h"
 #include "worker/optimizer/gradient_scan.h"
+#include "worker/optimizer/optimizer.h"
 #include "worker/parallel/audit.h"
 #include "worker/parallel/executor.h"
 #include "worker/state/shard_writer.h"
@@ -14,27 +18,41 @@
 
 namespace lockstep {
 
+// A trainer's memory lasts as long as it does. Its groups and streams last from JoinGroups to
+// LeaveGroups, so when a peer is lost it can go on with new ones. Use it from one thread.
 class Trainer {
  public:
-  // Allocates all that the rank will ever use. The device must outlive the trainer.
-  static absl::StatusOr<std::unique_ptr<Trainer>> Create(const v1::ResolvedJob& job, int rank,
+  // What a rank will allocate, but for the device's workspace, and what decides the size of that.
+  struct Requirements {
+    Inventory inventory;
+    Workload workload;
+  };
+
+  // `on_host` is Device::IsHost().
+  static Requirements Plan(const v1::ResolvedJob& job, int rank, bool on_host);
+
+  // Allocates all that the rank will ever use. The device must outlive the trainer. `model` is
+  // ArchitectureOf(job.model()), unless a test wants layers that no family has.
+  static absl::StatusOr<std::unique_ptr<Trainer>> Create(const v1::ResolvedJob& job,
+                                                         const Architecture& model, int rank,
                                                          Device& device);
 
-  // What Create would allocate, but for the workspace, and what decides the size of that.
-  static std::pair<Inventory, Workload> Plan(const v1::ResolvedJob& job, int rank, bool on_host);
+  // Opens the data and the streams. Every method below this one needs that.
+  absl::Status JoinGroups(Groups groups);
+  // Waits for queued work, and abandons a checkpoint shard that is being written. If a peer may be
+  // lost, abort the groups first. The state stays as it is.
+  void LeaveGroups();
 
-  // One of these two comes first. A damaged checkpoint is DATA_LOSS.
+  // One of these two comes before the first step. A damaged checkpoint is a corruption error.
   absl::Status LoadInitialWeights();
   absl::Status LoadCheckpoint(const std::string& folder, int64_t step);
 
-  // Forward, backward, reduction and scan. Changes nothing but the gradients. An overflow is part
-  // of the vote, and no error.
-  absl::StatusOr<v1::Vote> ComputeVote(const v1::StepOrder& order, const Groups& groups);
+  // Runs forward and backward, reduces the gradients and scans them. It changes nothing but the
+  // gradients. An overflow is part of the vote, and no error.
+  absl::StatusOr<v1::Vote> ComputeVote(const v1::StepOrder& order);
 
-  absl::StatusOr<v1::Vote> Validate(const v1::StepOrder& order, const Groups& groups);
-
-  // Rehearses a corruption, in the steps to come.
-  void ArmBitFlips() { flips_armed_ = true; }
+  // Votes the loss over the validation data.
+  absl::StatusOr<v1::Vote> Validate(const v1::StepOrder& order);
 
   // Queues the update, if the decision is to apply the step. It first waits while IsSaving().
   void Apply(const v1::Decision& decision);
@@ -43,41 +61,54 @@ class Trainer {
   absl::Status StartCheckpoint(const v1::CheckpointOrder& order,
                                std::function<void(const v1::ShardReport&)> report);
 
+  // Whether that thread is still reading the state in place.
   bool IsSaving() const { return writer_.reading_state(); }
+
+  // Whether the job's `flip` drills are carried out. The others always are.
+  void ArmBitFlips(bool armed) { flips_armed_ = armed; }
 
   const ModelState& state() const { return state_; }
 
  private:
-  Trainer(const v1::ResolvedJob& job, int rank, bool on_host);
+  Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank, bool on_host);
 
-  absl::Status Allocate(Device& device);
+  absl::Status LoadFrozenWeights();
+  // Returns how long the passes took, less the time that the rank waited for others.
+  absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order);
+  // Waits for the reduced gradients, and returns the scan that covers them.
+  absl::StatusOr<const GradientScan*> FinishReduction();
   void AddLoss(const Batches& batches, v1::Vote& vote) const;
-  // It leaves half of the timeout to the step, so that slow storage does not look like a hung rank.
-  void ReleaseState() { writer_.Release(timeout_ / 2); }
-  void QueueDrills(int64_t step, int unit);
-  absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order, const Groups& groups);
+  void QueueGradientDrills(int64_t step, int unit);
+  absl::Status RunBitFlipDrills(int64_t step);
+  void WaitForCheckpointWriter();
+  absl::Status WaitForStream() { return stream_->Wait(absl::Now() + timeout_); }
 
   const v1::ResolvedJob job_;
   const v1::JobSpec& spec_ = job_.spec();
   const int rank_;
   const Position position_;
   const absl::Duration timeout_;
-
+  const std::unique_ptr<const Optimizer> optimizer_;
+  Device* device_ = nullptr;  // Null in a trainer that only plans.
   bool flips_armed_ = false;
 
+  // The plan owns the memory of all these.
   MemoryPlan plan_;
   ModelState state_;
   Batches batches_;
   Batches validation_;
   Executor executor_;
-  GradientScan local_scan_;
-  GradientScan reduced_scan_;
+  GradientScan local_scan_;    // Of the rank's own gradients, to tell where an overflow began.
+  GradientScan reduced_scan_;  // Of the gradients that the update will use.
   Audit audit_;
   StateLoader loader_;
   ShardWriter writer_;
   Tensor workspace_;
+
+  // These last from JoinGroups to LeaveGroups.
+  Groups groups_;
   std::unique_ptr<Stream> stream_;
-  Replicas replicas_;
+  std::unique_ptr<Replicas> replicas_;
 };
 
 }  // namespace lockstep

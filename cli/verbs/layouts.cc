@@ -30,12 +30,12 @@ double BytesSentBy(const v1::ResolvedJob& job, int rank) {
             (!block                        ? 1
              : spec.parallel().recompute() ? 6
                                            : 4);
-    const auto mirrored = std::ranges::find_if(unit.parameters, &Parameter::mirrored);
-    const bool all_reduced = position.zero == 0 || mirrored != unit.parameters.end();
+    const auto mirrored = std::ranges::find_if(unit.trained.parameters, &Parameter::mirrored);
+    const bool all_reduced = position.zero == 0 || mirrored != unit.trained.parameters.end();
     const double reductions = all_reduced ? 2 : block && position.zero >= 2 ? turns : 1;
     const double gathers = position.zero == 0 ? 0 : block && position.zero == 3 ? 2 * turns : 1;
-    sent += ring(position.data) * unit.size * (reductions * gradient + gathers * weight);
-    if (mirrored != unit.parameters.end()) sent += mirrored->size() * gradient;
+    sent += ring(position.data) * unit.trained.size * (reductions * gradient + gathers * weight);
+    if (mirrored != unit.trained.parameters.end()) sent += mirrored->size() * gradient;
   }
   return sent;
 }

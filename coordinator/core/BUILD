@@ -35,7 +35,7 @@ cc_library(
         "//checkpoint:names",
         "//job:job_file",
         "//job:layout",
-        "//models:parameters",
+        "//models:parameter_table",
         "//proto:control",
         "//proto:job",
         "//proto:operator",

@@ -5,7 +5,7 @@
 
 #include "base/status_macros.h"
 #include "coordinator/core/decide.h"
-#include "models/parameters.h"
+#include "models/parameter_table.h"
 
 namespace lockstep {
 namespace {

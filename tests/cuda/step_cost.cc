@@ -49,7 +49,7 @@ bool TakeFastPaths(v1::ResolvedJob& job, cuda::Gpu& gpu) {
     job.mutable_spec()->mutable_batch()->set_micro(
         LargestAutoMicroBatch(job.spec(), /*on_gpu=*/true));
   FitMicroBatch(job, hardware, gpu.MemoryBytes());
-  const Workload workload = Trainer::Plan(job, 0, /*on_host=*/false).second;
+  const Workload workload = Trainer::Plan(job, 0, /*on_host=*/false).workload;
   if (workload.dtype != DType::kF32 && job.spec().gelu() == v1::GELU_AUTO)
     gpu.Use(cuda::GeluEpilogues::kWherePossible);
   return hardware.fused &&

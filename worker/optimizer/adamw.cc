@@ -1,16 +1,25 @@
 #include "worker/optimizer/adamw.h"
 
 namespace lockstep {
+namespace {
 
-void QueueUpdate(const v1::Decision& decision, const ModelState& state, Stream& stream) {
+constexpr Role kFirstMoment = SlotRole(0);
+constexpr Role kSecondMoment = SlotRole(1);
+
+}  // namespace
+
+std::vector<std::string> AdamW::Slots() const { return {"m", "v"}; }
+
+void AdamW::QueueUpdate(const v1::Decision& decision, const ModelState& state, Stream& stream) const {
   for (int unit = 0; unit < state.units(); ++unit) {
-    if (state.InShard(unit).segments.empty()) continue;  // It is all padding.
+    const std::vector<op::Segment>& segments = state.InShard(Role::kMaster, unit).segments;
+    if (segments.empty()) continue;  // The unit is frozen, or this shard is all padding.
     stream.Run(op::Update{
         .gradients = state.Shard(Role::kGradients, unit),
-        .segments = state.InShard(unit).segments,
+        .segments = segments,
         .master = state.Shard(Role::kMaster, unit),
-        .m = state.Shard(Role::kFirstMoment, unit),
-        .v = state.Shard(Role::kSecondMoment, unit),
+        .m = state.Shard(kFirstMoment, unit),
+        .v = state.Shard(kSecondMoment, unit),
         .weights = state.has_separate_weights() ? state.Shard(Role::kWeights, unit) : Tensor(),
         .inverse_scale = 1 / decision.loss_scale(),
         .clip = decision.clip_coefficient(),

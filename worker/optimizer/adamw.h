@@ -1,12 +1,15 @@
-// The update: one pass that unscales, clips, steps and casts back.
+// torch.optim.AdamW, as one pass that also unscales, clips and casts back to model precision.
 #pragma once
 
-#include "proto/control.pb.h"
-#include "worker/state/model_state.h"
+#include "worker/optimizer/optimizer.h"
 
 namespace lockstep {
 
-// Every input comes from the decision. The worker derives none of it.
-void QueueUpdate(const v1::Decision& decision, const ModelState& state, Stream& stream);
+class AdamW final : public Optimizer {
+ public:
+  std::vector<std::string> Slots() const override;
+  void QueueUpdate(const v1::Decision& decision, const ModelState& state,
+                   Stream& stream) const override;
+};
 
 }  // namespace lockstep

@@ -12,16 +12,20 @@ namespace lockstep {
 
 class GradientScan {
  public:
-  static constexpr size_t kMaxNames = 8;
+  static constexpr size_t kMaxNames = 8;  // A vote names no more tensors than this.
+
+  // Before their reduction the gradients are in the whole buffers, and after it in the shards.
   enum class Scope : uint8_t { kWhole, kShard };
 
-  // Gradients that are reduced after each micro-batch are scanned in as many `passes`.
+  // Gradients that leave their buffer after each micro-batch must be scanned each time. `passes` is
+  // then the number of micro-batches, and else 1.
   GradientScan(const ModelState& state, Scope scope, int passes, MemoryPlan& plan);
 
+  // Call this before a step's first unit.
   void QueueReset(Stream& stream) const;
   void QueueUnit(int unit, int pass, Stream& stream) const;
 
-  // After every unit. The results can be read once the stream has finished this.
+  // Call this after the last unit. The results can be read once the stream has finished this.
   void QueueDownload(Stream& stream) const { stream.Run(op::Copy{sums_, host_sums_}); }
 
   // Sets the squared norm of the elements that this rank owns, and each tensor's share of it.
@@ -29,12 +33,12 @@ class GradientScan {
 
   // Adds the first tensors that are not finite, owned or not, in the order of the backward pass.
   void NameNonfinite(google::protobuf::RepeatedPtrField<std::string>& names) const;
-  // Those of them that hold a NaN.
+  // Adds those of the same tensors that hold a NaN, rather than only an inf.
   void NameNans(google::protobuf::RepeatedPtrField<std::string>& names) const;
 
  private:
   const ModelState::Contents& ContentsOf(int unit) const {
-    return scope_ == Scope::kWhole ? state_.InWhole(unit) : state_.InShard(unit);
+    return scope_ == Scope::kWhole ? state_.InWhole(Role::kGradients, unit) : state_.InShard(Role::kGradients, unit);
   }
   double SumOf(size_t index) const;
   std::vector<size_t> FirstNonfinite() const;
@@ -42,7 +46,7 @@ class GradientScan {
   const ModelState& state_;
   const Scope scope_;
   std::vector<const Parameter*> parameters_;
-  std::vector<int64_t> first_of_unit_;
+  std::vector<int64_t> first_of_unit_;  // Where each unit starts in `parameters_`.
   Tensor sums_, host_sums_;  // A row for each pass, and a column for each of `parameters_`.
 };
 

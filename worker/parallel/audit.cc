@@ -1,6 +1,7 @@
 #include "worker/parallel/audit.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/crc/crc32c.h"
 #include "absl/time/clock.h"
@@ -15,56 +16,64 @@ Audit::Audit(const ModelState& state, absl::Duration timeout, MemoryPlan& plan)
 }
 
 absl::Status Audit::AddDigests(Stream& stream, v1::Vote& vote) const {
+  std::vector<Role> stored;
+  for (const ModelState::StoredRole& one : state_.stored_roles()) stored.push_back(one.role);
   for (int unit = 0; unit < state_.units(); ++unit) {
-    RETURN_IF_ERROR(AddDigests({Role::kWeights}, unit, stream, vote));
-    RETURN_IF_ERROR(
-        AddDigests({Role::kMaster, Role::kFirstMoment, Role::kSecondMoment}, unit, stream, vote));
+    RETURN_IF_ERROR(AddDigests(std::array{Role::kWeights}, unit, stream, vote));
+    RETURN_IF_ERROR(AddDigests(std::array{Role::kFrozenWeights}, unit, stream, vote));
+    RETURN_IF_ERROR(AddDigests(stored, unit, stream, vote));
   }
   return absl::OkStatus();
 }
 
-absl::Status Audit::AddDigests(std::initializer_list<Role> roles, int unit, Stream& stream,
+absl::Status Audit::AddDigests(std::span<const Role> roles, int unit, Stream& stream,
                                v1::Vote& vote) const {
   const Position& position = state_.position();
-  const Role first_role = *roles.begin();
+  const Role first_role = roles.front();
   const bool sharded = state_.IsSharded(first_role);
-  const ModelState::Contents& contents = KeptContents(first_role, unit);
+  const ModelState::Contents& contents = state_.InKept(first_role, unit);
   for (size_t i = 0; i < contents.parameters.size(); ++i) {
     const Parameter& parameter = *contents.parameters[i];
     const op::Segment& segment = contents.segments[i];
     const bool has_copies =
         (!sharded && position.data.size > 1) || parameter.copies > 1 || parameter.mirrored;
     if (!has_copies) continue;
-    absl::crc32c_t crc{0};
-    for (const Role role : roles) {
-      for (int64_t done = 0; done < segment.size;) {
-        ASSIGN_OR_RETURN(
-            const Tensor staged,
-            Download(state_.Kept(role, unit).Elements(segment.offset + done, segment.size - done),
-                     stream));
-        crc = absl::ExtendCrc32c(
-            crc, {HostValues<char>(staged).data(), HostValues<char>(staged).size()});
-        done += staged.size();
-      }
-    }
-    const int64_t start =
-        (sharded ? state_.table()[unit].shard.first : 0) + segment.offset - parameter.offset;
+    ASSIGN_OR_RETURN(const uint32_t checksum, Checksum(roles, unit, segment, stream));
+
+    // `part` is a hash that is equal on two ranks exactly if they checked the same elements.
+    const int64_t buffer_start = sharded ? state_.GroupOf(first_role, unit).shard.first : 0;
     v1::Digest& digest = *vote.add_digests();
     digest.set_tensor(parameter.id);
     digest.set_part(RandomKey(static_cast<int>(first_role))
                         .For(position.tensor.index / parameter.copies)
-                        .For(start)
+                        .For(buffer_start + segment.offset - parameter.offset)
                         .Bits(segment.size));
-    digest.set_crc32c(static_cast<uint32_t>(crc));
+    digest.set_crc32c(checksum);
   }
   return absl::OkStatus();
 }
 
-// Under ZeRO the master weights have no replica, but at stages 1 and 2 the weights have.
+absl::StatusOr<uint32_t> Audit::Checksum(std::span<const Role> roles, int unit, op::Segment segment,
+                                         Stream& stream) const {
+  absl::crc32c_t crc{0};
+  for (const Role role : roles) {
+    for (int64_t done = 0; done < segment.size;) {
+      const Tensor rest = state_.Kept(role, unit).Elements(segment.offset + done, segment.size - done);
+      ASSIGN_OR_RETURN(const Tensor staged, Download(rest, stream));
+      const std::span<char> bytes = HostValues<char>(staged);
+      crc = absl::ExtendCrc32c(crc, {bytes.data(), bytes.size()});
+      done += staged.size();
+    }
+  }
+  return static_cast<uint32_t>(crc);
+}
+
+// The bit must be in something that has a copy to compare with. Under ZeRO the master weights have
+// none, but at stages 1 and 2 the weights do.
 absl::Status Audit::FlipBit(const std::string& tensor, Stream& stream) const {
   const Role role = state_.position().zero == 0 ? Role::kMaster : Role::kWeights;
   for (int unit = 0; unit < state_.units(); ++unit) {
-    const ModelState::Contents& contents = KeptContents(role, unit);
+    const ModelState::Contents& contents = state_.InKept(role, unit);
     const auto found = std::ranges::find(contents.parameters, tensor, &Parameter::name);
     if (found == contents.parameters.end()) continue;
     const Tensor value =
@@ -83,10 +92,6 @@ absl::StatusOr<Tensor> Audit::Download(Tensor values, Stream& stream) const {
   stream.Run(op::Copy{values.Elements(0, staged.size()), staged});
   RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
   return staged;
-}
-
-const ModelState::Contents& Audit::KeptContents(Role role, int unit) const {
-  return state_.IsSharded(role) ? state_.InShard(unit) : state_.InWhole(unit);
 }
 
 }  // namespace lockstep

@@ -1,5 +1,8 @@
-// Checksums of all that a rank holds and another should hold too.
+// The audit: checksums of each part of a rank's state that another rank should hold too. The
+// coordinator compares them, and so finds copies that have drifted apart.
 #pragma once
+
+#include <span>
 
 #include "proto/control.pb.h"
 #include "worker/state/model_state.h"
@@ -11,17 +14,20 @@ class Audit {
   // `timeout` is for each wait on the device.
   Audit(const ModelState& state, absl::Duration timeout, MemoryPlan& plan);
 
-  // Between a step's backward pass and its update, when the weights have been gathered.
+  // Call this between a step's backward pass and its update, when the weights have been gathered.
   absl::Status AddDigests(Stream& stream, v1::Vote& vote) const;
 
-  // A drill: flips a bit in a copy of the tensor, if the rank keeps one.
+  // For the `flip` drill: flips one bit of the named tensor, if the rank keeps any of it.
   absl::Status FlipBit(const std::string& tensor, Stream& stream) const;
 
  private:
-  absl::Status AddDigests(std::initializer_list<Role> roles, int unit, Stream& stream,
+  // Adds one digest for each parameter, which covers all of `roles`. They must be sharded alike.
+  absl::Status AddDigests(std::span<const Role> roles, int unit, Stream& stream,
                           v1::Vote& vote) const;
-  absl::StatusOr<Tensor> Download(Tensor values, Stream& stream) const;  // As many as fit.
-  const ModelState::Contents& KeptContents(Role role, int unit) const;
+  absl::StatusOr<uint32_t> Checksum(std::span<const Role> roles, int unit, op::Segment segment,
+                                    Stream& stream) const;
+  // Returns the first of `values` in host memory, as many as fit.
+  absl::StatusOr<Tensor> Download(Tensor values, Stream& stream) const;
 
   const ModelState& state_;
   const absl::Duration timeout_;

@@ -3,82 +3,129 @@
 #include <algorithm>
 
 namespace lockstep {
+namespace {
 
-Executor::Executor(Model model, const ModelState& state, int micro_batches, bool recompute,
-                   MemoryPlan& plan)
-    : model_(std::move(model)),
-      state_(state),
-      micro_batches_(micro_batches),
-      ahead_(std::min(state.position().pipeline.size - 1 - state.position().pipeline.index,
-                      micro_batches)),
-      recompute_(recompute),
-      in_flight_(std::min(ahead_ + 1, micro_batches), std::vector<Activations>(state.units())) {
-  const auto add = [&](Tensor& tensor, TensorShape shape) {
-    plan.Add(tensor, shape.dtype, shape.rows, shape.cols, Use::kActivations);
-  };
-  add(flow_, model_.boundary);
-  if (!state.position().last_stage()) add(output_, model_.boundary);
-  for (int unit = 0; unit < state.units(); ++unit) {
-    const std::vector<TensorShape> shapes = model_.units[unit]->SavedShapes();
-    for (std::vector<Activations>& micro : in_flight_) {
-      if (state.table()[unit].kind != UnitLayout::kEmbedding) add(micro[unit].x, model_.boundary);
-      std::vector<Tensor>& saved = Recomputes(unit) ? recomputed_ : micro[unit].saved;
-      if (!saved.empty()) continue;
-      saved.resize(shapes.size());
-      for (size_t i = 0; i < shapes.size(); ++i) add(saved[i], shapes[i]);
-    }
-  }
+// Gives the layers the two collectives that they use.
+class LayerCollectives final : public TensorParallelGroup {
+ public:
+  explicit LayerCollectives(const Groups& groups) : group_(*groups.tensor) {}
+
+  void AllReduce(Stream& stream, Tensor tensor) const override { group_.AllReduce(stream, tensor); }
+  void AllGather(Stream& stream, Tensor tensor) const override { group_.AllGather(stream, tensor); }
+
+ private:
+  Group& group_;
+};
+
+int StagesAfter(const Position& position) {
+  return position.pipeline.size - 1 - position.pipeline.index;
 }
 
-// Each send is paired with a receive from the same neighbour, so neither waits for the other to go
-// first.
+}  // namespace
+
+Executor::Executor(Stage stage, const ModelState& state, int micro_batches, bool recompute,
+                   MemoryPlan& plan)
+    : stage_(std::move(stage)),
+      state_(state),
+      micro_batches_(micro_batches),
+      ahead_(std::min(StagesAfter(state.position()), micro_batches)),
+      activations_(stage_, state.table(), std::min(ahead_ + 1, micro_batches), recompute, plan) {}
+
+void Executor::Prepare(Stream& stream) {
+  unit_buffers_.clear();
+  for (int unit = 0; unit < state_.units(); ++unit) {
+    unit_buffers_.push_back({.weights = state_.Whole(Role::kWeights, unit),
+                             .frozen_weights = state_.Whole(Role::kFrozenWeights, unit),
+                             .gradients = state_.Whole(Role::kGradients, unit)});
+  }
+  activations_.QueueConstants(stream);
+}
+
+// Once a stage alternates, each send is paired with a receive from the same neighbour. So neither
+// of two stages waits for the other to go first.
 void Executor::QueueStep(const Step& step, Hook before_reduction) {
-  const auto input = [&](int micro) { return micro < micro_batches_ ? At(micro, 0).x : Tensor(); };
-  step.replicas.BeginStep(step.groups);
+  const auto input = [&](int micro) {
+    return micro < micro_batches_ ? activations_.Input(micro, 0) : Tensor();
+  };
+  const Tensor output = activations_.stage_output();
+  const Tensor d_hidden = activations_.d_hidden();
+
+  step.replicas.BeginStep();
   step.replicas.ZeroGradientsOnce();
-  Exchange(step, -1, Tensor(), input(0));
+  Exchange(step, kStageBefore, /*send=*/Tensor(), /*receive=*/input(0));
   for (int micro = 0; micro < ahead_; ++micro) {
-    Forward(step, micro);
-    Exchange(step, 1, output_, Tensor());
-    Exchange(step, -1, Tensor(), input(micro + 1));
+    Forward(step, micro, Purpose::kTraining);
+    Exchange(step, kStageAfter, /*send=*/output, /*receive=*/Tensor());
+    Exchange(step, kStageBefore, /*send=*/Tensor(), /*receive=*/input(micro + 1));
   }
   for (int micro = 0; micro < micro_batches_; ++micro) {
     const bool more = micro + ahead_ < micro_batches_;
-    if (more) Forward(step, micro + ahead_);
-    Exchange(step, 1, more ? output_ : Tensor(), flow_);
+    if (more) Forward(step, micro + ahead_, Purpose::kTraining);
+    Exchange(step, kStageAfter, /*send=*/more ? output : Tensor(), /*receive=*/d_hidden);
     Backward(step, micro, before_reduction);
-    Exchange(step, -1, flow_, input(micro + ahead_ + 1));
+    Exchange(step, kStageBefore, /*send=*/d_hidden, /*receive=*/input(micro + ahead_ + 1));
   }
 }
 
-void Executor::QueueEvaluation(const Step& step) const {
-  step.replicas.BeginStep(step.groups);
+void Executor::QueueEvaluation(const Step& step) {
+  step.replicas.BeginStep();
   for (int micro = 0; micro < micro_batches_; ++micro) {
-    Exchange(step, -1, Tensor(), At(micro, 0).x);
-    Residual residual;
-    for (int unit = 0; unit < state_.units(); ++unit) {
-      step.replicas.FetchWeights(unit, unit + 1);
-      residual = model_.units[unit]->Evaluate(PassOver(step, step.batches.At(micro), micro, unit),
-                                              residual, OutputOf(micro, unit));
-      residual = HandOn(step, micro, unit, residual);
-    }
-    Exchange(step, 1, output_, Tensor());
+    Exchange(step, kStageBefore, /*send=*/Tensor(), /*receive=*/activations_.Input(micro, 0));
+    Forward(step, micro, Purpose::kEvaluation);
+    Exchange(step, kStageAfter, /*send=*/activations_.stage_output(), /*receive=*/Tensor());
   }
 }
 
-Pass Executor::PassOver(const Step& step, const MicroBatch& batch, int micro, int unit) const {
-  return {step.stream,
-          *step.groups.tensor,
-          batch,
-          state_.Unit(Role::kWeights, unit),
-          At(micro, unit).x,
-          Recomputes(unit) ? recomputed_ : At(micro, unit).saved};
+void Executor::Forward(const Step& step, int micro, Purpose purpose) {
+  Residual residual;
+  for (int unit = 0; unit < state_.units(); ++unit) {
+    step.replicas.FetchWeights(unit, /*next=*/unit + 1);
+    residual = ForwardUnit(step, micro, unit, residual, purpose);
+    residual = HandOn(step, micro, unit, residual);
+  }
 }
 
-Residual Executor::RunUnitForward(const Step& step, int micro, int unit, Residual residual) {
-  if (Recomputes(unit)) recomputed_for_ = {micro, unit};
-  return model_.units[unit]->Forward(PassOver(step, step.batches.At(micro), micro, unit), residual,
-                                     OutputOf(micro, unit));
+void Executor::Backward(const Step& step, int micro, Hook before_reduction) {
+  for (int unit = state_.units() - 1; unit >= 0; --unit) {
+    step.replicas.FetchWeights(unit, /*next=*/unit - 1);
+    // The first forward pass has already added the residual to the block's input.
+    if (activations_.IsRecomputed(unit) && last_recomputed_ != std::pair(micro, unit))
+      ForwardUnit(step, micro, unit, Residual(), Purpose::kTraining);
+    step.replicas.BeforeBackward(unit);
+
+    // Micro-batches add up either in the unit's own buffer, which is then reduced once, or in its
+    // shard, after a reduction for each.
+    const op::Write accumulate = micro == 0 ? op::Write::kSet : op::Write::kAdd;
+    if (step.replicas.ReducesEachMicroBatch(unit)) {
+      BackwardUnit(step, micro, unit, op::Write::kSet);
+      before_reduction(unit, micro);
+      step.replicas.Reduce(unit, accumulate);
+    } else {
+      BackwardUnit(step, micro, unit, accumulate);
+      if (micro + 1 < micro_batches_) continue;
+      before_reduction(unit, micro);
+      step.replicas.Reduce(unit, op::Write::kSet);
+    }
+  }
+}
+
+Residual Executor::ForwardUnit(const Step& step, int micro, int unit, Residual residual,
+                               Purpose purpose) {
+  if (activations_.IsRecomputed(unit)) last_recomputed_ = {micro, unit};
+  const LayerCollectives group(step.groups);
+  const MicroBatch batch = step.batches.At(micro);
+  const Pass pass = MakePass(step, group, batch, micro, unit, op::Write::kSet);
+  const Tensor x = activations_.Input(micro, unit);
+  const Tensor y = activations_.Output(micro, unit);
+  return purpose == Purpose::kTraining ? stage_.units[unit]->Forward(pass, residual, x, y)
+                                       : stage_.units[unit]->Evaluate(pass, residual, x, y);
+}
+
+void Executor::BackwardUnit(const Step& step, int micro, int unit, op::Write write) const {
+  const LayerCollectives group(step.groups);
+  const MicroBatch batch = step.batches.At(micro);
+  stage_.units[unit]->Backward(MakePass(step, group, batch, micro, unit, write),
+                               activations_.Input(micro, unit), activations_.d_hidden());
 }
 
 // The sum cannot wait at the end of a stage. Nor can it under ZeRO-3 if it has a bias, whose buffer
@@ -86,41 +133,28 @@ Residual Executor::RunUnitForward(const Step& step, int micro, int unit, Residua
 Residual Executor::HandOn(const Step& step, int micro, int unit, Residual residual) const {
   const bool loses_bias = residual.bias && state_.TakesTurns(Role::kWeights, unit);
   if (!residual.x || (unit + 1 < state_.units() && !loses_bias)) return residual;
-  step.stream.Run(residual.AddedTo(OutputOf(micro, unit)));
+  step.stream.Run(residual.AddedTo(activations_.Output(micro, unit)));
   return {};
 }
 
-void Executor::Forward(const Step& step, int micro) {
-  Residual residual;
-  for (int unit = 0; unit < state_.units(); ++unit) {
-    step.replicas.FetchWeights(unit, unit + 1);
-    residual = HandOn(step, micro, unit, RunUnitForward(step, micro, unit, residual));
-  }
-}
-
-// A tied head adds to the embedding's gradient, and the embedding's turn comes last.
-void Executor::Backward(const Step& step, int micro, Hook before_reduction) {
-  for (int unit = state_.units() - 1; unit >= 0; --unit) {
-    step.replicas.FetchWeights(unit, unit - 1);
-    if (Recomputes(unit) && recomputed_for_ != std::pair(micro, unit))
-      RunUnitForward(step, micro, unit, Residual());  // The first run completed its input.
-    step.replicas.BeforeBackward(unit);
-    const bool each_time = step.replicas.ReducesEachMicroBatch(unit);
-    const op::Write write = micro == 0 || each_time ? op::Write::kSet : op::Write::kAdd;
-    model_.units[unit]->Backward(PassOver(step, step.batches.At(micro), micro, unit),
-                                 state_.Unit(Role::kGradients, unit), write, flow_);
-    if (micro + 1 < micro_batches_ && !each_time) continue;
-    before_reduction(unit, micro);
-    step.replicas.Reduce(unit, micro == 0 || !each_time ? op::Write::kSet : op::Write::kAdd);
-  }
-}
-
-void Executor::Exchange(const Step& step, int direction, Tensor send, Tensor receive) const {
+void Executor::Exchange(const Step& step, Neighbour neighbour, Tensor send, Tensor receive) const {
   const Axis stages = state_.position().pipeline;
-  const int peer = stages.index + direction;
+  const int peer = stages.index + neighbour;
   if (peer < 0 || peer >= stages.size || (!send && !receive)) return;
   const Group::Transfer out = {peer, send}, in = {peer, receive};
   step.groups.pipeline->SendReceive(step.stream, {&out, send ? 1U : 0U}, {&in, receive ? 1U : 0U});
+}
+
+Pass Executor::MakePass(const Step& step, const TensorParallelGroup& group, const MicroBatch& batch,
+                        int micro, int unit, op::Write write) const {
+  return {.stream = step.stream,
+          .group = group,
+          .batch = batch,
+          .units = unit_buffers_,
+          .saved = activations_.Saved(micro, unit),
+          .scratch = activations_.scratch(),
+          .constants = activations_.constants(),
+          .write = write};
 }
 
 }  // namespace lockstep

@@ -1,20 +1,23 @@
-// Runs a stage's units over a step's micro-batches, in the 1F1B order.
+// Runs a pipeline stage's units over a step's micro-batches, in the 1F1B order.
 #pragma once
 
 #include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "models/model.h"
+#include "models/stage.h"
 #include "worker/batches.h"
+#include "worker/parallel/activations.h"
 #include "worker/parallel/replicas.h"
 
 namespace lockstep {
 
-// A stage runs ahead by one forward pass for each stage after it, and then alternates forward and
-// backward. So it holds the activations of at most as many micro-batches as there are stages.
+// A stage runs ahead by one forward pass for each stage after it, and then alternates one forward
+// pass and one backward pass. So it holds the activations of at most as many micro-batches as there
+// are stages. A model without a pipeline is one stage.
 class Executor {
  public:
+  // What one step runs on. The executor keeps none of it.
   struct Step {
     const Batches& batches;
     const Groups& groups;
@@ -23,55 +26,44 @@ class Executor {
   };
 
   // With `recompute`, a block keeps only its input, and runs forward again before it runs backward.
-  Executor(Model model, const ModelState& state, int micro_batches, bool recompute,
+  Executor(Stage stage, const ModelState& state, int micro_batches, bool recompute,
            MemoryPlan& plan);
 
-  const Workload& workload() const { return model_.workload; }
+  const Workload& workload() const { return stage_.workload; }
 
-  void QueueConstants(Stream& stream) const { model_.QueueConstants(stream); }
+  // Call this once the plan is allocated, and before any step.
+  void Prepare(Stream& stream);
 
-  // `before_reduction` is called when a unit's own gradients are about to be reduced.
+  // Queues all forward and backward passes, and starts the reduction of the gradients.
+  // `before_reduction` is called when a unit's gradients are complete but still the rank's own.
   using Hook = absl::FunctionRef<void(int unit, int micro_batch)>;
   void QueueStep(const Step& step, Hook before_reduction);
 
-  // Only the losses.
-  void QueueEvaluation(const Step& step) const;
+  // Queues only the forward passes and the losses.
+  void QueueEvaluation(const Step& step);
 
  private:
-  // Of one unit and micro-batch.
-  struct Activations {
-    Tensor x;
-    std::vector<Tensor> saved;
-  };
+  enum Neighbour : int8_t { kStageBefore = -1, kStageAfter = 1 };
+  enum class Purpose : uint8_t { kTraining, kEvaluation };
 
-  bool Recomputes(int unit) const {
-    return recompute_ && state_.table()[unit].kind == UnitLayout::kBlock;
-  }
-  const Activations& At(int micro, int unit) const {
-    return in_flight_[micro % in_flight_.size()][unit];
-  }
-  Tensor OutputOf(int micro, int unit) const {
-    return unit + 1 < state_.units() ? At(micro, unit + 1).x : output_;
-  }
-  Pass PassOver(const Step& step, const MicroBatch& batch, int micro, int unit) const;
-  Residual RunUnitForward(const Step& step, int micro, int unit, Residual residual);
+  void Forward(const Step& step, int micro, Purpose purpose);
+  void Backward(const Step& step, int micro, Hook before_reduction);
+  Residual ForwardUnit(const Step& step, int micro, int unit, Residual residual, Purpose purpose);
+  void BackwardUnit(const Step& step, int micro, int unit, op::Write write) const;
   // Returns a unit's residual for the next unit to add, or else adds it now and returns none.
   Residual HandOn(const Step& step, int micro, int unit, Residual residual) const;
-  void Forward(const Step& step, int micro);
-  void Backward(const Step& step, int micro, Hook before_reduction);
-  // With the stage before (-1) or after (1), if there is one. Either tensor may be absent.
-  void Exchange(const Step& step, int direction, Tensor send, Tensor receive) const;
+  // Does nothing if there is no such stage. Either tensor may be absent.
+  void Exchange(const Step& step, Neighbour neighbour, Tensor send, Tensor receive) const;
+  Pass MakePass(const Step& step, const TensorParallelGroup& group, const MicroBatch& batch,
+                int micro, int unit, op::Write write) const;
 
-  const Model model_;
+  const Stage stage_;
   const ModelState& state_;
   const int micro_batches_;
-  const int ahead_;
-  const bool recompute_;
-  std::vector<std::vector<Activations>> in_flight_;
-  std::vector<Tensor> recomputed_;      // What one block saves.
-  std::pair<int, int> recomputed_for_;  // Its micro-batch and unit.
-  Tensor output_;                       // For the next stage.
-  Tensor flow_;
+  const int ahead_;  // How many forward passes come before the stage begins to alternate.
+  Activations activations_;
+  std::vector<UnitBuffers> unit_buffers_;
+  std::pair<int, int> last_recomputed_;  // The micro-batch and block whose saved tensors are held.
 };
 
 }  // namespace lockstep

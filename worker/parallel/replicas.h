@@ -1,60 +1,83 @@
-// The traffic between data-parallel replicas, at every ZeRO stage: weights in, and gradients out.
+// The traffic between ranks that hold the same parameters, at every ZeRO stage: weights come in
+// before a unit runs, and gradients go out after it.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "worker/collectives/group.h"
 #include "worker/state/model_state.h"
 
 namespace lockstep {
 
-// It all goes on a second stream, while the compute stream works on a neighbouring unit.
+// Data-parallel traffic goes on a second stream, while the compute stream works on a neighbouring
+// unit. Events order the two streams, and a stream that waits for the other shares its failure.
 class Replicas {
  public:
-  explicit Replicas(const ModelState& state) : state_(state), gathered_(state.units()) {}
+  // All four arguments must outlive the result.
+  static absl::StatusOr<std::unique_ptr<Replicas>> Open(const ModelState& state,
+                                                        const Groups& groups, Device& device,
+                                                        Stream& compute);
 
-  // `compute` must outlive this object.
-  absl::Status Open(Device& device, Stream& compute);
+  // After an update only the shards of the weights are current, so each step gathers them anew.
+  void BeginStep();
 
-  // Starts from weights of which only the shards are sure to be current.
-  void BeginStep(const Groups& groups);
-  // Each step sets the gradients that it computes, and padding and unused positions keep these
-  // zeros. It waits for a step, so that a rank that only loads or evaluates never touches the
-  // pages.
+  // Each step overwrites the gradients that it computes, and padding and unused positions keep these
+  // zeros. This waits for the first step, so that a rank that only evaluates never touches the pages.
   void ZeroGradientsOnce();
 
-  // Before a pass over `unit`. It also sends for the weights of `next`, if there is such a unit.
+  // Makes the compute stream wait for the weights of `unit`, and starts to gather those of `next`,
+  // if there is such a unit.
   void FetchWeights(int unit, int next);
 
+  // Makes the compute stream wait until the unit's gradient buffer is free.
   void BeforeBackward(int unit);
 
-  // Whether a unit's gradients cannot wait in their buffer for the next micro-batch.
+  // Whether the unit's gradients must leave their buffer after each micro-batch, since other blocks
+  // use it too.
   bool ReducesEachMicroBatch(int unit) const { return state_.TakesTurns(Role::kGradients, unit); }
-  // `write` is for the shard, where that is apart from the unit's whole buffer.
+
+  // Starts to sum a unit's gradients over the ranks. If the gradients are sharded, `write` says
+  // whether the sum replaces the shard or is added to it.
   void Reduce(int unit, op::Write write);
 
-  // Whatever is queued on the compute stream afterwards sees the step's whole gradient in the
-  // shards.
+  // Whether any gradient has terms from other ranks. If not, Finish() need not be called.
+  bool ChangesGradients() const;
+
+  // Whatever is queued on the compute stream afterwards sees the step's final gradient in the shards.
   void Finish();
 
   absl::Duration blocked() const { return traffic_->blocked(); }
 
  private:
+  Replicas(const ModelState& state, const Groups& groups, Stream& compute)
+      : state_(state), groups_(groups), compute_(compute), gathered_(state.units()) {}
+
   void Gather(int unit);
+  void GatherRole(Role role, int unit);
+  void SumWithinTensorGroup(int unit);
+  void SumOverReplicas(int unit, op::Write write);
   void TakeFirstCopies(int unit);
-  void FollowCompute();
+  Tensor GradientOf(const Parameter& parameter, int unit) const;
+  void MakeTrafficWaitForCompute();
   void MakeComputeWaitFor(const StreamEvent& event);
 
   const ModelState& state_;
-  const Groups* groups_ = nullptr;  // Of the step.
-  Stream* compute_ = nullptr;
+  const Groups& groups_;
+  Stream& compute_;
   std::unique_ptr<Stream> traffic_;
   std::unique_ptr<StreamEvent> handover_;
-  std::vector<std::unique_ptr<StreamEvent>> arrivals_;           // Of each unit's weights.
-  std::unique_ptr<StreamEvent> departures_[ModelState::kSlots];  // Of the gradients in each slot.
-  std::vector<bool> gathered_;                                   // Or on its way.
-  bool departing_[ModelState::kSlots] = {};
+
+  // For each unit: whether its whole weights are there or on their way, and when they have arrived.
+  std::vector<bool> gathered_;
+  std::vector<std::unique_ptr<StreamEvent>> arrivals_;
+
+  // For each shared buffer: whether gradients are leaving it, and when they have left.
+  std::array<bool, ModelState::kSharedBuffers> departing_ = {};
+  std::array<std::unique_ptr<StreamEvent>, ModelState::kSharedBuffers> departures_;
+
   bool gradients_zeroed_ = false;
 };
 

@@ -47,7 +47,7 @@ cc_library(
     deps = [
         ":memory_plan",
         "//kernels:device",
-        "//models:parameters",
+        "//models:parameter_table",
     ],
 )
 

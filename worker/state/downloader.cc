@@ -9,7 +9,8 @@
 namespace lockstep {
 namespace {
 
-// 4 MiB takes the bus far longer than a launch and a wait do, and stays in the host's cache.
+// A piece of 4 MiB takes far longer to cross the bus than a launch and a wait do, and it still fits
+// in the host's cache.
 constexpr int64_t kPieceElements = 1 << 20;
 
 }  // namespace

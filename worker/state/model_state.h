@@ -1,99 +1,114 @@
-// A rank's weights, gradients, master weights and moments, laid out as the parameter table says.
+// A rank's weights, gradients and optimizer state, in the flat buffers that the parameter table
+// lays out. It holds no stream and no group, so it can outlive them.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "kernels/device.h"
-#include "models/parameters.h"
+#include "models/parameter_table.h"
 #include "worker/state/memory_plan.h"
 
 namespace lockstep {
 
 DType DTypeOf(v1::Precision precision);
 
-enum class Role : uint8_t { kWeights, kGradients, kMaster, kFirstMoment, kSecondMoment };
+// What a flat buffer holds. Audits put these numbers in their digests, so they never change.
+enum class Role : uint8_t {
+  kWeights = 0,        // The trained parameters, in model precision.
+  kGradients = 1,      // Their gradients.
+  kMaster = 2,         // Their fp32 weights, which the optimizer updates.
+  kFrozenWeights = 3,  // The frozen parameters, in model precision. They have no other role.
+  kFirstSlot = 4,      // This and the numbers after it are the optimizer's. See SlotRole.
+};
+
+// The role of the optimizer's slot number `index`.
+constexpr Role SlotRole(int index) {
+  return static_cast<Role>(static_cast<int>(Role::kFirstSlot) + index);
+}
 
 class ModelState {
  public:
-  // One unit's parameters in one role, by their index in the table.
-  class View {
-   public:
-    View(const ModelState& state, Role role, int unit) : state_(state), role_(role), unit_(unit) {}
-    // Absent if the unit has no such parameter.
-    Tensor operator[](int index) const {
-      return index < std::ssize(state_.table_[unit_].parameters)
-                 ? state_.Matrix(role_, {unit_, index})
-                 : Tensor();
-    }
-    // Parameters that are joined, as one matrix or one vector.
-    Tensor Joined(int first, int count) const;
-
-   private:
-    const ModelState& state_;
-    Role role_;
-    int unit_;
-  };
-
-  // The parameters that have storage in some stretch of a unit's flat buffers, and where in it.
+  // The parameters in some stretch of a flat buffer, and where each lies in that stretch.
   struct Contents {
     std::vector<const Parameter*> parameters;
     std::vector<op::Segment> segments;
   };
 
-  // Where a role is sharded, blocks take turns with this many whole buffers: one to compute with,
-  // and one to communicate. The embedding and the head each have their own.
-  static constexpr int kSlots = 2;
+  // A role that checkpoints hold, and its name there.
+  struct StoredRole {
+    Role role;
+    std::string name;
+  };
 
-  ModelState(const v1::ResolvedJob& job, const Position& position, MemoryPlan& plan);
+  // Where ZeRO shards the weights or the gradients, blocks take turns with this many whole buffers:
+  // one to compute with, and one to communicate. The embedding and the head each have their own.
+  static constexpr int kSharedBuffers = 2;
+
+  // `slots` names the optimizer's state: see Optimizer::Slots. The tensors of this class are valid
+  // once `plan` is allocated.
+  ModelState(const Architecture& model, const v1::JobSpec& spec, const Position& position,
+             const std::vector<std::string>& slots, MemoryPlan& plan);
 
   DType dtype() const { return dtype_; }  // Model precision.
   const Position& position() const { return position_; }
   const ParameterTable& table() const { return table_; }
   int units() const { return static_cast<int>(table_.size()); }
 
+  // The master weights, and then the optimizer's slots. All are fp32.
+  const std::vector<StoredRole>& stored_roles() const { return stored_roles_; }
+
   // In fp32 the weights serve as the master weights.
   bool has_separate_weights() const { return dtype_ != DType::kF32; }
 
-  // Whether the rank keeps only its shard of a role.
+  // The parameters of a unit that have this role.
+  const ParameterGroup& GroupOf(Role role, int unit) const;
+
+  // Whether the rank keeps only its ZeRO shard of a role from one step to the next.
   bool IsSharded(Role role) const;
-  // Whether a unit's whole buffer is slot number `unit % kSlots`.
-  bool TakesTurns(Role role, int unit) const {
-    return IsSharded(role) && table_[unit].kind == UnitLayout::kBlock;
-  }
+  // Whether Whole() is shared buffer number `unit % kSharedBuffers`, which other blocks overwrite.
+  bool TakesTurns(Role role, int unit) const;
 
-  // What the rank updates.
+  // The elements that the rank loads and updates.
   Tensor Shard(Role role, int unit) const;
-  const Contents& InShard(int unit) const { return units_[unit].in_shard; }
+  const Contents& InShard(Role role, int unit) const;
 
-  // What the model computes with: weights or gradients.
+  // All of a unit's elements, which the layers compute with. If the role is sharded, it must be
+  // weights or gradients.
   Tensor Whole(Role role, int unit) const;
-  const Contents& InWhole(int unit) const { return units_[unit].in_whole; }
-  Tensor Matrix(Role role, ParameterRef parameter) const;  // Follows a tie.
-  View Unit(Role role, int unit) const { return {*this, role, unit}; }
+  const Contents& InWhole(Role role, int unit) const;
+  // The elements of Whole() that belong to the shard.
+  Tensor PartOfWhole(Role role, int unit) const;
 
-  // The part of a whole buffer that is the shard's.
-  Tensor PartOfWhole(Role role, int unit) const {
-    return Whole(role, unit).Elements(table_[unit].shard.first, table_[unit].shard.count);
-  }
-
-  // All that lasts from step to step: the shard if the role is sharded, and else the whole.
+  // What lasts from step to step: the shard if the role is sharded, and else the whole.
   Tensor Kept(Role role, int unit) const;
-  void Zero(Role role, Stream& stream) const;
+  const Contents& InKept(Role role, int unit) const;
 
  private:
-  struct UnitState {
-    std::array<Tensor, 5> kept;      // By role.
-    std::array<Tensor, 2> gathered;  // The embedding's or head's whole weights and gradients.
-    Contents in_whole, in_shard;
+  struct Buffers {
+    std::vector<Tensor> kept;      // For each unit.
+    std::vector<Tensor> gathered;  // For each unit. Only a sharded embedding or head has one.
+    std::array<Tensor, kSharedBuffers> shared;
   };
+  struct GroupContents {
+    Contents in_whole;
+    Contents in_shard;
+  };
+
+  void PlanRole(Role role, DType dtype, Use use, MemoryPlan& plan);
+  void PlanWholeBuffers(Role role, DType dtype, MemoryPlan& plan);
+  const GroupContents& ContentsOf(Role role, int unit) const;
 
   const DType dtype_;
   const Position position_;
   const ParameterTable table_;
-  std::vector<UnitState> units_;
-  Tensor slots_[2][kSlots];  // For weights and for gradients.
+  std::vector<StoredRole> stored_roles_;
+  std::map<Role, Buffers> buffers_;
+  std::vector<GroupContents> trained_contents_;  // For each unit.
+  std::vector<GroupContents> frozen_contents_;
 };
 
 }  // namespace lockstep
