@@ -116,6 +116,7 @@ cc_binary(
         "//base:signals",
         "//base:status_macros",
         "//worker/link:coordinator_link",
+        "//worker/link:grpc_channel",
         "@deps//:gloo",
     ],
 )

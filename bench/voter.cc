@@ -18,6 +18,7 @@
 #include "gloo/rendezvous/file_store.h"
 #include "gloo/transport/tcp/device.h"
 #include "worker/link/coordinator_link.h"
+#include "worker/link/grpc_channel.h"
 
 namespace lockstep {
 namespace {
@@ -25,7 +26,7 @@ namespace {
 absl::StatusOr<std::vector<double>> Vote(const std::string& address, int rounds) {
   ASSIGN_OR_RETURN(const HostPort coordinator, HostPort::Parse("WHERE", address));
   const std::atomic<int> no_signal = 0;
-  CoordinatorLink link(coordinator, {}, absl::Seconds(30), no_signal);
+  CoordinatorLink link(NewGrpcDialer(coordinator, {}), absl::Seconds(30), no_signal);
   if (!link.AwaitAssignment()) return absl::UnavailableError(link.AwaitFinish().message());
   link.ReportReady(0, "nothing");
   ASSIGN_OR_RETURN(const v1::Order first, link.AwaitOrder());

@@ -77,6 +77,7 @@ cc_library(
         "//storage:file",
         "//worker/collectives:nccl_interface",
         "//worker/link:coordinator_link",
+        "//worker/link:grpc_channel",
     ],
 )
 

@@ -11,6 +11,7 @@
 #include "storage/file.h"
 #include "worker/backend.h"
 #include "worker/link/coordinator_link.h"
+#include "worker/link/grpc_channel.h"
 #include "worker/trainer.h"
 
 namespace lockstep {
@@ -42,7 +43,7 @@ absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
 
 v1::Failure::Kind KindOf(const absl::Status& failure, bool loading_checkpoint) {
   if (loading_checkpoint && absl::IsDataLoss(failure)) return v1::Failure::KIND_DAMAGED_CHECKPOINT;
-  if (IsHostFault(failure)) return v1::Failure::KIND_HOST;
+  if (ClassOf(failure) == ErrorClass::kHost) return v1::Failure::KIND_HOST;
   if (absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure))
     return v1::Failure::KIND_PEER_LOST;
   return ExitCodeOf(failure) == kExitBadInput ? v1::Failure::KIND_BAD_INPUT : v1::Failure::KIND_OWN;
@@ -133,7 +134,8 @@ class Generation {
 }  // namespace
 
 v1::Finish RunWorker(const WorkerOptions& options, const std::atomic<int>& signals) {
-  CoordinatorLink link(options.coordinator, options.credentials, options.connect_timeout, signals);
+  CoordinatorLink link(NewGrpcDialer(options.coordinator, options.credentials),
+                       options.connect_timeout, signals);
   while (const std::optional<v1::Assignment> assignment = link.AwaitAssignment())
     Generation(options, *assignment, link).Work();
   return link.AwaitFinish();

@@ -6,11 +6,19 @@ package(default_visibility = [
 
 cc_library(
     name = "channel",
-    srcs = ["channel.cc"],
     hdrs = ["channel.h"],
+    deps = ["//proto:control"],
+)
+
+cc_library(
+    name = "grpc_channel",
+    srcs = ["grpc_channel.cc"],
+    hdrs = ["grpc_channel.h"],
     deps = [
+        ":channel",
+        "//base:error",
+        "//base:mutex",
         "//base:net",
-        "//proto:control",
         "//proto:coordinator",
         "//rpc:credentials",
         "//rpc:dial",
@@ -21,9 +29,33 @@ cc_library(
     name = "conversation",
     srcs = ["conversation.cc"],
     hdrs = ["conversation.h"],
+    deps = ["//proto:control"],
+)
+
+cc_library(
+    name = "deadlines",
+    srcs = ["deadlines.cc"],
+    hdrs = ["deadlines.h"],
+    deps = ["//proto:job"],
+)
+
+cc_test(
+    name = "deadlines_test",
+    size = "small",
+    srcs = ["deadlines_test.cc"],
     deps = [
-        "//base:log",
-        "//proto:control",
+        ":deadlines",
+        "//base:testing",
+    ],
+)
+
+cc_library(
+    name = "watched_groups",
+    srcs = ["watched_groups.cc"],
+    hdrs = ["watched_groups.h"],
+    deps = [
+        "//base:mutex",
+        "//worker/collectives:group",
     ],
 )
 
@@ -34,11 +66,35 @@ cc_library(
     deps = [
         ":channel",
         ":conversation",
-        "//base:exit_code",
+        ":deadlines",
+        ":watched_groups",
+        "//base:error",
         "//base:log",
-        "//base:net",
+        "//base:mutex",
         "//base:status_macros",
-        "//job:job_file",
         "//worker/collectives:group",
+    ],
+)
+
+cc_library(
+    name = "fake_coordinator",
+    testonly = True,
+    hdrs = ["fake_coordinator.h"],
+    deps = [
+        ":channel",
+        "//base:error",
+        "//base:mutex",
+    ],
+)
+
+cc_test(
+    name = "coordinator_link_test",
+    size = "small",
+    srcs = ["coordinator_link_test.cc"],
+    tags = ["tsan"],
+    deps = [
+        ":coordinator_link",
+        ":fake_coordinator",
+        "//base:testing",
     ],
 )

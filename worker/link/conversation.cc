@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <utility>
-#include "base/log.h"
 
 namespace lockstep {
 
@@ -11,21 +10,20 @@ std::vector<v1::WorkerMessage> Conversation::Open() {
   std::vector<v1::WorkerMessage> messages(1);
   messages.front().set_generation(assigned_);
   *messages.front().mutable_join() = identity_;
-  messages.insert(messages.end(), standing_.publications.begin(), standing_.publications.end());
-  for (const auto* message :
-       {&leaving_, &standing_.shard, &standing_.question, &standing_.failure}) {
+  messages.insert(messages.end(), current_.publications.begin(), current_.publications.end());
+  for (const auto* message : {&leaving_, &current_.shard, &current_.question, &current_.failure}) {
     if (*message) messages.push_back(**message);
   }
   return messages;
 }
 
-v1::WorkerMessage Conversation::Log(v1::WorkerMessage message) {
+v1::WorkerMessage Conversation::Say(v1::WorkerMessage message) {
   message.set_generation(working_);
-  if (message.has_publish()) standing_.publications.push_back(message);
+  if (message.has_publish()) current_.publications.push_back(message);
   if (message.has_lookup() || message.has_ready() || message.has_vote())
-    standing_.question = message;
-  if (message.has_shard()) standing_.shard = message;
-  if (message.has_failure()) standing_.failure = message;
+    current_.question = message;
+  if (message.has_shard()) current_.shard = message;
+  if (message.has_failure()) current_.failure = message;
   if (message.has_leaving()) leaving_ = message;
   return message;
 }
@@ -40,46 +38,54 @@ void Conversation::Hear(const v1::CoordinatorMessage& message) {
     identity_.set_local_rank(assignment_->local_rank());
   } else if (message.has_dismissal()) {
     ended_ = std::max(ended_, std::min(generation, assigned_));
-  } else if (generation == working_ && !dismissed() && standing_.question) {
+  } else if (generation == working_ && !dismissed() && current_.question) {
     HearAnswer(message);
   }
 }
 
 void Conversation::HearAnswer(v1::CoordinatorMessage message) {
-  const v1::WorkerMessage& question = *standing_.question;
+  const v1::WorkerMessage& question = *current_.question;
   bool settled = true;
   if (question.has_lookup()) {
     if (!message.has_entry() || message.entry().key() != question.lookup().key()) return;
   } else if (question.has_vote()) {
+    // The answer is a decision or a refusal. The round of the one that is absent reads as 0.
     if (std::max(message.decision().round(), message.refusal().round()) != question.vote().round())
       return;
-    standing_.checkpoints =
-        std::max(standing_.checkpoints, message.decision().checkpoint().number());
+    current_.last_checkpoint =
+        std::max(current_.last_checkpoint, message.decision().checkpoint().number());
   } else {
     if (!message.has_order() || message.order().round() != question.ready().round()) return;
+    // Ready may be answered several times: by orders to save a checkpoint, and at last by a step.
+    // A new stream repeats the latest checkpoint order, which must not be carried out twice.
     v1::Order& order = *message.mutable_order();
-    if (order.checkpoint().number() <= standing_.checkpoints) order.clear_checkpoint();
-    standing_.checkpoints = std::max(standing_.checkpoints, order.checkpoint().number());
+    if (order.checkpoint().number() <= current_.last_checkpoint) order.clear_checkpoint();
+    current_.last_checkpoint = std::max(current_.last_checkpoint, order.checkpoint().number());
     settled = order.has_next();
     if (!settled && !order.has_checkpoint()) return;
   }
-  if (settled) standing_.question.reset();
-  standing_.answers.push_back(std::move(message));
+  if (settled) current_.question.reset();
+  current_.answers.push_back(std::move(message));
 }
 
 std::optional<v1::Assignment> Conversation::TakeAssignment() {
+  // Only a new process cures a failure of the worker's own, so this one takes no more work.
   const bool faulty =
-      standing_.failure && standing_.failure->failure().kind() == v1::Failure::KIND_OWN;
+      current_.failure && current_.failure->failure().kind() == v1::Failure::KIND_OWN;
   if (!assignment_ || assigned_ <= ended_ || faulty) return std::nullopt;
   working_ = assigned_;
-  standing_ = {};
+  current_ = {};
   return std::exchange(assignment_, std::nullopt);
 }
 
+bool Conversation::awaits_entry() const {
+  return !dismissed() && current_.question && current_.question->has_lookup();
+}
+
 std::optional<v1::CoordinatorMessage> Conversation::TakeAnswer() {
-  if (dismissed() || standing_.answers.empty()) return std::nullopt;
-  v1::CoordinatorMessage answer = std::move(standing_.answers.front());
-  standing_.answers.pop_front();
+  if (dismissed() || current_.answers.empty()) return std::nullopt;
+  v1::CoordinatorMessage answer = std::move(current_.answers.front());
+  current_.answers.pop_front();
   return answer;
 }
 

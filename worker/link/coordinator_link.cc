@@ -3,25 +3,20 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <climits>
 #include <cstdlib>
+#include <limits>
 #include <random>
+#include <utility>
+#include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "base/exit_code.h"
+#include "base/error.h"
 #include "base/log.h"
-#include "base/net.h"
 #include "base/status_macros.h"
-#include "job/job_file.h"
 
 namespace lockstep {
 namespace {
-
-constexpr absl::Duration kTick = absl::Milliseconds(25);
-constexpr absl::Duration kLongestHeartbeatPeriod = absl::Seconds(1);
-constexpr absl::Duration kLongestRetryPause = absl::Milliseconds(300);
-constexpr absl::Duration kWaitForWelcome = absl::Seconds(10);
-constexpr std::chrono::seconds kExitDeadline{3};
 
 v1::Join NewIdentity() {
   char host[HOST_NAME_MAX + 1] = {};
@@ -34,34 +29,41 @@ v1::Join NewIdentity() {
   return identity;
 }
 
+std::chrono::steady_clock::time_point After(absl::Duration duration) {
+  return std::chrono::steady_clock::now() + absl::ToChronoNanoseconds(duration);
+}
+
 }  // namespace
 
-CoordinatorLink::CoordinatorLink(HostPort coordinator, ClientCredentials credentials,
-                                 absl::Duration outage, const std::atomic<int>& signals)
-    : coordinator_(std::move(coordinator)),
-      credentials_(std::move(credentials)),
+CoordinatorLink::CoordinatorLink(std::unique_ptr<Dialer> dialer, absl::Duration connect_timeout,
+                                 const std::atomic<int>& signals, absl::Duration exit_deadline)
+    : dialer_(std::move(dialer)),
       signals_(signals),
+      exit_deadline_(exit_deadline),
       conversation_(NewIdentity()),
-      outage_(outage),
-      reader_(&CoordinatorLink::ReadStreams, this),
-      clock_(&CoordinatorLink::KeepTime, this) {}
+      deadlines_(dialer_->address(), connect_timeout),
+      reader_(&CoordinatorLink::RunReader, this),
+      timer_(&CoordinatorLink::RunTimer, this) {}
 
 CoordinatorLink::~CoordinatorLink() {
   {
-    const std::scoped_lock lock(mutex_);
-    GiveUpLocked("the worker is shutting down");
+    const MutexLock lock(mutex_);
+    GiveUp("the worker is shutting down");
   }
   AwaitFinish();
   reader_.join();
-  clock_.join();
+  timer_.join();
 }
 
 std::optional<v1::Assignment> CoordinatorLink::AwaitAssignment() {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   progress_.Clear();
-  std::optional<v1::Assignment> assignment;
-  changed_.wait(lock, [&] { return finish_ || (assignment = conversation_.TakeAssignment()); });
-  return assignment;
+  while (!finish_) {
+    if (std::optional<v1::Assignment> assignment = conversation_.TakeAssignment())
+      return assignment;
+    changed_.Wait(mutex_);
+  }
+  return std::nullopt;
 }
 
 void CoordinatorLink::Publish(const std::string& key, const std::string& value) {
@@ -75,11 +77,13 @@ absl::StatusOr<std::string> CoordinatorLink::Await(const std::string& key) {
   v1::WorkerMessage message;
   message.mutable_lookup()->set_key(key);
   Send(std::move(message));
-  ++lookups_;
-  const absl::StatusOr<v1::CoordinatorMessage> answer = AwaitAnswer();
-  --lookups_;
-  RETURN_IF_ERROR(answer.status());
-  return answer->entry().value();
+  ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, AwaitAnswer());
+  return answer.entry().value();
+}
+
+bool CoordinatorLink::GenerationIsOver() {
+  const MutexLock lock(mutex_);
+  return finish_ || conversation_.dismissed();
 }
 
 void CoordinatorLink::ReportReady(int64_t round, const std::string& device,
@@ -114,7 +118,7 @@ void CoordinatorLink::ReportShard(const v1::ShardReport& report) {
 }
 
 void CoordinatorLink::ReportFailure(v1::Failure::Kind kind, std::string_view message) {
-  if (GenerationIsOver()) return;  // Then that is the cause.
+  if (GenerationIsOver()) return;
   v1::WorkerMessage report;
   report.mutable_failure()->set_kind(kind);
   report.mutable_failure()->set_message(message);
@@ -122,199 +126,189 @@ void CoordinatorLink::ReportFailure(v1::Failure::Kind kind, std::string_view mes
 }
 
 v1::Finish CoordinatorLink::AwaitFinish() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return finish_.has_value(); });
+  const MutexLock lock(mutex_);
+  while (!finish_) changed_.Wait(mutex_);
   finish_taken_ = true;
-  ended_.notify_all();
+  stopping_.NotifyAll();
   return *finish_;
 }
 
 void CoordinatorLink::SetProgress(int64_t step, v1::Phase phase) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   progress_.set_step(step);
   progress_.set_phase(phase);
 }
 
 void CoordinatorLink::Watch(std::shared_ptr<Group> group) {
-  const std::scoped_lock lock(groups_mutex_);
-  groups_.push_back(std::move(group));
-  AbortGroupsIfOver();
+  uint64_t generation = 0;
+  {
+    const MutexLock lock(mutex_);
+    generation = conversation_.generation();
+  }
+  groups_.Add(generation, std::move(group));
 }
 
-void CoordinatorLink::ReleaseGroups() {
-  const std::scoped_lock lock(groups_mutex_);
-  for (const auto& group : std::exchange(groups_, {})) group->Abort();
-}
+void CoordinatorLink::ReleaseGroups() { groups_.Release(); }
 
 void CoordinatorLink::Send(v1::WorkerMessage message) {
-  const std::scoped_lock sending(send_mutex_);
-  UnlockAndWrite(std::unique_lock(mutex_), std::move(message));
+  const MutexLock sending(send_mutex_);
+  SendInTurn(std::move(message));
 }
 
-void CoordinatorLink::UnlockAndWrite(std::unique_lock<std::mutex> lock, v1::WorkerMessage message) {
-  message = conversation_.Log(std::move(message));
-  const std::shared_ptr<Channel> channel = channel_;
-  lock.unlock();
+// Between streams the message is only noted, and the next stream begins with it.
+void CoordinatorLink::SendInTurn(v1::WorkerMessage message) {
+  std::shared_ptr<Channel> channel;
+  {
+    const MutexLock lock(mutex_);
+    message = conversation_.Say(std::move(message));
+    channel = channel_;
+  }
   if (channel != nullptr) channel->Write(message);
 }
 
 absl::StatusOr<v1::CoordinatorMessage> CoordinatorLink::AwaitAnswer() {
-  std::unique_lock lock(mutex_);
-  std::optional<v1::CoordinatorMessage> answer;
-  changed_.wait(lock, [&] {
-    return finish_ || conversation_.dismissed() || (answer = conversation_.TakeAnswer());
-  });
-  if (!answer) return absl::CancelledError("the generation has ended");
-  return *std::move(answer);
-}
-
-bool CoordinatorLink::GenerationIsOver() {
-  const std::scoped_lock lock(mutex_);
-  return finish_ || conversation_.dismissed();
-}
-
-void CoordinatorLink::AbortGroupsIfOver() {
-  if (!GenerationIsOver()) return;
-  for (const auto& group : groups_) group->Abort();
-}
-
-bool CoordinatorLink::Running() {
-  const std::scoped_lock lock(mutex_);
-  return !finish_;
-}
-
-void CoordinatorLink::ReadStreams() {
-  while (Running()) {
-    const absl::Status ending = ReadOneStream();
-    std::unique_lock lock(mutex_);
-    channel_ = nullptr;
-    last_error_ = ending.message();
-    if (absl::IsInvalidArgument(ending)) GiveUpLocked(last_error_, v1::OUTCOME_BAD_INPUT);
-    ended_.wait_for(lock,
-                    absl::ToChronoNanoseconds(std::clamp(silence_ / 8, kTick, kLongestRetryPause)),
-                    [&] { return finish_.has_value(); });
+  const MutexLock lock(mutex_);
+  while (!finish_ && !conversation_.dismissed()) {
+    if (std::optional<v1::CoordinatorMessage> answer = conversation_.TakeAnswer())
+      return *std::move(answer);
+    changed_.Wait(mutex_);
   }
-  const std::scoped_lock lock(groups_mutex_);
-  AbortGroupsIfOver();
+  return absl::CancelledError("the generation has ended");
+}
+
+bool CoordinatorLink::Finished() {
+  const MutexLock lock(mutex_);
+  return finish_.has_value();
+}
+
+void CoordinatorLink::RunReader() {
+  while (!Finished()) {
+    const absl::Status ending = ReadOneStream();
+    const MutexLock lock(mutex_);
+    channel_ = nullptr;
+    deadlines_.OnStreamEnded(ending.message());
+    if (ClassOf(ending) == ErrorClass::kJob) GiveUp(ending.message(), v1::OUTCOME_BAD_INPUT);
+    if (!finish_) stopping_.WaitUntil(mutex_, After(deadlines_.RetryPause()));
+  }
+  groups_.AbortThrough(std::numeric_limits<uint64_t>::max());
 }
 
 absl::Status CoordinatorLink::ReadOneStream() {
   ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel,
-                   Channel::Open(coordinator_, credentials_, [&] { return Running(); }));
-  {
-    const std::scoped_lock sending(send_mutex_);
-    std::unique_lock lock(mutex_);
-    if (finish_) return absl::CancelledError();
-    channel_ = channel;
-    stream_silence_ = absl::ZeroDuration();
-    const std::vector<v1::WorkerMessage> opening = conversation_.Open();
-    lock.unlock();
-    for (const v1::WorkerMessage& message : opening) channel->Write(message);
-  }
+                   dialer_->Open([this] { return !Finished(); }));
+  RETURN_IF_ERROR(BeginStream(channel));
   while (true) {
     ASSIGN_OR_RETURN(const v1::CoordinatorMessage message, channel->Read());
-    Hear(message);
+    Receive(message);
   }
 }
 
-// The training thread cannot go on to the next generation's groups before these are aborted.
-void CoordinatorLink::Hear(const v1::CoordinatorMessage& message) {
-  const std::scoped_lock aborting(groups_mutex_);
+absl::Status CoordinatorLink::BeginStream(const std::shared_ptr<Channel>& channel) {
+  const MutexLock sending(send_mutex_);
+  std::vector<v1::WorkerMessage> opening;
   {
-    const std::scoped_lock lock(mutex_);
-    silence_ = stream_silence_ = absl::ZeroDuration();
+    const MutexLock lock(mutex_);
+    // GiveUp() could not cancel this channel, so a read from it might never return.
+    if (finish_) return absl::CancelledError();
+    channel_ = channel;
+    deadlines_.OnStreamOpened();
+    opening = conversation_.Open();
+  }
+  for (const v1::WorkerMessage& message : opening) channel->Write(message);
+  return absl::OkStatus();
+}
+
+void CoordinatorLink::Receive(const v1::CoordinatorMessage& message) {
+  std::optional<uint64_t> ended_generation;
+  {
+    const MutexLock lock(mutex_);
+    deadlines_.OnMessage();
     if (message.has_heartbeat()) return;
-    if (message.has_finish() && !finish_) finish_ = message.finish();
-    if (message.has_welcome()) {
-      faults_ = message.welcome().faults();
-      outage_ = ToDuration(faults_->coordinator_outage());
-    }
+    if (message.has_welcome()) deadlines_.OnWelcome(message.welcome().faults());
+    if (message.has_finish()) SetFinish(message.finish());
     conversation_.Hear(message);
+    if (finish_ || conversation_.dismissed()) ended_generation = conversation_.generation();
   }
-  changed_.notify_all();
-  AbortGroupsIfOver();
+  changed_.NotifyAll();
+  if (ended_generation) groups_.AbortThrough(*ended_generation);
 }
 
-void CoordinatorLink::KeepTime() {
-  std::unique_lock lock(mutex_);
-  for (absl::Duration since_heartbeat; !finish_;) {
-    const absl::Duration period =
-        faults_ ? std::min(kLongestHeartbeatPeriod, ToDuration(faults_->heartbeat_timeout()) / 4)
-                : kLongestHeartbeatPeriod;
-    const absl::Duration tick = std::min(kTick, period);
-    ended_.wait_for(lock, absl::ToChronoNanoseconds(tick));
-    EnforceDeadlinesLocked(tick);
-    since_heartbeat += tick;
-    if (since_heartbeat < period && (signals_ == 0 || said_leaving_)) continue;
-    since_heartbeat = absl::ZeroDuration();
-    lock.unlock();
-    SendHeartbeat();
-    lock.lock();
-  }
-  // The training thread may be deep in a long op, or stuck in a library.
-  if (!ended_.wait_for(lock, kExitDeadline, [&] { return finish_taken_; })) {
-    Log(finish_->message());
-    std::_Exit(finish_->outcome());
-  }
-}
-
-void CoordinatorLink::EnforceDeadlinesLocked(absl::Duration tick) {
-  silence_ += tick;
-  stream_silence_ += tick;
-  if (silence_ > outage_) {
-    const std::string how_long = absl::FormatDuration(outage_);
-    GiveUpLocked(faults_ ? absl::StrCat("the coordinator has been silent for ", how_long,
-                                        " (faults.coordinator_outage)")
-                         : absl::StrCat("no coordinator answered at ", coordinator_.ToString(),
-                                        " in ", how_long, " (", last_error_,
-                                        "). Check --coordinator, and that it is running."));
-  }
-  // A connection can die with no sign. A new one is made before the coordinator gives us up.
-  const absl::Duration patience =
-      faults_ ? ToDuration(faults_->heartbeat_timeout()) * 3 / 4 : kWaitForWelcome;
-  if (channel_ != nullptr && stream_silence_ > patience) channel_->Cancel();
-
-  if (signals_ == 0) return;
-  const bool nothing_to_save = conversation_.dismissed() || progress_.phase() == v1::PHASE_WAITING;
-  if (!faults_ || (channel_ == nullptr && nothing_to_save))
-    return GiveUpLocked("stopped by a signal");
-  since_signal_ += tick;
-  if (since_signal_ > ToDuration(faults_->grace_period()))
-    GiveUpLocked("stopped by a signal, with no checkpoint in faults.grace_period");
-}
-
-// It waits for no lock that a send or an abort holds, since the deadlines must go on being kept.
-void CoordinatorLink::SendHeartbeat() {
-  int64_t collectives = 0;
-  std::optional<bool> in_collective;  // Without a look at the groups, the last answer stands.
-  if (const std::unique_lock groups(groups_mutex_, std::try_to_lock); groups) {
-    for (const auto& group : groups_) {
-      collectives += group->progress();
-      in_collective = in_collective.value_or(false) || group->tracker()->inside();
+void CoordinatorLink::RunTimer() {
+  bool asked_to_leave = false;
+  while (!Finished()) {
+    const Deadlines::Due due = AwaitTick();
+    if (signals_ != 0 && !asked_to_leave) {
+      v1::WorkerMessage request;
+      request.mutable_leaving();
+      asked_to_leave = TrySend(std::move(request));
+    } else if (due.heartbeat) {
+      TrySend(MakeHeartbeat());
     }
   }
-  const std::unique_lock sending(send_mutex_, std::try_to_lock);
-  if (!sending) return;
-  std::unique_lock lock(mutex_);
-  v1::WorkerMessage message;
-  if (signals_ != 0 && !std::exchange(said_leaving_, true)) {
-    message.mutable_leaving();
-  } else {
-    progress_.set_collectives(std::max(progress_.collectives(), collectives));
-    if (in_collective) progress_.set_in_collective(*in_collective);
-    *message.mutable_heartbeat() = progress_;
-    // To wait for a peer's entry is as much a wait for that peer as a collective is.
-    if (lookups_ > 0) message.mutable_heartbeat()->set_in_collective(true);
-  }
-  UnlockAndWrite(std::move(lock), std::move(message));
+  ExitUnlessFinishIsTaken();
 }
 
-void CoordinatorLink::GiveUpLocked(std::string why, v1::Outcome outcome) {
-  if (channel_ != nullptr) channel_->Cancel();
+// Sleeps for one tick, and does all that is then due, except for the heartbeat.
+Deadlines::Due CoordinatorLink::AwaitTick() {
+  const MutexLock lock(mutex_);
+  const absl::Duration tick = deadlines_.TickPeriod();
+  stopping_.WaitUntil(mutex_, After(tick));
+  const bool holds_work = !conversation_.dismissed() && progress_.phase() != v1::PHASE_WAITING;
+  Deadlines::Due due =
+      deadlines_.Tick(tick, {.signalled = signals_ != 0, .holds_work = holds_work});
+  if (due.new_stream) channel_->Cancel();
+  if (due.give_up) GiveUp(*due.give_up);
+  return due;
+}
+
+// Returns false if another thread is sending. That write may be stuck on a dead connection, and the
+// timer thread must stay free to cancel it.
+bool CoordinatorLink::TrySend(v1::WorkerMessage message) {
+  if (!send_mutex_.try_lock()) return false;
+  SendInTurn(std::move(message));
+  send_mutex_.unlock();
+  return true;
+}
+
+v1::WorkerMessage CoordinatorLink::MakeHeartbeat() {
+  const std::optional<WatchedGroups::Progress> groups = groups_.TryProgress();
+  const MutexLock lock(mutex_);
+  // While the groups are being aborted, and after their release, the last figures are repeated.
+  if (groups) {
+    progress_.set_collectives(std::max(progress_.collectives(), groups->collectives));
+    progress_.set_in_collective(groups->inside);
+  }
+  v1::WorkerMessage message;
+  *message.mutable_heartbeat() = progress_;
+  // The coordinator blames a stalled step on the rank that is not waiting for its peers. A rank
+  // that waits for a peer's rendezvous entry is as blameless as one in a collective.
+  if (conversation_.awaits_entry()) message.mutable_heartbeat()->set_in_collective(true);
+  return message;
+}
+
+void CoordinatorLink::ExitUnlessFinishIsTaken() {
+  const MutexLock lock(mutex_);
+  const auto deadline = After(exit_deadline_);
+  while (!finish_taken_ && stopping_.WaitUntil(mutex_, deadline)) {
+  }
+  if (finish_taken_) return;
+  Log(finish_->message());
+  std::_Exit(finish_->outcome());
+}
+
+void CoordinatorLink::SetFinish(v1::Finish finish) {
   if (finish_) return;
-  finish_.emplace().set_outcome(outcome);
-  finish_->set_message(std::move(why));
-  changed_.notify_all();
+  finish_ = std::move(finish);
+  changed_.NotifyAll();
+  stopping_.NotifyAll();
+}
+
+void CoordinatorLink::GiveUp(std::string_view why, v1::Outcome outcome) {
+  if (channel_ != nullptr) channel_->Cancel();
+  v1::Finish finish;
+  finish.set_outcome(outcome);
+  finish.set_message(why);
+  SetFinish(std::move(finish));
 }
 
 }  // namespace lockstep

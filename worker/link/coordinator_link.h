@@ -1,102 +1,130 @@
-// Carries a worker's conversation with the coordinator, over as many streams as it takes.
+// A worker's connection to the coordinator, which outlives broken streams and coordinator restarts.
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
+#include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <thread>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/net.h"
+#include "absl/time/time.h"
+#include "base/mutex.h"
 #include "worker/collectives/group.h"
 #include "worker/link/channel.h"
 #include "worker/link/conversation.h"
+#include "worker/link/deadlines.h"
+#include "worker/link/watched_groups.h"
 
 namespace lockstep {
 
-// The training thread makes the calls. One more thread connects and reads, and another keeps time
-// and sends heartbeats, so a long step never looks like a dead worker.
+// Turns the protocol into blocking calls. Conversation decides what is sent and Deadlines decides
+// when. This class adds the threads:
 //
-// When a generation ends, every wait in it fails with CANCELLED and the watched groups are aborted.
-// When the run ends and the training thread has not come for the outcome a few seconds later, the
-// process exits without it.
+//   - The training thread makes the public calls.
+//   - The reader thread opens one stream after another, and takes in their messages.
+//   - The timer thread sends heartbeats and keeps the deadlines, so that a long step does not look
+//     like a dead worker.
+//
+// When a generation ends, the calls that wait in it fail with CANCELLED, and its groups are
+// aborted. The same happens when the link finishes, which is when the coordinator sends Finish or
+// the worker gives up on it.
+//
+// Every method is thread-safe, but only one thread at a time may wait for an answer.
 class CoordinatorLink final : public Rendezvous {
  public:
-  // `outage` is how long the coordinator may be silent until the job says otherwise. Once `signals`
-  // is not 0, the worker asks to leave.
-  CoordinatorLink(HostPort coordinator, ClientCredentials credentials, absl::Duration outage,
-                  const std::atomic<int>& signals);
+  // Starts to connect, and gives up if no coordinator has answered within `connect_timeout`.
+  //
+  // `signals` counts the stop signals that the process has caught, and must outlive the link. After
+  // the first, the link asks the coordinator to let this worker leave.
+  //
+  // If nobody calls AwaitFinish() within `exit_deadline` of the finish, the link ends the process
+  // with the run's exit code, since the training thread may be stuck in a library.
+  CoordinatorLink(std::unique_ptr<Dialer> dialer, absl::Duration connect_timeout,
+                  const std::atomic<int>& signals, absl::Duration exit_deadline = absl::Seconds(3));
   ~CoordinatorLink() override;
 
-  // Begins a generation. Nothing, once the worker's part in the run is over.
+  // Waits for the next generation and begins it. Returns nothing once the link has finished.
   std::optional<v1::Assignment> AwaitAssignment();
 
   void Publish(const std::string& key, const std::string& value) override;
   absl::StatusOr<std::string> Await(const std::string& key) override;
   bool GenerationIsOver() override;
 
+  // Tells the coordinator that the rank is idle after the decision of `round`. Then call
+  // AwaitOrder() until an order has a step.
   void ReportReady(int64_t round, const std::string& device,
                    const std::optional<v1::GpuChoices>& gpu_choices = std::nullopt);
   absl::StatusOr<v1::Order> AwaitOrder();
+
+  // Sends the rank's vote on a step, and waits for the decision. Fails if the vote is refused.
   absl::StatusOr<v1::Decision> Submit(const v1::Vote& vote);
-  void ReportShard(const v1::ShardReport& report);  // From any thread.
+
+  void ReportShard(const v1::ShardReport& report);
+
+  // Does nothing if the generation is over, since its end is then what caused the failure.
   void ReportFailure(v1::Failure::Kind kind, std::string_view message);
+
+  // Waits until the link has finished, and returns how the worker's part in the run ended.
   v1::Finish AwaitFinish();
 
-  // For the heartbeats.
+  // Sets what the next heartbeats say.
   void SetProgress(int64_t step, v1::Phase phase);
 
-  // Takes part ownership: another thread may abort the group at any time until ReleaseGroups().
+  // Has `group` aborted when the current generation ends, and counts its collectives in the
+  // heartbeats. The link shares ownership of it until ReleaseGroups(), which aborts it too.
   void Watch(std::shared_ptr<Group> group);
-  void ReleaseGroups();  // Aborts them too.
+  void ReleaseGroups();
 
  private:
-  void Send(v1::WorkerMessage message);
-  // Requires `send_mutex_`. `lock` holds `mutex_`.
-  void UnlockAndWrite(std::unique_lock<std::mutex> lock, v1::WorkerMessage message);
-  absl::StatusOr<v1::CoordinatorMessage> AwaitAnswer();
-  void AbortGroupsIfOver();  // Requires `groups_mutex_`.
+  void Send(v1::WorkerMessage message) ABSL_LOCKS_EXCLUDED(send_mutex_, mutex_);
+  void SendInTurn(v1::WorkerMessage message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(send_mutex_)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<v1::CoordinatorMessage> AwaitAnswer() ABSL_LOCKS_EXCLUDED(mutex_);
+  bool Finished() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  void ReadStreams();
-  absl::Status ReadOneStream();  // Returns why it ended.
-  bool Running();
-  void Hear(const v1::CoordinatorMessage& message);
+  // These run on the reader thread. ReadOneStream() returns why its stream ended.
+  void RunReader();
+  absl::Status ReadOneStream();
+  absl::Status BeginStream(const std::shared_ptr<Channel>& channel);
+  void Receive(const v1::CoordinatorMessage& message);
 
-  void KeepTime();
-  void EnforceDeadlinesLocked(absl::Duration tick);
-  void SendHeartbeat();
-  void GiveUpLocked(std::string why, v1::Outcome outcome = v1::OUTCOME_FAILED);
+  // These run on the timer thread.
+  void RunTimer();
+  Deadlines::Due AwaitTick();
+  bool TrySend(v1::WorkerMessage message);
+  v1::WorkerMessage MakeHeartbeat();
+  void ExitUnlessFinishIsTaken();
 
-  const HostPort coordinator_;
-  const ClientCredentials credentials_;
+  // Only the first finish counts. GiveUp() also cancels the stream, which wakes all its users.
+  void SetFinish(v1::Finish finish) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void GiveUp(std::string_view why, v1::Outcome outcome = v1::OUTCOME_FAILED)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::unique_ptr<Dialer> dialer_;
   const std::atomic<int>& signals_;
-  std::atomic<int> lookups_ = 0;  // Calls of Await that have yet to be answered.
+  const absl::Duration exit_deadline_;
+  WatchedGroups groups_;  // Its calls may block, so none is made with a lock held.
 
-  // Sends and aborts may block, so each has a lock of its own, which comes before `mutex_`.
-  std::mutex send_mutex_;
-  std::mutex groups_mutex_;
-  std::vector<std::shared_ptr<Group>> groups_;
+  // Held from noting a message in `conversation_` until it is written. Each message therefore goes
+  // to a stream once, in order, and after the Join. A write may block, so this is not `mutex_`.
+  Mutex send_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
 
-  std::mutex mutex_;  // Guards all below.
-  std::condition_variable changed_;
-  std::condition_variable ended_;  // The clock's thread waits here, and no message wakes it.
-  Conversation conversation_;
-  std::shared_ptr<Channel> channel_;  // Null between streams.
-  std::optional<v1::FaultSpec> faults_;
-  std::optional<v1::Finish> finish_;
-  std::string last_error_;
-  bool finish_taken_ = false;
-  bool said_leaving_ = false;
-  v1::Heartbeat progress_;
-  absl::Duration outage_;
-  // These count ticks, so that our own stalls do not count.
-  absl::Duration silence_, stream_silence_, since_signal_;
+  Mutex mutex_;       // It is never held during a call that may block.
+  CondVar changed_;   // Wakes the public calls, after a message or the finish.
+  CondVar stopping_;  // Wakes the link's own threads, which a message need not disturb.
+  Conversation conversation_ ABSL_GUARDED_BY(mutex_);
+  Deadlines deadlines_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Channel> channel_ ABSL_GUARDED_BY(mutex_);  // It is null between streams.
+  v1::Heartbeat progress_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::Finish> finish_ ABSL_GUARDED_BY(mutex_);
+  bool finish_taken_ ABSL_GUARDED_BY(mutex_) = false;
 
+  // The threads come last, since they use all the other members as soon as they start.
   std::thread reader_;
-  std::thread clock_;
+  std::thread timer_;
 };
 
 }  // namespace lockstep

@@ -1,0 +1,69 @@
+// When a worker sends a heartbeat, replaces its stream, or gives up. No I/O, clock or threads.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/time/time.h"
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+// Time passes only by calls of Tick(), and not by a clock. So a worker that was itself stopped or
+// swapped out does not mistake its own absence for the coordinator's silence.
+//
+// It is not thread-safe.
+class Deadlines {
+ public:
+  struct WorkerState {
+    bool signalled = false;   // The process has been told to stop.
+    bool holds_work = false;  // It is in a generation, and is not merely waiting for an order.
+  };
+
+  // What the worker must do now.
+  struct Due {
+    bool heartbeat = false;
+    bool new_stream = false;             // The stream is silent, so cancel it and open another.
+    std::optional<std::string> give_up;  // Leave the run, for this reason.
+  };
+
+  // The coordinator at `address` has `connect_timeout` to answer. From its welcome on, the job's
+  // `faults` section sets the limits.
+  Deadlines(std::string address, absl::Duration connect_timeout);
+
+  void OnStreamOpened();
+  void OnStreamEnded(std::string_view why);  // Also when a stream could not be opened.
+  void OnMessage();
+  void OnWelcome(const v1::FaultSpec& faults);
+
+  // Lets `elapsed` pass.
+  Due Tick(absl::Duration elapsed, WorkerState worker);
+
+  // How long to sleep between calls of Tick().
+  absl::Duration TickPeriod() const;
+  // How long to wait before opening the next stream. It grows with the coordinator's silence.
+  absl::Duration RetryPause() const;
+
+ private:
+  struct Limits {
+    absl::Duration heartbeat_period;
+    absl::Duration stream_silence;
+    absl::Duration outage;
+    absl::Duration grace_period;
+  };
+
+  std::optional<std::string> ReasonToGiveUp(WorkerState worker) const;
+
+  const std::string address_;
+  Limits limits_;
+  bool welcomed_ = false;
+  bool connected_ = false;
+  std::string last_error_;
+  absl::Duration since_message_;   // On any stream.
+  absl::Duration stream_silence_;  // Since the current stream opened, or brought a message.
+  absl::Duration since_heartbeat_;
+  absl::Duration since_signal_;
+};
+
+}  // namespace lockstep
