@@ -77,7 +77,7 @@ TEST_F(GlooGroupTest, ScattersGathersAndPassesAround) {
 }
 
 // Rank 1 joins only after rank 0's call has returned, so a call that blocked would never return.
-TEST_F(GlooGroupTest, ASideStreamReducesWhileItsUserGoesOn) {
+TEST_F(GlooGroupTest, AnAllReduceOnASideStreamDoesNotBlockTheCaller) {
   Connect(2, absl::Hours(1));
   const std::unique_ptr<Device> device = cpu::NewDevice(1);
   ASSERT_OK_AND_ASSIGN(const auto side, device->NewSideStream());
@@ -100,7 +100,7 @@ TEST_F(GlooGroupTest, ASideStreamReducesWhileItsUserGoesOn) {
   EXPECT_THAT(total, Each(13));
 }
 
-// With no timeout to speak of, a wait that is not ended makes the test itself time out.
+// The group's timeout is an hour, so a wait that Abort() misses makes the test itself time out.
 TEST_F(GlooGroupTest, AbortEndsAWaitForASilentPeer) {
   Connect(2, absl::Hours(1));
   const std::jthread aborter([&] {

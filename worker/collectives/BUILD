@@ -22,6 +22,7 @@ cc_library(
     deps = [
         ":group",
         "//base:error",
+        "//base:mutex",
         "//kernels/cpu",
         "@deps//:gloo",
     ],
@@ -41,8 +42,10 @@ cc_library(
     srcs = ["nccl_group.cc"],
     deps = [
         ":nccl_interface",
+        "//base:error",
         "//base:exit_code",
         "//base:log",
+        "//base:mutex",
         "//base:status_macros",
         "@cuda//:headers",
     ],

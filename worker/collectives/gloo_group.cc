@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <future>
-#include <mutex>
 #include <stdexcept>
 #include <thread>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "base/error.h"
+#include "base/mutex.h"
 #include "gloo/rendezvous/context.h"
 #include "gloo/rendezvous/store.h"
 #include "gloo/transport/tcp/device.h"
@@ -20,26 +20,30 @@
 namespace lockstep {
 namespace {
 
-// What a reduction receives from all peers at once. It bounds the memory, and stays in cache.
+// A reduction receives at most this much from all peers at once, which bounds its memory and keeps
+// the terms in cache.
 constexpr int64_t kInboxBytes = 4 << 20;
-// Up to this, an all-reduce sends the whole tensor to each peer, and so takes one round, not two.
+// Up to this size, an all-reduce sends the whole tensor to each peer. That takes one exchange,
+// where a reduce-scatter and an all-gather take two.
 constexpr int64_t kSmallBytes = 16 << 10;
 constexpr absl::Duration kConnectTimeout = absl::Seconds(60);
 
+// Gloo matches a send with a receive by their slot. Nothing is ever sent on the silent one.
 constexpr uint64_t kDataSlot = 0;
 constexpr uint64_t kSilentSlot = 1;
 
+// Presents a Rendezvous as Gloo's key-value store. Gloo expects failures as exceptions.
 class Store final : public gloo::rendezvous::Store {
  public:
   Store(Rendezvous& rendezvous, const std::string& name)
       : rendezvous_(&rendezvous), prefix_(name + "/") {}
 
   void set(const std::string& key, const std::vector<char>& data) override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     Attached().Publish(prefix_ + key, {data.begin(), data.end()});
   }
   std::vector<char> get(const std::string& key) override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const absl::StatusOr<std::string> value = Attached().Await(prefix_ + key);
     if (!value.ok()) throw std::runtime_error(std::string(value.status().message()));
     return {value->begin(), value->end()};
@@ -48,25 +52,25 @@ class Store final : public gloo::rendezvous::Store {
     for (const std::string& key : keys) get(key);
   }
 
-  // From now on every call fails.
+  // Makes every later call fail, so that the store may outlive the rendezvous.
   void Detach() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     rendezvous_ = nullptr;
   }
 
  private:
-  Rendezvous& Attached() const {
+  Rendezvous& Attached() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (rendezvous_ == nullptr) throw std::runtime_error("aborted");
     return *rendezvous_;
   }
 
-  std::mutex mutex_;
-  Rendezvous* rendezvous_;
-  std::string prefix_;
+  Mutex mutex_;
+  Rendezvous* rendezvous_ ABSL_GUARDED_BY(mutex_);
+  const std::string prefix_;
 };
 
-// Built on Gloo's sends and receives rather than its ring algorithms, which round 16-bit sums at
-// each hop, and wait on buffers that no other thread can reach to abort.
+// This group uses Gloo's sends and receives, and not its ring algorithms, which round 16-bit sums
+// at each hop, and wait on buffers that no other thread can reach to abort.
 class GlooGroup final : public Group {
  public:
   GlooGroup(const GlooOptions& options, std::unique_ptr<gloo::Context> context)
@@ -110,7 +114,7 @@ class GlooGroup final : public Group {
   }
 
   void Abort() override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     aborted_ = true;
     for (const auto& buffer : live_) {
       buffer->abortWaitRecv();
@@ -119,8 +123,10 @@ class GlooGroup final : public Group {
   }
 
  private:
+  // Maps the index of a rank to its part of a tensor.
   using Parts = absl::FunctionRef<Tensor(int index)>;
 
+  // Waits for the stream, and then carries out the transfers. A failure goes to the stream.
   void Exchange(Stream& stream, std::span<const Transfer> sends,
                 std::span<const Transfer> receives) {
     if (!stream.Wait(absl::Now() + absl::FromChrono(timeout_)).ok()) return;
@@ -128,9 +134,8 @@ class GlooGroup final : public Group {
     const auto begun = std::chrono::steady_clock::now();
     try {
       const size_t receiving = Post(sends, receives);
-      for (size_t i = 0; i < live_.size(); ++i) {
-        const bool done =
-            i < receiving ? live_[i]->waitRecv(timeout_) : live_[i]->waitSend(timeout_);
+      for (size_t i = 0; gloo::transport::UnboundBuffer* buffer = LiveBuffer(i); ++i) {
+        const bool done = i < receiving ? buffer->waitRecv(timeout_) : buffer->waitSend(timeout_);
         if (!done) throw std::runtime_error("aborted");
       }
       tracker()->Leave();
@@ -141,11 +146,18 @@ class GlooGroup final : public Group {
           absl::AbortedError(absl::StrCat("lost a peer in group ", name_, ": ", error.what())));
     }
     stream.CountBlocked(begun);
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     live_.clear();
   }
 
-  // Each rank gets the sum of all ranks' copies of its part. No part is longer than the first.
+  // Returns null past the end. The buffer may be used without the lock, which a wait must not hold,
+  // since only Exchange() frees it.
+  gloo::transport::UnboundBuffer* LiveBuffer(size_t index) {
+    const MutexLock lock(mutex_);
+    return index < live_.size() ? live_[index].get() : nullptr;
+  }
+
+  // Gives each rank the sum of all ranks' copies of its part. No part may be longer than the first.
   void Reduce(Stream& stream, Parts part) {
     const DType dtype = part(0).dtype();
     const Tensor inbox(inbox_.data(), dtype, 1, kInboxBytes / SizeOf(dtype));
@@ -184,19 +196,21 @@ class GlooGroup final : public Group {
 
   // Starts the transfers, and returns how many of `live_`, from the front, are receives.
   size_t Post(std::span<const Transfer> sends, std::span<const Transfer> receives) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (aborted_) throw std::runtime_error("aborted");
-    const auto buffer = [&](const Tensor& tensor) -> auto& {
-      return *live_.emplace_back(context_->createUnboundBuffer(tensor.data(), tensor.bytes()));
-    };
     for (const auto& [peer, tensor] : receives) {
-      if (tensor.size() > 0) buffer(tensor).recv(peer, kDataSlot);
+      if (tensor.size() > 0) NewLiveBuffer(tensor).recv(peer, kDataSlot);
     }
     const size_t receiving = live_.size();
     for (const auto& [peer, tensor] : sends) {
-      if (tensor.size() > 0) buffer(tensor).send(peer, kDataSlot);
+      if (tensor.size() > 0) NewLiveBuffer(tensor).send(peer, kDataSlot);
     }
     return receiving;
+  }
+
+  gloo::transport::UnboundBuffer& NewLiveBuffer(const Tensor& tensor)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return *live_.emplace_back(context_->createUnboundBuffer(tensor.data(), tensor.bytes()));
   }
 
   // A receive that times out is the one way to make Gloo drop all pending transfers. It also
@@ -216,17 +230,22 @@ class GlooGroup final : public Group {
   const std::string name_;
   const std::chrono::milliseconds timeout_;
   const std::unique_ptr<gloo::Context> context_;
+
+  // These four are scratch space for the stream's thread, kept to spare each operation an
+  // allocation.
   std::vector<float> inbox_;
   std::vector<Tensor> terms_;
   std::vector<Transfer> sends_;
   std::vector<Transfer> receives_;
 
-  std::mutex mutex_;  // Held to change the next two, and by other threads to read them.
-  bool aborted_ = false;
-  std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> live_;
+  Mutex mutex_;
+  bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
+  // The transfers that are under way, for Abort() to wake.
+  std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> live_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Gloo's socket thread inherits the policy of the thread that creates it. Under the default one it
+// Gloo's socket thread inherits the scheduling policy of its creator, so a short-lived thread with
+// SCHED_BATCH creates it. Under the default policy, it
 // preempts the caller that holds its lock, and then spins on that lock for a whole time slice.
 std::shared_ptr<gloo::transport::Device> NewTransport(const std::string& address) {
   return std::async(std::launch::async,

@@ -11,15 +11,15 @@
 namespace lockstep {
 
 struct GlooOptions {
-  std::string name;  // The same for all members, and for no other group of the generation.
+  std::string name;  // All members give the same name, which no other group of the generation has.
   Axis axis;
-  std::string address;     // Of this host, where the peers can reach it.
-  absl::Duration timeout;  // Of each wait for a peer.
+  std::string address;     // The address at which the peers can reach this host.
+  absl::Duration timeout;  // How long each wait for a peer may take.
 };
 
-// Returns when all members are connected. Each sum is taken in rank order, in fp32, and rounded
-// once, so it depends on neither timing nor the size of the tensor. The process must ignore
-// SIGPIPE.
+// Blocks until all members are connected, or the generation ends. Each sum is taken in rank order,
+// in fp32, and rounded once, so it depends on neither timing nor the size of the tensor. The
+// process must ignore SIGPIPE.
 absl::StatusOr<std::unique_ptr<Group>> ConnectGlooGroup(const GlooOptions& options,
                                                         Rendezvous& rendezvous);
 

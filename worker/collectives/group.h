@@ -1,4 +1,4 @@
-// Collectives between the ranks along one axis.
+// The interface of collectives: all-reduce and its kin, among the ranks along one parallel axis.
 #pragma once
 
 #include <array>
@@ -9,34 +9,23 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/strings/cord.h"
 #include "job/layout.h"
 #include "kernels/device.h"
 
 namespace lockstep {
 
-// The system refused a transport something, such as a socket or shared memory. That is the host's
-// fault, unless a peer has just died, which only the coordinator can tell.
-inline constexpr char kHostFaultPayload[] = "lockstep/host-fault";
-
-inline absl::Status HostFault(std::string_view message) {
-  absl::Status status = absl::UnavailableError(message);
-  status.SetPayload(kHostFaultPayload, absl::Cord());
-  return status;
-}
-
-inline bool IsHostFault(const absl::Status& status) {
-  return status.GetPayload(kHostFaultPayload).has_value();
-}
-
-// Every operation is queued on a stream, works in place, and reports an error by failing the
-// stream, with ABORTED if a peer is lost. As under NCCL, all ranks issue their operations in one
-// order, across groups, from one thread. A group is used on one stream, and outlives its work. One
-// that has failed stays failed.
+// The ranks that take part in one another's collectives, as one of them sees it.
+//
+// Every operation is queued on a stream and works in place. It reports an error by failing the
+// stream, and a group that has failed stays failed. A lost peer is ABORTED and has no error class,
+// since only the coordinator can tell whose fault it is.
+//
+// As under NCCL, all ranks must issue their operations in the same order, across all their groups,
+// and from one thread. A group is used on one stream, and must outlive the work that it has queued.
 class Group {
  public:
   struct Transfer {
-    int peer;  // An index along the axis.
+    int peer;  // The peer's index along the axis, which is not its rank.
     Tensor tensor;
   };
 
@@ -47,22 +36,25 @@ class Group {
 
   Axis axis() const { return axis_; }
 
-  // Each rank ends with the same bits.
+  // Replaces the tensor with the sum of all ranks' tensors. Every rank gets the same bits.
   virtual void AllReduce(Stream& stream, Tensor tensor) = 0;
 
-  // For these two the tensor is axis().size equal parts, and part axis().index is this rank's: the
-  // one that gets the sum, or that is given to the others.
+  // These two split the tensor into axis().size equal parts, of which this rank owns part
+  // axis().index. ReduceScatter leaves the sum over all ranks in the part that this rank owns.
+  // AllGather copies each part from its owner to all the others.
   virtual void ReduceScatter(Stream& stream, Tensor tensor) = 0;
   virtual void AllGather(Stream& stream, Tensor tensor) = 0;
 
-  // All progress together. Between two ranks they match in order, size and type.
+  // Runs all the transfers at once, so two ranks may send to each other without deadlock. One
+  // rank's sends to another must match that rank's receives from it in order, size and type.
   virtual void SendReceive(Stream& stream, std::span<const Transfer> sends,
                            std::span<const Transfer> receives) = 0;
 
-  // From any thread: ends every wait, now and later.
+  // Fails the operation that is under way, and all later ones. Any thread may call it, repeatedly.
   virtual void Abort() = 0;
 
-  // These two are for any thread. The first is how many exchanges this rank has begun.
+  // progress() counts the exchanges with peers that this rank has begun, for the heartbeats.
+  // Any thread may call these two.
   int64_t progress() const { return progress_->entered(); }
   const std::shared_ptr<CollectiveProgress>& tracker() const { return progress_; }
 
@@ -77,7 +69,8 @@ class Group {
   const std::shared_ptr<CollectiveProgress> progress_;
 };
 
-// A rank with no peers along the axis. It can be aborted too, which cuts a long step short.
+// The group of a rank that has no peers along the axis. Its operations change nothing, but they
+// fail after Abort(), which cuts a long step short.
 class SoloGroup final : public Group {
  public:
   SoloGroup() : Group({}) {}
@@ -100,25 +93,28 @@ class SoloGroup final : public Group {
   std::atomic<bool> aborted_ = false;
 };
 
+// All the groups of one rank.
 struct Groups {
   std::shared_ptr<Group> tensor = std::make_shared<SoloGroup>();
   std::shared_ptr<Group> data = std::make_shared<SoloGroup>();
   std::shared_ptr<Group> pipeline = std::make_shared<SoloGroup>();
-  std::shared_ptr<Group> mirror =
-      std::make_shared<SoloGroup>();  // The two stages with a tied tensor.
-  std::shared_ptr<Group> kv =
-      std::make_shared<SoloGroup>();  // The tensor-parallel ranks with one KV head.
+  // The first and last pipeline stages, if each holds a copy of a tied embedding.
+  std::shared_ptr<Group> mirror = std::make_shared<SoloGroup>();
+  // The tensor-parallel ranks that hold copies of the same key and value head.
+  std::shared_ptr<Group> kv = std::make_shared<SoloGroup>();
 
   std::array<std::shared_ptr<Group>, 5> all() const { return {tensor, data, pipeline, mirror, kv}; }
 };
 
-// The table through which the ranks of one generation find each other.
+// A table of keys and values, through which ranks tell each other their addresses. The coordinator
+// keeps it, and it lasts for one generation: one assignment of workers to ranks.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
   virtual void Publish(const std::string& key, const std::string& value) = 0;
+  // Blocks until some rank has published `key`, or fails when the generation ends.
   virtual absl::StatusOr<std::string> Await(const std::string& key) = 0;
-  // From any thread. Once it is, Await fails at once.
+  // Any thread may call it, even while another is in Await().
   virtual bool GenerationIsOver() = 0;
 };
 

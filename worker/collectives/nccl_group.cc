@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
-#include <mutex>
 #include <semaphore>
 #include <thread>
 #include <vector>
@@ -13,8 +12,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "base/error.h"
 #include "base/exit_code.h"
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/status_macros.h"
 
 namespace lockstep {
@@ -22,7 +23,8 @@ namespace {
 
 constexpr std::chrono::seconds kAbortDeadline{5};
 
-// The variables that SetNcclDefaults has set for the order of sums. The user's own are not here.
+// The environment variables that SetNcclDefaults() set to fix the order of sums. One that the user
+// had set is not listed, and so is never unset.
 std::vector<const char*> ordering_variables;
 
 absl::Status Check(ncclResult_t result) {
@@ -30,22 +32,23 @@ absl::Status Check(ncclResult_t result) {
   const std::string message =
       absl::StrCat("NCCL: ", ncclGetErrorString(result), ": ", ncclGetLastError(nullptr));
   if (result == ncclSystemError) {
-    return HostFault(absl::StrCat(message,
-                                  ". Check that NCCL_SOCKET_IFNAME names an interface that reaches "
-                                  "the other hosts, that /dev/shm "
-                                  "has 1 GiB free, and that `ulimit -l` is unlimited. "
-                                  "NCCL_DEBUG=INFO shows the call that failed."));
+    // A peer that has just died causes this error too. The coordinator tells the two apart.
+    return HostError(message,
+                     ". Check that NCCL_SOCKET_IFNAME names an interface that reaches the other "
+                     "hosts, that /dev/shm has 1 GiB free, and that `ulimit -l` is unlimited. "
+                     "NCCL_DEBUG=INFO shows the call that failed.");
   }
   return result == ncclRemoteError ? absl::AbortedError(message) : absl::InternalError(message);
 }
 
 ncclDataType_t TypeOf(const Tensor& tensor) {
+  // The order is that of DType.
   constexpr ncclDataType_t kTypes[] = {ncclFloat32, ncclFloat16, ncclBfloat16,
-                                       ncclFloat64, ncclInt32,   ncclUint8};  // As in DType.
+                                       ncclFloat64, ncclInt32,   ncclUint8};
   return kTypes[static_cast<int>(tensor.dtype())];
 }
 
-// Ends the process unless it is destroyed in time.
+// Ends the process unless it is destroyed within kAbortDeadline, since ncclCommAbort can hang.
 class Watchdog {
  public:
   ~Watchdog() { done_.release(); }
@@ -59,32 +62,37 @@ class Watchdog {
   }};
 };
 
-// Every communicator is non-blocking, so no call waits for a peer, and the lock that keeps a call
-// and an abort apart is soon free.
+// NCCL forbids aborting a communicator during a call on it, so a lock keeps the two apart. Every
+// communicator is non-blocking: no call waits for a peer, and so Abort() soon gets that lock.
 class Communicators final : public Nccl,
                             public cuda::Peers,
                             public std::enable_shared_from_this<Communicators> {
  public:
   Communicators(int gpu, absl::Duration timeout) : gpu_(gpu), timeout_(timeout) {}
-  // Not ncclCommDestroy, which waits for the peers.
+  // It aborts the communicators, since ncclCommDestroy would wait for peers that may be dead.
   ~Communicators() override { Abort(); }
 
   absl::StatusOr<std::unique_ptr<Group>> Connect(const std::string& name, Axis axis,
                                                  Rendezvous& rendezvous) override;
 
-  // Makes a call on a communicator, and waits until NCCL has accepted
-  // it. Until then, nothing else may be given to NCCL or put on the stream. With a `rendezvous`,
-  // the end of the generation ends the wait. Later, an Abort() does.
+  // Runs `call` under the lock, and waits until NCCL has accepted it. Until then, nothing else may
+  // be given to NCCL or put on the stream. `handle` is read after the call, which may be what sets
+  // it.
+  //
+  // Abort() ends the wait. While a group connects, nobody has it to abort yet, so Connect() passes
+  // a `rendezvous`, and the end of the generation ends the wait too.
   absl::Status Call(const ncclComm_t& handle, absl::FunctionRef<ncclResult_t()> call,
                     Rendezvous* rendezvous = nullptr) {
-    RETURN_IF_ERROR(Locked([&] {
-                      const ncclResult_t result = call();
-                      last_called_ = handle;
-                      return result;
-                    }).status());
+    {
+      const MutexLock lock(mutex_);
+      RETURN_IF_ERROR(CheckNotAborted());
+      const ncclResult_t result = call();
+      last_called_ = handle;
+      RETURN_IF_ERROR(Check(result));
+    }
     const absl::Time deadline = absl::Now() + timeout_;
     while (absl::Now() < deadline) {
-      ASSIGN_OR_RETURN(const ncclResult_t state, Locked([&] { return State(); }));
+      ASSIGN_OR_RETURN(const ncclResult_t state, State());
       if (state == ncclSuccess) return absl::OkStatus();
       if (rendezvous != nullptr && rendezvous->GenerationIsOver())
         return absl::AbortedError("NCCL: aborted");
@@ -94,42 +102,50 @@ class Communicators final : public Nccl,
         absl::StrCat("NCCL: a peer did not connect in ", absl::FormatDuration(timeout_)));
   }
 
-  absl::Status Poll() override {
-    return Locked([&] { return State(); }).status();
-  }
+  absl::Status Poll() override { return State().status(); }
 
   void Abort() override {
     aborted_ = true;
     const Watchdog watchdog;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (handles_.empty()) return;
     for (const auto& tracker : trackers_) tracker->Freeze();
     // NCCL ends by selecting the calling thread's GPU again, which makes a context on it. In a
     // thread that has selected none, that is GPU 0.
     cudaSetDevice(gpu_);
     // An abort tells one communicator's kernels to stop, and then joins its launch thread, which
-    // may be stuck behind another's kernel. Only the one called last can have such a thread.
-    std::ranges::stable_partition(handles_,
-                                  [&](ncclComm_t handle) { return handle != last_called_; });
+    // may be stuck behind another's kernel. Only the one called last can have such a thread,
+    // so it is aborted last.
+    std::ranges::stable_partition(
+        handles_, [last = last_called_](ncclComm_t handle) { return handle != last; });
     ncclGroupStart();
     for (ncclComm_t handle : std::exchange(handles_, {})) ncclCommAbort(handle);
     ncclGroupEnd();
   }
 
  private:
-  absl::StatusOr<ncclResult_t> Locked(absl::FunctionRef<ncclResult_t()> call) {
-    const std::scoped_lock lock(mutex_);
-    if (aborted_) return absl::AbortedError("NCCL: aborted");
-    const ncclResult_t result = call();
-    RETURN_IF_ERROR(Check(result));
-    return result;
+  absl::Status CheckNotAborted() const {
+    return aborted_ ? absl::AbortedError("NCCL: aborted") : absl::OkStatus();
   }
 
-  ncclResult_t State() const {
+  absl::StatusOr<ncclUniqueId> NewUniqueId() ABSL_LOCKS_EXCLUDED(mutex_) {
+    const MutexLock lock(mutex_);
+    RETURN_IF_ERROR(CheckNotAborted());
+    ncclUniqueId id = {};
+    RETURN_IF_ERROR(Check(ncclGetUniqueId(&id)));
+    return id;
+  }
+
+  // Returns ncclSuccess if all communicators are idle, ncclInProgress if one is still busy with a
+  // call, and an error if one has failed.
+  absl::StatusOr<ncclResult_t> State() ABSL_LOCKS_EXCLUDED(mutex_) {
+    const MutexLock lock(mutex_);
+    RETURN_IF_ERROR(CheckNotAborted());
     for (ncclComm_t handle : handles_) {
       ncclResult_t state = ncclSuccess;
       if (const ncclResult_t result = ncclCommGetAsyncError(handle, &state); result != ncclSuccess)
-        return result;
+        state = result;
+      RETURN_IF_ERROR(Check(state));
       if (state != ncclSuccess) return state;
     }
     return ncclSuccess;
@@ -137,12 +153,12 @@ class Communicators final : public Nccl,
 
   const int gpu_;
   const absl::Duration timeout_;
-  std::atomic<bool> aborted_ = false;
+  std::atomic<bool> aborted_ = false;  // Set before Abort() has the lock, so that callers back off.
 
-  std::mutex mutex_;  // Guards the next three.
-  std::vector<ncclComm_t> handles_;
-  ncclComm_t last_called_ = nullptr;
-  std::vector<std::shared_ptr<CollectiveProgress>> trackers_;
+  Mutex mutex_;
+  std::vector<ncclComm_t> handles_ ABSL_GUARDED_BY(mutex_);
+  ncclComm_t last_called_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  std::vector<std::shared_ptr<CollectiveProgress>> trackers_ ABSL_GUARDED_BY(mutex_);
 };
 
 class NcclGroup final : public Group {
@@ -172,7 +188,7 @@ class NcclGroup final : public Group {
     });
   }
 
-  // Within a group, ncclGroupEnd reports the errors of the calls before it.
+  // The results of the sends and receives go unchecked, since ncclGroupEnd reports their errors.
   void SendReceive(Stream& stream, std::span<const Transfer> sends,
                    std::span<const Transfer> receives) override {
     Issue(stream, [&](cudaStream_t on) {
@@ -200,13 +216,14 @@ class NcclGroup final : public Group {
   ncclComm_t handle_;
 };
 
-// The id names a listener in the process that made it, so the first member makes a fresh one.
+// NCCL's unique id names a listening socket in the process that made it. So the group's first
+// member makes a fresh one each time, and the others look it up.
 absl::StatusOr<std::unique_ptr<Group>> Communicators::Connect(const std::string& name, Axis axis,
                                                               Rendezvous& rendezvous) {
   const std::string key = name + "/nccl-id";
   ncclUniqueId id = {};
   if (axis.index == 0) {
-    RETURN_IF_ERROR(Locked([&] { return ncclGetUniqueId(&id); }).status());
+    ASSIGN_OR_RETURN(id, NewUniqueId());
     rendezvous.Publish(key, std::string(id.internal, sizeof id.internal));
   } else {
     ASSIGN_OR_RETURN(const std::string bytes, rendezvous.Await(key));
@@ -218,6 +235,7 @@ absl::StatusOr<std::unique_ptr<Group>> Communicators::Connect(const std::string&
   RETURN_IF_ERROR(Call(
       handle,
       [&] {
+        mutex_.AssertHeld();
         const ncclResult_t result =
             ncclCommInitRankConfig(&handle, axis.size, id, axis.index, &config);
         if (handle != nullptr) handles_.push_back(handle);
@@ -225,7 +243,7 @@ absl::StatusOr<std::unique_ptr<Group>> Communicators::Connect(const std::string&
       },
       &rendezvous));
   auto group = std::make_unique<NcclGroup>(axis, shared_from_this(), handle);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   trackers_.push_back(group->tracker());
   return group;
 }

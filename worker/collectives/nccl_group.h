@@ -15,23 +15,27 @@ namespace lockstep {
 // otherwise. Call it before the process has a second thread.
 void SetNcclDefaults();
 
-// Takes back what SetNcclDefaults asked for the order of sums, unless `deterministic`. Call it
-// before each generation's first use of NCCL. NCCL reads some settings only once, so a process
-// whose job changes its mind exits with 1, to be restarted.
+// Unless `deterministic`, lets NCCL pick its fastest algorithms, by undoing that part of
+// SetNcclDefaults(). Call it before each generation's first use of NCCL. NCCL reads some settings
+// only once, so if `deterministic` differs from the first call's, the process exits with 1, to be
+// restarted.
 void ChooseNcclAlgorithms(bool deterministic);
 
-// As 22903 for 2.29.3, and 0 in a build without CUDA.
+// Returns 22903 for version 2.29.3, and 0 in a build without CUDA.
 int NcclVersion();
 
-// One rank's communicators. They fail together: NCCL can hang if only some are aborted.
+// Owns all of one rank's communicators. Aborting any of its groups aborts them all, since NCCL can
+// hang if only some are aborted.
 class Nccl {
  public:
-  // `timeout` is for connecting, and for NCCL to accept each operation.
+  // `timeout` limits how long connecting may take, and how long NCCL may take to accept an
+  // operation.
   static std::shared_ptr<Nccl> Start(cuda::Gpu& gpu, absl::Duration timeout);
   virtual ~Nccl() = default;
 
-  // No two members may share a GPU. 16-bit sums are rounded at each hop of the ring. It fails with
-  // ABORTED as soon as the generation is over.
+  // Blocks until all members are connected, or the generation ends. No two members may share a GPU.
+  // The group rounds 16-bit sums at each hop of NCCL's ring. If the system refuses NCCL something,
+  // such as a socket or shared memory, the error has ErrorClass::kHost, here and in the operations.
   virtual absl::StatusOr<std::unique_ptr<Group>> Connect(const std::string& name, Axis axis,
                                                          Rendezvous& rendezvous) = 0;
 };

@@ -9,16 +9,17 @@ namespace lockstep {
 namespace {
 
 constexpr int64_t kStagingBytes = 16 << 20;
-constexpr int64_t kTransferBytes = 1 << 20;  // Of each send or receive in one round.
+constexpr int64_t kTransferBytes = 1 << 20;  // The most that one transfer stages at a time.
 
-// Up to `count` elements of a tensor, from `first`.
+// Returns up to `count` elements of a tensor from `first` on, and none past its end.
 Tensor Piece(const Tensor& tensor, int64_t first, int64_t count) {
   first = std::min(first, tensor.size());
   return tensor.Elements(first, std::min(count, tensor.size() - first));
 }
 
-// The group is used on one stream, whose order keeps a download from overtaking the last upload.
-// Its progress is that of the host's group, which waits for the device before each exchange.
+// All operations share one staging buffer. That is safe because the group is used on one stream,
+// where a copy into the buffer cannot overtake the last copy out of it. The group reports the
+// progress of the host's group, which waits for the device before each exchange.
 class StagedGroup final : public Group {
  public:
   StagedGroup(std::unique_ptr<Group> host, Buffer staging)
@@ -80,7 +81,8 @@ class StagedGroup final : public Group {
     return {staging_.get(), dtype, 1, kStagingBytes / SizeOf(dtype)};
   }
 
-  // Stages the same stretch of every rank's part at a time.
+  // Runs a reduce-scatter or an all-gather in pieces. Each piece stages the same range of every
+  // rank's part, so it is a smaller collective of the same kind.
   void ByParts(Stream& stream, Tensor tensor, void (Group::*collective)(Stream&, Tensor)) {
     const Tensor staging = Staging(tensor.dtype());
     const int64_t most = staging.size() / axis().size;

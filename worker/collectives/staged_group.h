@@ -1,4 +1,4 @@
-// Collectives on device memory, by way of the host.
+// Collectives on device memory that copy it to the host and back.
 #pragma once
 
 #include <memory>
@@ -8,9 +8,9 @@
 
 namespace lockstep {
 
-// For ranks that share a GPU, which NCCL does not allow. `host` works on host memory, and waits for
-// the stream before it does. So each operation stalls the device: this is for trying a layout, and
-// not for speed.
+// Returns a group for ranks that share a GPU, which NCCL does not allow. `host` must work on host
+// memory, and wait for the stream before it touches that memory. Each operation therefore stalls
+// the device, so this serves to try a layout and is not fast. `device` must outlive the group.
 absl::StatusOr<std::unique_ptr<Group>> StageThroughHost(std::unique_ptr<Group> host,
                                                         Device& device);
 
