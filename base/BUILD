@@ -54,6 +54,16 @@ cc_library(
     deps = [":error"],
 )
 
+cc_test(
+    name = "net_test",
+    size = "small",
+    srcs = ["net_test.cc"],
+    deps = [
+        ":net",
+        ":testing",
+    ],
+)
+
 cc_library(
     name = "random",
     hdrs = ["random.h"],

@@ -12,9 +12,12 @@ struct HostPort {
   std::string host;  // An IPv6 address keeps its brackets.
   int port = 0;
 
-  // Reads HOST:PORT. `flag` says where the text came from, for the error message.
+  // Reads HOST:PORT. An empty host means 127.0.0.1. `flag` says where the text came from, for the
+  // error message.
   static absl::StatusOr<HostPort> Parse(std::string_view flag, std::string_view text);
   std::string ToString() const;
+  // True if only this machine can reach the address. It resolves no name, and trusts only
+  // "localhost".
   bool IsLoopback() const;
 };
 

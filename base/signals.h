@@ -6,14 +6,15 @@
 
 namespace lockstep {
 
-// A closed pipe or socket, or a file past its size limit, becomes an error from write().
+// Makes write() return an error, and not kill the process, if a pipe or socket is closed or a file
+// reaches its size limit.
 inline void IgnoreWriteSignals() {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-// From now on SIGTERM, SIGINT and SIGHUP are only counted, in the result. Under nohup, SIGHUP
-// stays ignored.
+// Stops SIGTERM, SIGINT and SIGHUP from killing the process, and returns a count of them that any
+// thread may poll. Under nohup, SIGHUP stays ignored. It also calls IgnoreWriteSignals().
 inline const std::atomic<int>& CatchStopSignals() {
   static std::atomic<int> caught = 0;
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) {

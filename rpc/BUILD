@@ -40,3 +40,25 @@ cc_library(
         "@deps//:grpc",
     ],
 )
+
+cc_library(
+    name = "loopback",
+    testonly = True,
+    hdrs = ["loopback.h"],
+    deps = [
+        "//base:net",
+        "@deps//:grpc",
+    ],
+)
+
+cc_test(
+    name = "dial_test",
+    size = "small",
+    srcs = ["dial_test.cc"],
+    linkopts = ["-lcrypto"],
+    deps = [
+        ":dial",
+        ":loopback",
+        "//base:testing",
+    ],
+)

@@ -12,13 +12,14 @@
 
 namespace lockstep {
 
-// Each channel looks the name up anew and has a connection of its own, so a coordinator that has
-// moved is found.
+// Returns a gRPC channel, which connects on first use. Each channel resolves the name afresh and
+// has a connection of its own, so a new channel finds a coordinator that has moved.
 inline std::shared_ptr<grpc::Channel> Dial(const HostPort& coordinator, const TlsFiles& tls) {
-  constexpr int kMaxMessageBytes = 64 << 20;                 // An assignment lists every data file.
-  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kWarning);  // Or gRPC logs each failed handshake.
+  constexpr int kMaxMessageBytes = 64 << 20;  // An assignment lists every data file.
+  // At its default level, gRPC logs every failed handshake.
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kWarning);
   grpc::ChannelArguments arguments;
-  // A proxy for the internet is no way into the cluster.
+  // Hosts often set https_proxy to reach the internet, but that proxy cannot reach the coordinator.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
@@ -32,11 +33,14 @@ inline std::shared_ptr<grpc::Channel> Dial(const HostPort& coordinator, const Tl
       arguments);
 }
 
+// Makes the call carry `token`, if there is one.
 inline void AddToken(const std::string& token, grpc::ClientContext& context) {
   if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
 }
 
-// Bad input if trying again cannot help, and otherwise UNAVAILABLE.
+// Turns the status of a failed call into advice for the user. The result has ErrorClass::kJob if
+// trying again cannot help, and otherwise ErrorClass::kPassing. gRPC gives every failure to connect
+// the same code, so only its text can tell them apart.
 inline absl::Status WhyCallFailed(const grpc::Status& status, const HostPort& coordinator) {
   const std::string& text = status.error_message();
   const std::string who = "the coordinator at " + coordinator.ToString();
@@ -48,14 +52,12 @@ inline absl::Status WhyCallFailed(const grpc::Status& status, const HostPort& co
       absl::StrContains(text, "Hostname Verification"))
     return BadInput(who,
                     " has a certificate that --tls-ca does not vouch for under that name: ", text);
-  if (absl::StrContains(text, "Connection refused"))
-    return absl::UnavailableError("nothing listens there");
+  if (absl::StrContains(text, "Connection refused")) return PassingError("nothing listens there");
   // A server that dislikes a client's certificate, or its lack of TLS, only closes the connection.
   const bool closed = absl::StrContainsIgnoreCase(text, "closed") ||
                       absl::StrContains(text, "reset") || absl::StrContains(text, "SSL") ||
                       absl::StrContains(text, "Broken pipe");
-  return absl::UnavailableError(closed ? text + ". Check --tls-ca, --tls-cert and --tls-key"
-                                       : text);
+  return PassingError(text, closed ? ". Check --tls-ca, --tls-cert and --tls-key" : "");
 }
 
 }  // namespace lockstep
