@@ -10,6 +10,8 @@
 #include "coordinator/core/decide.h"
 #include "job/resolve.h"
 #include "kernels/cpu/device.h"
+#include "models/family.h"
+#include "storage/local_storage.h"
 #include "worker/trainer.h"
 
 namespace lockstep {
@@ -26,7 +28,7 @@ class Solo {
     v1::StepOrder order;
     order.set_step(last_.decision().step() + 1);
     order.set_loss_scale(last_.scaler().scale());
-    ASSIGN_OR_RETURN(const v1::Vote vote, trainer_.ComputeVote(order, groups_));
+    ASSIGN_OR_RETURN(const v1::Vote vote, trainer_.ComputeVote(order));
     last_ = Decide(spec_, scaler_, last_, {&vote, 1});
     Stopwatch watch;
     while (trainer_.IsSaving()) std::this_thread::yield();
@@ -38,7 +40,6 @@ class Solo {
  private:
   const v1::JobSpec& spec_;
   Trainer& trainer_;
-  const Groups groups_;
   const Scaler scaler_{spec_.loss_scale(), spec_.precision()};
   v1::StepRecord last_ = BeforeFirstStep(scaler_);
 };
@@ -51,7 +52,8 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
   ASSIGN_OR_RETURN(const v1::ResolvedJob job, ResolveJob(line.argument(0), line.GetAll("set")));
   const std::unique_ptr<Device> device = cpu::NewDevice(cpu::UsableCores());
-  ASSIGN_OR_RETURN(const std::unique_ptr<Trainer> trainer, Trainer::Create(job, 0, *device));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Trainer> trainer, Trainer::Create(job, ArchitectureOf(job.model()), 0, *device));
+  RETURN_IF_ERROR(trainer->JoinGroups(Groups()));
   RETURN_IF_ERROR(trainer->LoadInitialWeights());
   Solo solo(job.spec(), *trainer);
   RETURN_IF_ERROR(solo.Step().status());
@@ -65,7 +67,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
     order.set_folder(absl::StrCat(line.argument(1), "/", number));
     const auto report = std::make_shared<std::promise<v1::ShardReport>>();
     RETURN_IF_ERROR(trainer->StartCheckpoint(
-        order, [report](const v1::ShardReport& done) { report->set_value(done); }));
+        LocalStorage(), order, [report](const v1::ShardReport& done) { report->set_value(done); }));
     const double starting = watch.Lap();
     ASSIGN_OR_RETURN(const double waiting, solo.Step());
     pauses.push_back(starting + waiting);

@@ -5,6 +5,7 @@
 #include "absl/time/clock.h"
 #include "base/error.h"
 #include "base/status_macros.h"
+#include "models/family.h"
 
 namespace lockstep {
 namespace {
@@ -96,7 +97,8 @@ absl::StatusOr<std::unique_ptr<ObservedRank>> ObservedRank::Create(const v1::Res
     return BadInput("this is for one worker. Leave `parallel` out of the job.");
   auto rank = std::make_unique<ObservedRank>();
   rank->device_ = std::make_unique<ObservedDevice>(device, rank->observer_);
-  ASSIGN_OR_RETURN(rank->trainer_, Trainer::Create(job, 0, *rank->device_));
+  ASSIGN_OR_RETURN(rank->trainer_, Trainer::Create(job, ArchitectureOf(job.model()), 0, *rank->device_));
+  RETURN_IF_ERROR(rank->trainer_->JoinGroups(Groups()));
   return rank;
 }
 
@@ -105,7 +107,7 @@ absl::Status ObservedRank::Step(Observer observer) {
   v1::StepOrder order;
   order.set_step(++steps_);
   order.set_loss_scale(1);
-  const absl::Status voted = trainer_->ComputeVote(order, Groups()).status();
+  const absl::Status voted = trainer_->ComputeVote(order).status();
   v1::Decision decision;
   decision.set_apply(true);
   decision.set_loss_scale(1);

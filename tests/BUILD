@@ -1,4 +1,4 @@
-package(default_visibility = ["//tests:__subpackages__"])
+package(default_visibility = ["//tests:__subpackages__", "//worker:__pkg__"])
 
 cc_library(
     name = "local_ranks",
@@ -21,15 +21,17 @@ cc_test(
     ],
 )
 
+cc_library(
+    name = "local_job",
+    srcs = ["local_job.cc"],
+    hdrs = ["local_job.h"],
+    testonly = True,
+    deps = ["//worker:without_cuda"],
+)
+
 cc_test(
     name = "ranks_test",
-    size = "small",
-    srcs = ["ranks_test.cc"],
-    deps = [
-        ":local_ranks",
-        "//coordinator/core",
-        "//job:resolve",
-        "//kernels/cpu",
-        "//worker:trainer",
-    ],
+    size = "medium",
+    srcs = ["parameter_groups_test.cc", "ranks_test.cc"],
+    deps = [],
 )

@@ -82,6 +82,18 @@ cc_library(
 )
 
 cc_library(
+    name = "connect_groups",
+    srcs = ["connect_groups.cc"],
+    hdrs = ["connect_groups.h"],
+)
+
+cc_library(
+    name = "consensus_wire",
+    srcs = ["consensus_wire.cc"],
+    hdrs = ["consensus_wire.h"],
+)
+
+cc_library(
     name = "consensus",
     srcs = ["consensus.cc"],
     hdrs = ["consensus.h"],
@@ -150,4 +162,11 @@ cc_library(
         "//kernels/cuda:kernels",
         "//worker/collectives:nccl",
     ] if CUDA_ROOT else [":without_cuda"],
+)
+
+cc_test(
+    name = "consensus_test",
+    size = "small",
+    srcs = ["consensus_test.cc"],
+    deps = [],
 )

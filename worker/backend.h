@@ -1,11 +1,13 @@
-// A rank's device, and the collectives that suit it and its peers'.
+// A rank's device, chosen in agreement with the other ranks.
 #pragma once
 
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "kernels/cuda/device.h"
 #include "kernels/device.h"
 #include "proto/control.pb.h"
 #include "worker/collectives/group.h"
@@ -14,14 +16,21 @@ namespace lockstep {
 
 struct Backend {
   std::unique_ptr<Device> device;
-  Groups groups;
-  v1::ResolvedJob job;      // With the micro-batch that fits every rank.
-  std::string description;  // For people: what was chosen, and why if that is not obvious.
+  cuda::Gpu* gpu = nullptr;  // The same device, if it is a GPU.
+  int cpu_threads = 0;       // If it is not.
+  bool staged = false;       // Ranks share a GPU, so their collectives go through host memory.
+  v1::ResolvedJob job;       // The assignment's, with the micro-batch that fits every rank.
   std::optional<v1::GpuChoices> gpu_choices;
+  std::string description;  // For the log: what was chosen, and why if that is not obvious.
 };
 
-// `address` is where peers reach this host. Returns when they are all connected.
-absl::StatusOr<Backend> OpenBackend(const v1::Assignment& assignment, const std::string& address,
-                                    Rendezvous& rendezvous);
+// Agrees with the other ranks on devices, the micro-batch and fast paths, and opens this rank's
+// device into `backend`.
+//
+// `backend` may come from an earlier generation with the same job and rank. If the agreement is the
+// same as then, the device and all that is allocated on it stay. Otherwise `release_memory` is
+// called first, and must free those allocations.
+absl::Status SettleBackend(const v1::Assignment& assignment, Rendezvous& rendezvous,
+                           absl::FunctionRef<void()> release_memory, Backend& backend);
 
 }  // namespace lockstep

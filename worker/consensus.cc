@@ -7,21 +7,19 @@
 #include <numeric>
 #include <ranges>
 #include <set>
-#include <sstream>
 
 #include "absl/functional/function_ref.h"
-#include "absl/strings/numbers.h"
 #include "base/error.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
 #include "job/resolve.h"
+#include "models/family.h"
+#include "worker/consensus_wire.h"
 #include "worker/inventory.h"
 #include "worker/trainer.h"
 
 namespace lockstep {
 namespace {
-
-constexpr char kCpu[] = "cpu";
 
 // Publishes `own` under the topic, and returns what rank 0 made of all ranks' entries.
 absl::StatusOr<std::string> AskFirstRank(
@@ -40,38 +38,24 @@ absl::StatusOr<std::string> AskFirstRank(
   return rendezvous.Await(topic + "/consensus");
 }
 
-// An entry is a line of two words and then a message. Workers of every release read the line, so
-// they can share a generation during an upgrade. One from before fused attention has no message.
-std::string WriteEntry(const auto& first, const auto& second,
-                       const google::protobuf::Message& more) {
-  return absl::StrCat(first, " ", second, "\n", more.SerializeAsString());
-}
-
-void ReadEntry(const std::string& entry, auto& first, auto& second,
-               google::protobuf::Message& more) {
-  std::istringstream(entry) >> first >> second;
-  if (const size_t end = entry.find('\n'); end != std::string::npos)
-    more.ParseFromString(entry.substr(end + 1));
-}
-
-std::string Describe(const Offer& offer) {
-  v1::GpuOffer gpus;
-  if (offer.cards.empty()) return WriteEntry(kCpu, offer.cpu_memory_bytes, gpus);
+v1::DeviceOffer ToMessage(const Offer& offer) {
+  v1::DeviceOffer message;
+  message.set_cpu_memory_bytes(offer.cpu_memory_bytes);
   for (const cuda::Card& card : offer.cards) {
-    v1::GpuOffer::Card& offered = *gpus.add_cards();
+    v1::DeviceOffer::Card& offered = *message.add_cards();
     offered.set_uuid(card.uuid);
     offered.set_architecture(card.architecture);
     offered.set_memory_bytes(card.memory_bytes);
     offered.set_held(card.held);
   }
-  if (const char* host = std::getenv("NCCL_HOSTID")) gpus.set_nccl_host(host);
-  return WriteEntry(offer.cards.front().uuid, offer.cards.front().memory_bytes, gpus);
+  if (const char* host = std::getenv("NCCL_HOSTID")) message.set_nccl_host(host);
+  return message;
 }
 
-// For each rank, the place in its offer of the first GPU that no other has taken, or 0 if all are.
+// Returns for each rank the index in its offer of the first GPU that no other has taken, or 0 if all are.
 // Workers in containers of their own may see the same GPUs, and each believe itself the first.
 // Those that already hold a GPU choose first, and then those with the least choice.
-std::vector<int> ShareOutGpus(const std::vector<v1::GpuOffer>& offers) {
+std::vector<int> ShareOutGpus(const std::vector<v1::DeviceOffer>& offers) {
   std::vector<int> ranks(offers.size()), places(offers.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   std::ranges::stable_sort(ranks, {}, [&](int rank) {
@@ -88,7 +72,8 @@ std::vector<int> ShareOutGpus(const std::vector<v1::GpuOffer>& offers) {
   return places;
 }
 
-// Empty if fused attention is to be tried. `job` has the micro-batch that would go with it.
+// Returns why attention must be chunked, or nothing if fused attention is to be tried. `job` has the
+// micro-batch that would go with fused attention.
 std::string WhyChunked(const v1::Assignment& assignment, const v1::ResolvedJob& job,
                        const Hardware& fused, int64_t memory) {
   if (fused.fused->architecture == 0) return "a worker is of a release that has no other";
@@ -106,15 +91,14 @@ std::string WhyChunked(const v1::Assignment& assignment, const v1::ResolvedJob& 
 }
 
 // Chooses the micro-batch for each kind of attention, and whether fused attention is to be tried.
-void FitMemory(const v1::Assignment& assignment, int64_t memory, Consensus& consensus) {
-  v1::GpuPlan& plan = consensus.gpus;
+void FitMemory(const v1::Assignment& assignment, int64_t memory, v1::DevicePlan& plan) {
   const auto fitted = [&](const Hardware& hardware) {
     v1::ResolvedJob job = assignment.job();
     job.mutable_spec()->mutable_batch()->set_micro(WantedMicroOnGpus(assignment));
     FitMicroBatch(job, hardware, memory);
     return job;
   };
-  consensus.micro = fitted({.gpu = true}).spec().batch().micro();
+  plan.set_micro(fitted({.gpu = true}).spec().batch().micro());
   const v1::JobSpec& spec = assignment.job().spec();
   if (spec.attention() == v1::ATTENTION_CHUNKED) return;
   const Hardware fused = {.gpu = true, .fused = {{IsDeterministic(spec), plan.architecture()}}};
@@ -123,29 +107,23 @@ void FitMemory(const v1::Assignment& assignment, int64_t memory, Consensus& cons
   plan.set_fused_micro(plan.why_chunked().empty() ? job.spec().batch().micro() : 0);
 }
 
-// On other cards than Hopper and sm_10x, the epilogues are reported to be slower than a kernel.
+// cuBLASLt can compute a GELU as it stores a GEMM's result. On cards other than Hopper and sm_10x,
+// that is reported to be slower than a kernel of its own.
 bool TriesGeluEpilogues(const v1::Assignment& assignment, int architecture) {
   const v1::ResolvedJob& job = assignment.job();
-  return job.model().family() == v1::ModelConfig::FAMILY_GPT2 &&
+  const auto uses_gelu = [](const BlockConfig& block) {
+    return block.mlp.activation == MlpConfig::kGelu;
+  };
+  return std::ranges::any_of(ArchitectureOf(job.model()).blocks, uses_gelu) &&
          job.spec().precision() != v1::PRECISION_FP32 && job.spec().gelu() == v1::GELU_AUTO &&
          !job.first_gpu_arithmetic() && !assignment.gpu_choices().separate_gelu() &&
          (architecture / 10 == 9 || architecture / 10 == 10);
 }
 
-std::string Write(const Consensus& consensus) {
-  return WriteEntry(consensus.staged ? 1 : 0, consensus.micro, consensus.gpus);
-}
-
-Consensus ReadConsensus(const std::string& entry) {
-  Consensus consensus;
-  ReadEntry(entry, consensus.staged, consensus.micro, consensus.gpus);
-  return consensus;
-}
-
-Consensus DecideForGpus(const v1::Assignment& assignment, const std::vector<v1::GpuOffer>& offers) {
-  Consensus consensus;
+v1::DevicePlan DecideForGpus(const v1::Assignment& assignment, const std::vector<v1::DeviceOffer>& offers) {
+  v1::DevicePlan plan;
   const std::vector<int> places = ShareOutGpus(offers);
-  consensus.gpus.mutable_cards()->Assign(places.begin(), places.end());
+  plan.mutable_cards()->Assign(places.begin(), places.end());
 
   std::map<std::string, int> sharers;
   // NCCL tells two ranks on one GPU by their host's name, which NCCL_HOSTID overrides.
@@ -153,46 +131,40 @@ Consensus DecideForGpus(const v1::Assignment& assignment, const std::vector<v1::
   int64_t memory = std::numeric_limits<int64_t>::max();
   int architecture = std::numeric_limits<int>::max();
   for (size_t rank = 0; rank < offers.size(); ++rank) {
-    const v1::GpuOffer::Card& card = offers[rank].cards(places[rank]);
-    consensus.staged |= !known_to_nccl.emplace(card.uuid(), offers[rank].nccl_host()).second;
+    const v1::DeviceOffer::Card& card = offers[rank].cards(places[rank]);
+    if (!known_to_nccl.emplace(card.uuid(), offers[rank].nccl_host()).second) plan.set_staged(true);
     memory = std::min(memory, card.memory_bytes() / ++sharers[card.uuid()]);
     architecture = std::min(architecture, card.architecture());
   }
 
-  consensus.gpus.set_architecture(architecture);
-  consensus.gpus.set_most_sharers(std::ranges::max(std::views::values(sharers)));
-  consensus.gpus.set_tries_gelu_epilogues(TriesGeluEpilogues(assignment, architecture));
+  plan.set_architecture(architecture);
+  plan.set_most_sharers(std::ranges::max(std::views::values(sharers)));
+  plan.set_tries_gelu_epilogues(TriesGeluEpilogues(assignment, architecture));
   const v1::ResolvedJob& job = assignment.job();
-  consensus.gpus.set_fits_free_memory(architecture > 0 && job.micro_is_auto() &&
+  plan.set_fits_free_memory(architecture > 0 && job.micro_is_auto() &&
                                       !job.first_gpu_arithmetic() &&
                                       assignment.gpu_choices().micro() == 0);
-  FitMemory(assignment, memory, consensus);
-  return consensus;
+  FitMemory(assignment, memory, plan);
+  return plan;
 }
 
-absl::StatusOr<Consensus> Decide(const v1::Assignment& assignment, const Offer& own,
-                                 const std::vector<std::string>& entries) {
-  std::vector<v1::GpuOffer> offers(entries.size());
-  int64_t least_memory = std::numeric_limits<int64_t>::max();
-  for (size_t rank = 0; rank < entries.size(); ++rank) {
-    std::string device;
-    int64_t memory = 0;
-    ReadEntry(entries[rank], device, memory, offers[rank]);
-    if ((device == kCpu) != own.cards.empty()) {
-      return BadInput("device is auto, and only one of ranks 0 and ", rank,
+absl::StatusOr<v1::DevicePlan> Decide(const v1::Assignment& assignment, const Offer& own,
+                                      const std::vector<std::string>& entries) {
+  std::vector<v1::DeviceOffer> offers;
+  for (const std::string& entry : entries) {
+    offers.push_back(DecodeOffer(entry));
+    if (offers.back().cards().empty() != own.cards.empty()) {
+      return BadInput("device is auto, and only one of ranks 0 and ", offers.size() - 1,
                       " has a usable GPU. Set device to cuda to see why, or to cpu.");
     }
-    least_memory = std::min(least_memory, memory);
-    if (!offers[rank].cards().empty()) continue;
-    v1::GpuOffer::Card& only = *offers[rank].add_cards();
-    only.set_uuid(device);
-    only.set_memory_bytes(memory);
-    only.set_held(true);
   }
   if (!own.cards.empty()) return DecideForGpus(assignment, offers);
+  const auto poorest = std::ranges::min_element(offers, {}, &v1::DeviceOffer::cpu_memory_bytes);
   v1::ResolvedJob job = assignment.job();
-  FitMicroBatch(job, {.threads = own.cpu_threads}, least_memory);
-  return Consensus{.micro = job.spec().batch().micro()};
+  FitMicroBatch(job, {.threads = own.cpu_threads}, poorest->cpu_memory_bytes());
+  v1::DevicePlan plan;
+  plan.set_micro(job.spec().batch().micro());
+  return plan;
 }
 
 }  // namespace
@@ -206,32 +178,36 @@ int WantedMicroOnGpus(const v1::Assignment& assignment) {
              : LargestAutoMicroBatch(spec, /*on_gpu=*/!assignment.job().first_gpu_arithmetic());
 }
 
-absl::StatusOr<Consensus> Agree(const v1::Assignment& assignment, const Offer& offer,
+absl::StatusOr<v1::DevicePlan> Agree(const v1::Assignment& assignment, const Offer& offer,
                                 Rendezvous& rendezvous) {
   const auto decide = [&](const std::vector<std::string>& entries) -> absl::StatusOr<std::string> {
-    ASSIGN_OR_RETURN(const Consensus decided, Decide(assignment, offer, entries));
-    return Write(decided);
+    ASSIGN_OR_RETURN(const v1::DevicePlan decided, Decide(assignment, offer, entries));
+    return Encode(decided);
   };
   ASSIGN_OR_RETURN(const std::string entry,
-                   AskFirstRank(assignment, "device", Describe(offer), rendezvous, decide));
-  return ReadConsensus(entry);
+                   AskFirstRank(assignment, "device", Encode(ToMessage(offer)), rendezvous, decide));
+  return DecodePlan(entry);
 }
 
-absl::StatusOr<Consensus> FitFreeMemory(const v1::Assignment& assignment, Consensus consensus,
+absl::StatusOr<v1::DevicePlan> FitFreeMemory(const v1::Assignment& assignment, v1::DevicePlan plan,
                                         const cuda::Gpu& gpu, Rendezvous& rendezvous) {
-  if (!consensus.gpus.fits_free_memory()) return consensus;
+  if (!plan.fits_free_memory()) return plan;
   ASSIGN_OR_RETURN(const int64_t free, gpu.FreeMemoryBytes());
+  v1::FreeMemory own;
+  own.set_bytes(free);
   const auto decide = [&](const std::vector<std::string>& entries) {
     int64_t least = free;
     for (const std::string& entry : entries) {
-      if (int64_t bytes = 0; absl::SimpleAtoi(entry, &bytes)) least = std::min(least, bytes);
+      v1::FreeMemory other;
+      other.ParseFromString(entry);
+      least = std::min(least, other.bytes());
     }
-    FitMemory(assignment, least / consensus.gpus.most_sharers(), consensus);
-    return Write(consensus);
+    FitMemory(assignment, least / plan.most_sharers(), plan);
+    return Encode(plan);
   };
   ASSIGN_OR_RETURN(const std::string entry,
-                   AskFirstRank(assignment, "free-memory", absl::StrCat(free), rendezvous, decide));
-  return ReadConsensus(entry);
+                   AskFirstRank(assignment, "free-memory", own.SerializeAsString(), rendezvous, decide));
+  return DecodePlan(entry);
 }
 
 absl::StatusOr<v1::Obstacles> FirstObstacles(const v1::Assignment& assignment,

@@ -1,10 +1,10 @@
-// What the ranks of a generation settle between them, before any connects to another.
+// What the ranks of a generation settle between them, before any connects to another: which GPU
+// each takes, the micro-batch, and which fast paths to use.
 //
-// Each tells rank 0 what it has, and rank 0 works out the answer for everyone. That keeps the
-// lookups linear in the ranks.
+// Each rank tells rank 0 what it has, and rank 0 works out the answer for everyone. That keeps the
+// lookups linear in the ranks. Every rank must call these functions in the same order.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -22,23 +22,16 @@ struct Offer {
   int64_t cpu_memory_bytes = 0;
 };
 
-struct Consensus {
-  // Some ranks share a GPU. Then none uses NCCL, so that all issue the same kind of collective.
-  bool staged = false;
-  int micro = 0;  // With chunked attention.
-  v1::GpuPlan gpus;
-};
-
 // The micro-batch that ranks on GPUs start from, before they lower it to fit.
 int WantedMicroOnGpus(const v1::Assignment& assignment);
 
-absl::StatusOr<Consensus> Agree(const v1::Assignment& assignment, const Offer& offer,
-                                Rendezvous& rendezvous);
+absl::StatusOr<v1::DevicePlan> Agree(const v1::Assignment& assignment, const Offer& offer,
+                                     Rendezvous& rendezvous);
 
-// For a run that has yet to choose its micro-batch: chooses it again, for what other processes have
-// left free. A rank can tell that only once it has opened its GPU.
-absl::StatusOr<Consensus> FitFreeMemory(const v1::Assignment& assignment, Consensus consensus,
-                                        const cuda::Gpu& gpu, Rendezvous& rendezvous);
+// If the run has yet to fix its micro-batch, chooses it again for the memory that other processes
+// have left free. A rank can measure that only once it has opened its GPU.
+absl::StatusOr<v1::DevicePlan> FitFreeMemory(const v1::Assignment& assignment, v1::DevicePlan plan,
+                                             const cuda::Gpu& gpu, Rendezvous& rendezvous);
 
 // Each rank says why it cannot take each fast path, and all get the first reason for each.
 absl::StatusOr<v1::Obstacles> FirstObstacles(const v1::Assignment& assignment,

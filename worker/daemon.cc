@@ -1,15 +1,14 @@
 #include "worker/daemon.h"
 
-#include <netdb.h>
-#include <sys/socket.h>
+#include <memory>
+#include <optional>
 
-#include "absl/strings/strip.h"
 #include "base/error.h"
-#include "base/exit_code.h"
-#include "base/net.h"
 #include "base/status_macros.h"
-#include "storage/file.h"
+#include "models/family.h"
+#include "storage/local_storage.h"
 #include "worker/backend.h"
+#include "worker/connect_groups.h"
 #include "worker/link/coordinator_link.h"
 #include "worker/link/grpc_channel.h"
 #include "worker/trainer.h"
@@ -17,55 +16,37 @@
 namespace lockstep {
 namespace {
 
-// Connecting a datagram socket sends nothing. It only makes the kernel choose a route.
-absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
-  const std::string host(absl::StripSuffix(absl::StripPrefix(peer.host, "["), "]"));
-  const addrinfo hints = {.ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(host.c_str(), absl::StrCat(peer.port).c_str(), &hints, &found) != 0)
-    found = nullptr;
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
-    const Descriptor probe(socket(one->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-    sockaddr_storage storage = {};
-    auto* local = reinterpret_cast<sockaddr*>(&storage);
-    socklen_t size = sizeof storage;
-    char name[NI_MAXHOST];
-    if (connect(probe.get(), one->ai_addr, one->ai_addrlen) == 0 &&
-        getsockname(probe.get(), local, &size) == 0 &&
-        getnameinfo(local, size, name, sizeof name, nullptr, 0, NI_NUMERICHOST) == 0) {
-      return name;
-    }
-  }
-  return BadInput("cannot tell which address of this host leads to ", peer.host,
-                  ". Name it with --address.");
-}
-
-v1::Failure::Kind KindOf(const absl::Status& failure, bool loading_checkpoint) {
-  if (loading_checkpoint && absl::IsDataLoss(failure)) return v1::Failure::KIND_DAMAGED_CHECKPOINT;
-  if (ClassOf(failure) == ErrorClass::kHost) return v1::Failure::KIND_HOST;
-  if (absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure))
-    return v1::Failure::KIND_PEER_LOST;
-  return ExitCodeOf(failure) == kExitBadInput ? v1::Failure::KIND_BAD_INPUT : v1::Failure::KIND_OWN;
-}
-
-// One rank in one generation. The next gets a new device, groups and state, in the same process.
-class Generation {
+// A generation is one assignment of workers to all the ranks. The coordinator ends it when a worker
+// is lost, and begins the next when every rank has a worker again. Groups last for one generation.
+// The device and the trainer last for as long as the worker keeps its rank and has no fault itself.
+class Worker {
  public:
-  Generation(const WorkerOptions& options, const v1::Assignment& assignment, CoordinatorLink& link)
-      : options_(options), assignment_(assignment), link_(link) {}
+  Worker(const WorkerOptions& options, CoordinatorLink& link) : options_(options), link_(link) {}
 
-  void Work() {
-    const absl::Status failure = Train();
-    link_.ReportFailure(KindOf(failure, loading_checkpoint_), failure.message());
-    // Freeing device memory waits for the device, which may be waiting for a peer.
+  // Returns once the generation is over, or this rank has failed in it.
+  void ServeGeneration(const v1::Assignment& assignment) {
+    if (!IsSameWork(assignment)) ReleaseDevice();
+    assignment_ = assignment;
+    step_ = assignment.checkpoint_step();
+    loading_checkpoint_ = false;
+
+    const absl::Status ending = Train();
+    const v1::Failure::Kind kind = KindOf(ending);
+    link_.ReportFailure(kind, ending.message());
+    // This aborts the groups. It comes first, since queued work may be waiting for a lost peer.
     link_.ReleaseGroups();
+    if (trainer_ != nullptr) trainer_->LeaveGroups();
+    const bool ended_elsewhere = absl::IsCancelled(ending) || kind == v1::Failure::KIND_PEER_LOST;
+    if (trainer_ == nullptr || !ended_elsewhere) ReleaseDevice();
   }
 
  private:
-  // Only a failure or the generation's end stops it.
+  // Never returns OK. A wait on the link fails with CANCELLED when the generation ends.
   absl::Status Train() {
-    RETURN_IF_ERROR(Prepare());
+    link_.SetProgress(step_, v1::PHASE_LOADING);
+    RETURN_IF_ERROR(Connect());
+    RETURN_IF_ERROR(LoadState());
+    // A decision carries the order for the next step, unless the run pauses or ends there.
     for (int64_t round = 0;;) {
       ASSIGN_OR_RETURN(v1::StepOrder order, AwaitStep(round));
       for (bool more = true; more;) {
@@ -77,22 +58,35 @@ class Generation {
     }
   }
 
-  absl::Status Prepare() {
-    link_.SetProgress(step_, v1::PHASE_LOADING);
+  absl::Status Connect() {
+    const v1::ModelConfig& model = assignment_.job().model();
+    if (FamilyOf(model) == nullptr)
+      return HostError("this worker's release has no model family ", model.family_name(),
+                       ". Upgrade it to the coordinator's release.");
     ASSIGN_OR_RETURN(const std::string address, options_.address.empty()
                                                     ? AddressTowards(options_.coordinator)
                                                     : options_.address);
-    ASSIGN_OR_RETURN(backend_, OpenBackend(assignment_, address, link_));
-    for (const auto& group : backend_.groups.all()) link_.Watch(group);
-    ASSIGN_OR_RETURN(trainer_, Trainer::Create(backend_.job, assignment_.rank(), *backend_.device));
-    if (assignment_.arm_bit_flips()) trainer_->ArmBitFlips();
+    RETURN_IF_ERROR(SettleBackend(assignment_, link_, [this] { trainer_.reset(); }, backend_));
+    ASSIGN_OR_RETURN(Groups groups, ConnectGroups(backend_, assignment_.rank(), address, link_));
+    for (const auto& group : groups.all()) link_.Watch(group);
+    if (trainer_ == nullptr) {
+      ASSIGN_OR_RETURN(trainer_, Trainer::Create(backend_.job, ArchitectureOf(model),
+                                                 assignment_.rank(), *backend_.device));
+    }
+    trainer_->ArmBitFlips(assignment_.arm_bit_flips());
+    return trainer_->JoinGroups(std::move(groups));
+  }
+
+  // Every rank goes back to the same checkpoint, and the coordinator repeats the steps since.
+  absl::Status LoadState() {
     if (assignment_.checkpoint().empty()) return trainer_->LoadInitialWeights();
     loading_checkpoint_ = true;
-    RETURN_IF_ERROR(trainer_->LoadCheckpoint(assignment_.checkpoint(), step_));
+    RETURN_IF_ERROR(trainer_->LoadCheckpoint(LocalStorage(), assignment_.checkpoint(), step_));
     loading_checkpoint_ = false;
     return absl::OkStatus();
   }
 
+  // `round` numbers the last decision that the rank has applied in this generation.
   absl::StatusOr<v1::StepOrder> AwaitStep(int64_t round) {
     link_.ReportReady(round, backend_.description, backend_.gpu_choices);
     while (true) {
@@ -103,13 +97,14 @@ class Generation {
     }
   }
 
+  // One step: compute a vote, wait for the decision on all ranks' votes, and apply it.
   absl::StatusOr<v1::Decision> RunStep(const v1::StepOrder& order) {
     step_ = order.step();
     link_.SetProgress(step_, v1::PHASE_COMPUTING);
-    ASSIGN_OR_RETURN(const v1::Vote vote, order.validate()
-                                              ? trainer_->Validate(order, backend_.groups)
-                                              : trainer_->ComputeVote(order, backend_.groups));
+    ASSIGN_OR_RETURN(const v1::Vote vote,
+                     order.validate() ? trainer_->Validate(order) : trainer_->ComputeVote(order));
     ASSIGN_OR_RETURN(v1::Decision decision, link_.Submit(vote));
+    // The update may have to wait for a checkpoint, and heartbeats should then say so.
     if (trainer_->IsSaving()) link_.SetProgress(step_, v1::PHASE_CHECKPOINTING);
     trainer_->Apply(decision);
     if (decision.has_checkpoint()) RETURN_IF_ERROR(Save(decision.checkpoint()));
@@ -119,16 +114,39 @@ class Generation {
   absl::Status Save(const v1::CheckpointOrder& order) {
     link_.SetProgress(step_, v1::PHASE_CHECKPOINTING);
     return trainer_->StartCheckpoint(
-        order, [this](const v1::ShardReport& report) { link_.ReportShard(report); });
+        LocalStorage(), order, [this](const v1::ShardReport& report) { link_.ReportShard(report); });
+  }
+
+  // Tells the coordinator whose fault a failure is, which decides what it does next.
+  v1::Failure::Kind KindOf(const absl::Status& failure) const {
+    // A collective fails with ABORTED when a peer has gone, and times out when a peer hangs.
+    if (absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure))
+      return v1::Failure::KIND_PEER_LOST;
+    const ErrorClass error_class = ClassOf(failure);
+    if (error_class == ErrorClass::kCorruption && loading_checkpoint_)
+      return v1::Failure::KIND_DAMAGED_CHECKPOINT;
+    if (error_class == ErrorClass::kHost) return v1::Failure::KIND_HOST;
+    return error_class == ErrorClass::kJob ? v1::Failure::KIND_BAD_INPUT : v1::Failure::KIND_OWN;
+  }
+
+  bool IsSameWork(const v1::Assignment& next) const {
+    return next.rank() == assignment_.rank() &&
+           next.local_workers() == assignment_.local_workers() &&
+           next.job().SerializeAsString() == assignment_.job().SerializeAsString();
+  }
+
+  void ReleaseDevice() {
+    trainer_.reset();
+    backend_ = Backend();
   }
 
   const WorkerOptions& options_;
-  const v1::Assignment& assignment_;
   CoordinatorLink& link_;
-  int64_t step_ = assignment_.checkpoint_step();
+  v1::Assignment assignment_;
+  int64_t step_ = 0;
   bool loading_checkpoint_ = false;
   Backend backend_;
-  std::unique_ptr<Trainer> trainer_;
+  std::unique_ptr<Trainer> trainer_;  // Its memory is on the backend's device.
 };
 
 }  // namespace
@@ -136,8 +154,9 @@ class Generation {
 v1::Finish RunWorker(const WorkerOptions& options, const std::atomic<int>& signals) {
   CoordinatorLink link(NewGrpcDialer(options.coordinator, options.credentials),
                        options.connect_timeout, signals);
+  Worker worker(options, link);
   while (const std::optional<v1::Assignment> assignment = link.AwaitAssignment())
-    Generation(options, *assignment, link).Work();
+    worker.ServeGeneration(*assignment);
   return link.AwaitFinish();
 }
 

@@ -1,4 +1,4 @@
-// One rank, from joining a run to its end.
+// The worker's main loop, from joining a run to its end. Start here to follow a step.
 #pragma once
 
 #include <atomic>
@@ -15,10 +15,12 @@ struct WorkerOptions {
   HostPort coordinator;
   ClientCredentials credentials;
   absl::Duration connect_timeout;
-  std::string address;  // For peers. Empty: that of the interface that leads to the coordinator.
+  // Where peers reach this host. If empty, it is that of the interface that leads to the coordinator.
+  std::string address;
 };
 
-// `signals` counts the signals to stop for.
+// Returns how the worker's part in the run ended. `signals` counts the stop signals that the process
+// has caught.
 v1::Finish RunWorker(const WorkerOptions& options, const std::atomic<int>& signals);
 
 }  // namespace lockstep

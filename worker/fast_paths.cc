@@ -5,25 +5,25 @@
 #include "base/status_macros.h"
 #include "job/job_file.h"
 #include "kernels/cuda/probe.h"
+#include "kernels/errors.h"
 #include "worker/trainer.h"
 
 namespace lockstep {
 namespace {
 
-// Returns why the probe refused its fast path, or nothing. `way_out` is the setting that leaves it
-// out.
+// Returns why a probe refused its fast path, or nothing if it passed. Any other failure is an error,
+// which names `way_out`: the job's setting that turns the fast path off.
 absl::StatusOr<std::string> ObstacleIn(const absl::Status& probed, std::string_view what,
                                        std::string_view way_out) {
   if (probed.ok()) return "";
-  if (!absl::IsUnimplemented(probed)) {
-    return absl::Status(probed.code(), absl::StrCat("in the probe of fused ", what, ", which `",
-                                                    way_out, "` leaves out: ", probed.message()));
+  if (!IsUnsupported(probed)) {
+    return WithContext(probed, absl::StrCat("in the probe of fused ", what, ", which `", way_out, "` leaves out"));
   }
   Log(absl::StrCat("this worker cannot fuse ", what, ": ", probed.message()));
   return std::string(probed.message());
 }
 
-absl::StatusOr<v1::Obstacles> Probe(const v1::Assignment& assignment, const v1::GpuPlan& plan,
+absl::StatusOr<v1::Obstacles> Probe(const v1::Assignment& assignment, const v1::DevicePlan& plan,
                                     cuda::Gpu& gpu) {
   v1::ResolvedJob job = assignment.job();
   v1::Obstacles own;
@@ -46,12 +46,11 @@ absl::StatusOr<v1::Obstacles> Probe(const v1::Assignment& assignment, const v1::
 }  // namespace
 
 absl::StatusOr<FastPathChoice> ChooseFastPaths(const v1::Assignment& assignment,
-                                               const Consensus& consensus, cuda::Gpu& gpu,
+                                               const v1::DevicePlan& plan, bool probed, cuda::Gpu& gpu,
                                                Rendezvous& rendezvous) {
-  const v1::GpuPlan& plan = consensus.gpus;
   v1::Obstacles obstacles;
   if (plan.fused_micro() > 0 || plan.tries_gelu_epilogues()) {
-    ASSIGN_OR_RETURN(const v1::Obstacles own, Probe(assignment, plan, gpu));
+    ASSIGN_OR_RETURN(const v1::Obstacles own, probed ? v1::Obstacles() : Probe(assignment, plan, gpu));
     ASSIGN_OR_RETURN(obstacles, FirstObstacles(assignment, own, rendezvous));
   }
   const bool fused = plan.fused_micro() > 0 && obstacles.attention().empty();
@@ -65,7 +64,7 @@ absl::StatusOr<FastPathChoice> ChooseFastPaths(const v1::Assignment& assignment,
   if (assignment.job().first_gpu_arithmetic()) gpu.UseTwoPassNorms();
 
   FastPathChoice choice;
-  choice.choices.set_micro(fused ? plan.fused_micro() : consensus.micro);
+  choice.choices.set_micro(fused ? plan.fused_micro() : plan.micro());
   choice.choices.set_attention(fused ? v1::ATTENTION_FUSED : v1::ATTENTION_CHUNKED);
   choice.choices.set_separate_gelu(!epilogues);
   choice.description = fused ? "with fused attention" : "with chunked attention";

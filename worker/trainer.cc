@@ -103,9 +103,9 @@ absl::Status Trainer::LoadInitialWeights() {
   return loader_.LoadInitial(weights, *stream_);
 }
 
-absl::Status Trainer::LoadCheckpoint(const std::string& folder, int64_t step) {
+absl::Status Trainer::LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step) {
   RETURN_IF_ERROR(LoadFrozenWeights());
-  return loader_.LoadCheckpoint(folder, step, {rank_, WorldSize(spec_.parallel())}, *stream_);
+  return loader_.LoadCheckpoint(storage, folder, step, {rank_, WorldSize(spec_.parallel())}, *stream_);
 }
 
 // Checkpoints leave frozen weights out. A model with none does not need its first weights again.
@@ -193,18 +193,21 @@ void Trainer::Apply(const v1::Decision& decision) {
   optimizer_->QueueUpdate(decision, state_, *stream_);
 }
 
-absl::Status Trainer::StartCheckpoint(const v1::CheckpointOrder& order,
+absl::Status Trainer::StartCheckpoint(Storage& storage, const v1::CheckpointOrder& order,
                                       std::function<void(const v1::ShardReport&)> report) {
-  return writer_.Start(absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_), *stream_,
-                       timeout_,
-                       [number = order.number(),
-                        report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
-                         v1::ShardReport result;
-                         result.set_number(number);
-                         if (shard.ok()) *result.mutable_written() = *shard;
-                         if (!shard.ok()) result.set_error(shard.status().message());
-                         report(result);
-                       });
+  const auto done = [number = order.number(),
+                     report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
+    v1::ShardReport result;
+    result.set_number(number);
+    if (shard.ok()) {
+      *result.mutable_written() = *shard;
+    } else {
+      result.set_error(shard.status().message());
+    }
+    report(result);
+  };
+  const std::string file = absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_);
+  return writer_.Start(storage, file, *stream_, timeout_, done);
 }
 
 // Half of the timeout is left to the step, so that slow storage does not look like a hung rank.

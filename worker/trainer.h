@@ -45,7 +45,7 @@ class Trainer {
 
   // One of these two comes before the first step. A damaged checkpoint is a corruption error.
   absl::Status LoadInitialWeights();
-  absl::Status LoadCheckpoint(const std::string& folder, int64_t step);
+  absl::Status LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step);
 
   // Runs forward and backward, reduces the gradients and scans them. It changes nothing but the
   // gradients. An overflow is part of the vote, and no error.
@@ -58,7 +58,7 @@ class Trainer {
   void Apply(const v1::Decision& decision);
 
   // Another thread writes the state as it is now, and then calls `report`.
-  absl::Status StartCheckpoint(const v1::CheckpointOrder& order,
+  absl::Status StartCheckpoint(Storage& storage, const v1::CheckpointOrder& order,
                                std::function<void(const v1::ShardReport&)> report);
 
   // Whether that thread is still reading the state in place.

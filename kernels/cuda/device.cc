@@ -46,8 +46,11 @@ class CudaStream final : public Stream {
  public:
   CudaStream(int gpu, const std::shared_ptr<Peers>& peers, const FastPaths& fast_paths)
       : peers_(peers), context_{fast_paths}, waits_(gpu, context_.queue) {}
+  // cudaStreamDestroy alone returns at once, and the memory that queued work writes may be reused.
   ~CudaStream() override {
-    if (handle() != nullptr) cudaStreamDestroy(handle());
+    if (handle() == nullptr) return;
+    cudaStreamSynchronize(handle());
+    cudaStreamDestroy(handle());
   }
 
   absl::Status Open(Tensor workspace) {

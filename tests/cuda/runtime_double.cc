@@ -341,6 +341,11 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
 
 // Destroying a stream waits for all work. That is stricter than CUDA, where the work would run on,
 // and the next cudaFree would wait for it.
+cudaError_t cudaStreamSynchronize(cudaStream_t) {
+  State().Synchronize();
+  return State().sticky;
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   State().Synchronize();
   State().streams.remove_if([&](const CUstream_st& each) { return &each == stream; });

@@ -1,7 +1,6 @@
 package(default_visibility = [
     "//bench:__subpackages__",
     "//bin:__pkg__",
-    "//models:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])

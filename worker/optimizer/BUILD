@@ -14,6 +14,7 @@ cc_library(
     hdrs = [
         "adamw.h",
         "gradient_scan.h",
+        "optimizer.h",
     ],
     deps = [
         "//proto:control",

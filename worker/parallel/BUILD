@@ -8,10 +8,12 @@ package(default_visibility = [
 cc_library(
     name = "executor",
     srcs = [
+        "activations.cc",
         "executor.cc",
         "replicas.cc",
     ],
     hdrs = [
+        "activations.h",
         "executor.h",
         "replicas.h",
     ],

@@ -1,7 +1,6 @@
 package(default_visibility = [
     "//bench:__subpackages__",
     "//cli:__subpackages__",
-    "//models:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])
@@ -74,4 +73,11 @@ cc_library(
         "//base:status_macros",
         "//checkpoint:manifest",
     ],
+)
+
+cc_test(
+    name = "model_state_test",
+    size = "small",
+    srcs = ["model_state_test.cc"],
+    deps = [],
 )

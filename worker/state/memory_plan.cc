@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_format.h"
 #include "base/error.h"
+#include "kernels/errors.h"
 
 namespace lockstep {
 namespace {
@@ -33,7 +34,7 @@ absl::Status MemoryPlan::Allocate(Device& device) {
     const bool host = pool != &device_;
     const int64_t bytes = host ? inventory_[Use::kHost] : inventory_.on_device();
     absl::StatusOr<Buffer> buffer = device.Allocate(pool->bytes, pool->memory);
-    if (absl::IsResourceExhausted(buffer.status())) {
+    if (IsOutOfMemory(buffer.status())) {
       return BadInput(absl::StrFormat(
           "this rank needs %.2f GiB of %s memory on %s: %s. Lower batch.micro, or shard more: "
           "`lockstep plan JOB --devices N --memory SIZE` lists the layouts that fit.",
