@@ -11,6 +11,7 @@ die() {
 }
 
 # ensure NAME PIN_FILE CREATE: prints a folder that `CREATE FOLDER PIN_FILE` has filled.
+# CREATE runs once, under a lock. `set -e` does not hold inside it, so it must return its failures.
 ensure() {
   local folder
   folder=$cache/$1-$(sha256sum <"$2" | cut -c1-12)
@@ -27,35 +28,73 @@ ensure() {
   echo "$folder"
 }
 
-create_conda_environment() {
-  local tool
-  tool=$(command -v micromamba || command -v mamba || command -v conda) ||
-    die "needs micromamba, mamba or conda on PATH. micromamba is a single file: see" \
-      "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
-  MAMBA_ROOT_PREFIX=$cache/mamba "$tool" env create --quiet --yes --prefix "$1" --file "$2"
+# extract_debian_packages FOLDER PACKAGE...: puts the packages' files in FOLDER/root.
+# apt keeps its state in FOLDER too, so this needs no root and installs nothing on the system.
+extract_debian_packages() {
+  local package
+  local apt=(apt-get -qq -o "Dir::State::Lists=$1/lists" -o "Dir::Cache=$1/cache"
+    -o "APT::Sandbox::User=$(id -un)" -o Debug::NoLocking=1)
+  mkdir -p "$1/lists/partial" "$1/cache/archives/partial"
+  "${apt[@]}" update && (cd "$1" && "${apt[@]}" download "${@:2}") || return
+  for package in "$1"/*.deb; do dpkg -x "$package" "$1/root" || return; done
 }
 
-# Downloads with private apt state and unpacks, so nothing is installed on the system.
+# Makes a prefix with include/, bin/ and lib/ from the Debian packages that a file lists.
 unpack_debian_packages() {
   command -v apt-get >/dev/null ||
     die "needs apt-get to fetch $2. Elsewhere, set LOCKSTEP_GLOO to a prefix that holds Gloo"
-  local packages package
-  local apt=(apt-get -qq -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt/cache"
-    -o "APT::Sandbox::User=$(id -un)" -o Debug::NoLocking=1)
+  local packages
   mapfile -t packages < <(grep -v '^#' "$2")
-  mkdir -p "$1/apt/lists/partial" "$1/apt/cache/archives/partial" "$1/lib"
-  "${apt[@]}" update && (cd "$1/apt" && "${apt[@]}" download "${packages[@]}") || return
-  for package in "$1"/apt/*.deb; do dpkg -x "$package" "$1/apt/root" || return; done
+  mkdir -p "$1/lib"
+  extract_debian_packages "$1/apt" "${packages[@]}" || return
   find "$1/apt/root/usr" -maxdepth 1 \( -name include -o -name bin \) -exec mv {} "$1" \;
   find "$1/apt/root" -name 'lib*.so*' -exec cp -P {} "$1/lib" \;
   rm -r "$1/apt"
+}
+
+# Fetches micromamba with py-rattler, a conda client that pip can install. Debian's python3 comes
+# without pip and venv, so there pip runs straight from the wheel in Debian's package.
+fetch_micromamba() {
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
+    die "needs python3, version 3.10 or later, or else micromamba, mamba or conda, on PATH"
+  local work=$1/work pip=(-m pip)
+  if ! python3 -m pip --version &>/dev/null; then
+    command -v apt-get >/dev/null || die "needs pip for python3, or apt-get to fetch it"
+    extract_debian_packages "$work/apt" python3-pip-whl || return
+    pip=("$(find "$work/apt/root" -name 'pip-*.whl')/pip")
+  fi
+  PIP_ROOT_USER_ACTION=ignore python3 "${pip[@]}" install --quiet --no-cache-dir --no-deps \
+    --target "$work/python" --requirement "$2" &&
+    PYTHONPATH=$work/python python3 tools/fetch_micromamba.py "$work/prefix" "$work/downloads" &&
+    cp "$work/prefix/bin/micromamba" "$1" && rm -r "$work"
+}
+
+# Prints the path of the machine's conda tool, or else of a micromamba in the cache.
+conda_tool() {
+  local folder
+  command -v micromamba || command -v mamba || command -v conda || {
+    folder=$(ensure micromamba tools/requirements-rattler.txt fetch_micromamba) && echo "$folder/micromamba"
+  }
+}
+
+create_conda_environment() {
+  local tool
+  tool=$(conda_tool) || return
+  MAMBA_ROOT_PREFIX=$cache/mamba "$tool" env create --quiet --yes --prefix "$1" --file "$2"
+}
+
+# Makes a folder for PYTHONPATH that holds exactly the packages that a requirements file lists.
+install_python_packages() {
+  "$LOCKSTEP_ENV/bin/python" -m venv "$1/pip" &&
+    "$1/pip/bin/pip" install --quiet --no-deps --target "$1" --requirement "$2" && rm -r "$1/pip"
 }
 
 create_python_environment() {
   "$LOCKSTEP_ENV/bin/python" -m venv "$1" && "$1/bin/pip" install --quiet --requirement "$2"
 }
 
-# A Python of its own that can be moved: the interpreter, the standard library and tokenizers.
+# Makes the Python that `./dev install` ships for `lockstep prepare`. It holds only the interpreter,
+# the standard library and tokenizers, and it still works after it is moved.
 create_tokenizer_python() {
   local library=lib/python3.12
   mkdir -p "$1/bin" "$1/$library/site-packages"
@@ -69,7 +108,8 @@ create_tokenizer_python() {
 
 tokenizer_python() { ensure tokenizers tools/requirements-prepare.txt create_tokenizer_python; }
 
-# GCC takes the variant that suits its flags, and with none reads the header as text.
+# Precompiles the header once for each set of compiler flags in .bazelrc. GCC picks the variant that
+# matches a file's flags, and reads the header as text if none does.
 precompile_headers() {
   local compile=("$LOCKSTEP_ENV/bin/x86_64-conda-linux-gnu-g++" -std=c++20 -DNDEBUG -fPIC -ffp-contract=off
     -fno-canonical-system-headers -I. -isystem "$LOCKSTEP_ENV/include" -x c++-header "$2" -o)
@@ -137,8 +177,9 @@ set_up_deploy_tools() {
   PATH=$python/bin:$prometheus/bin:$programs/bin:$PATH
 }
 
-# conda's `bazel` wrapper splits arguments, and only an install base inside the environment
-# finds its libraries.
+# Runs Bazel's own binary, because conda's `bazel` wrapper splits arguments at spaces. Bazel unpacks
+# its helper programs under the output root, and they find their libraries only if that is inside
+# the environment.
 bazel() {
   local flags=()
   case ${1:-} in build | test | run | aquery) flags=("--disk_cache=$cache/bazel-disk") ;; esac
