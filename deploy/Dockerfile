@@ -4,12 +4,12 @@
 #   docker build -f deploy/Dockerfile --target worker-cpu -t lockstep-worker-cpu .
 
 FROM debian:12-slim AS build-cpu
-COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/micromamba
-RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3
 WORKDIR /src
 COPY . .
 RUN LOCKSTEP_CUDA=off ./dev install /out/cpu && ./dev bazel shutdown
-RUN mkdir -p /out/example && cp -r docs examples/demo/model /out/example
+# The chart's first default job trained on docs/, and `helm upgrade --reuse-values` still names it.
+RUN mkdir -p /out/example && cp -r examples/demo/model examples/demo/opticks.txt docs /out/example
 # The coordinator's image gets only the libraries that it and the CLI load.
 RUN cp -r /out/cpu /out/coordinator && cd /out/coordinator && rm -r bin/lockstep-worker lib/lockstep/python \
     && ldd bin/* > /tmp/loaded \

@@ -1,10 +1,10 @@
-# As they stand, these train a small GPT on Lockstep's manual, on two GPUs.
+# The defaults train the demo's small GPT on the demo's text, on two GPUs.
 
 # The job file (docs/job-file.md). The number of workers follows from `parallel`. Put your own model
 # and data under /shared, or on one of the `volumes`. Helm merges your keys into these.
 job:
   model: {from: /opt/lockstep/example/model}
-  data: {train: /opt/lockstep/example/docs/*.md, sequence_length: 64}
+  data: {train: /opt/lockstep/example/opticks.txt, sequence_length: 64}
   batch: {global: 16}
   steps: 20000
   device: cuda
@@ -15,9 +15,9 @@ job:
 coordinator:
   image: lockstep-coordinator:latest
   ports: {grpc: 7070, metrics: 7071, health: 7072}
-  # How long it stays after the run's end, so that Prometheus and late workers learn the outcome.
+  # How long the coordinator stays after the run's end, so that Prometheus and late workers learn the outcome.
   linger: 2m
-  # Pods that fail before the Job does. Evictions do not count.
+  # How many pods may fail before the Job fails. Evictions do not count.
   backoffLimit: 50
   extraArgs: []
   resources:
@@ -33,7 +33,7 @@ workers:
   shmSize: 1Gi
   healthPort: 7073
   backoffLimit: 20 # For each worker.
-  nccl: {NCCL_DEBUG: WARN} # Passed on as they are.
+  nccl: {NCCL_DEBUG: WARN} # NCCL's environment variables.
   env: []
   resources:
     requests: {cpu: "2", memory: 4Gi}
@@ -46,7 +46,7 @@ workers:
 # and pods get five seconds more.
 gracePeriodSeconds: 25
 
-# Both outlive the release, so that installing it again resumes the run.
+# Both volumes outlive the release, so that installing it again resumes the run.
 storage:
   # /record, for the coordinator alone. A block device, never NFS.
   record: {size: 5Gi, storageClassName: "", existingClaim: ""}
@@ -73,7 +73,7 @@ networkPolicy:
   operatorsFrom: []
 
 monitoring:
-  # These two need the Prometheus Operator. It picks them by `labels`.
+  # The PodMonitor and the PrometheusRule need the Prometheus Operator, which selects them by `labels`.
   podMonitor: false
   prometheusRule: false
   labels: {}

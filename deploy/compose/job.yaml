@@ -1,5 +1,5 @@
 model: {from: /opt/lockstep/example/model}
-data: {train: /opt/lockstep/example/docs/*.md, sequence_length: 64}
+data: {train: /opt/lockstep/example/opticks.txt, sequence_length: 64}
 batch: {global: 16}
 steps: 20000
 device: cpu

@@ -1,8 +1,8 @@
-# A small GPT learns Lockstep's own manual and source, in fp16, on 2 x 2 workers.
+# A small GPT learns the first book of Newton's Opticks, in fp16, on 2 x 2 workers.
 model:
   from: model # A config.json and no weights, so they start random.
 data:
-  train: [../../README.md, ../../docs/*.md, ../../coordinator/*.cc, ../../worker/*.cc]
+  train: opticks.txt # The model has no tokenizer, so each byte is a token.
   sequence_length: 64
 batch: {global: 16}
 steps: 600

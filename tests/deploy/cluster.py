@@ -38,6 +38,13 @@ def render(values, *flags):
     return {(one["kind"], one["metadata"]["name"]): one for one in objects}
 
 
+def example_files():
+    """Maps the path of each example file in the images to its source in the checkout."""
+    dockerfile = (TOP / "deploy/Dockerfile").read_text()
+    sources = re.search(r"cp -r (.*) /out/example\n", dockerfile)[1].split()
+    return {f"/opt/lockstep/example/{Path(source).name}": TOP / source for source in sources}
+
+
 def secret_files(objects):
     return {
         key: base64.b64decode(value)
@@ -52,10 +59,7 @@ class Pod:
         spec = objects["Job", job]["spec"]["template"]["spec"]
         (self.container,) = spec["containers"]
         volumes = {volume["name"]: volume for volume in spec["volumes"]}
-        self.places = {
-            "/opt/lockstep/example/model": TOP / "examples/demo/model",
-            "/opt/lockstep/example/docs": TOP / "docs",
-        }
+        self.places = example_files()
         for mount in self.container["volumeMounts"]:
             claim = volumes[mount["name"]].get("persistentVolumeClaim", {}).get("claimName")
             assert claim is None or ("PersistentVolumeClaim", claim) in objects

@@ -3,14 +3,23 @@
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.deploy.cluster import CHART, CPU, TOP, Pod, call, free_port, helm_template, render
+from tests.deploy.cluster import (
+    CHART,
+    CPU,
+    TOP,
+    Pod,
+    call,
+    example_files,
+    free_port,
+    helm_template,
+    render,
+)
 from tests.harness import PROGRAMS, Run, free_address, lockstep, wait_until
 
 MONITORED = {"monitoring": {"podMonitor": True, "prometheusRule": True, "dashboard": True}}
@@ -202,6 +211,20 @@ def test_bad_values_are_refused_by_name(values, message):
     assert message in helm_template(values, expect=1).stderr
 
 
+def test_the_schema_allows_every_key_of_the_job_file():
+    def check(schema, message, prefix):
+        for field in message.fields:
+            if schema.get("additionalProperties") is False:
+                assert field.name in schema["properties"], prefix + field.name
+            if field.message_type and field.name in schema.get("properties", {}):
+                check(
+                    schema["properties"][field.name], field.message_type, f"{prefix}{field.name}."
+                )
+
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    check(schema["properties"]["job"], grpc.protos("proto/job.proto").JobSpec.DESCRIPTOR, "job.")
+
+
 def test_the_rules_and_the_dashboard_are_this_runs_own(tmp_path):
     objects = render(MONITORED, "--namespace=ml")
     (endpoint,) = objects["PodMonitor", "trial-coordinator"]["spec"]["podMetricsEndpoints"]
@@ -267,10 +290,10 @@ def test_compose_accepts_its_file_and_finds_all_that_it_mounts(tmp_path):
         )
         if "build" in service:
             assert f" AS {service['build']['target']}\n" in (TOP / "deploy/Dockerfile").read_text()
-    job = shutil.copy(TOP / "deploy/compose/job.yaml", tmp_path)
-    places = [
-        f"model.from={TOP}/examples/demo/model",
-        f"data.train={TOP}/docs/*.md",
-        f"checkpoint.dir={tmp_path}/shared",
-    ]
+    text = (TOP / "deploy/compose/job.yaml").read_text()
+    for in_image, source in example_files().items():
+        text = text.replace(in_image, str(source))
+    job = tmp_path / "job.yaml"
+    job.write_text(text)
+    places = [f"checkpoint.dir={tmp_path}/shared"]
     assert len(Run(tmp_path / "run", job).train(*places, "steps=2").history()) == 2

@@ -22,7 +22,7 @@ lockstep/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{ mul ($parallel.tensor | default 1) ($parallel.pipeline | default 1) ($parallel.data | default 1) | add .Values.workers.standbys }}
 {{- end }}
 
-{{/* Exit 2 and 3 are final, and an eviction is nobody's failure. */}}
+{{/* A restart cannot cure exit 2 (bad job) or 3 (diverged). Evictions do not count as failures. */}}
 {{- define "lockstep.failurePolicy" -}}
 podReplacementPolicy: Failed
 podFailurePolicy:

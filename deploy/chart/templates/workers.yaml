@@ -3,7 +3,7 @@
 {{- if .Values.workers.gpu }}
 {{- $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
 {{- end -}}
-# An index is no rank: the coordinator gives those out. It only gives each pod its own back-off.
+# The Job is indexed only so that each pod has its own back-off. Ranks come from the coordinator.
 apiVersion: batch/v1
 kind: Job
 metadata:
