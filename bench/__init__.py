@@ -1,1 +1,1 @@
-"""A regular package, so that an installed one of the same name cannot hide it."""
+"""The benchmarks. This file keeps an installed package named `bench` from hiding them."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from bench import growth, recovery, state, train_step, vote
 from bench.processes import Programs
 
-# Each with its usual number of rounds.
+# Each benchmark's function, and its default number of rounds.
 BENCHMARKS = {
     "step": (train_step.run_small, 5),
     "large": (train_step.run_large, 3),

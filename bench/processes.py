@@ -47,7 +47,7 @@ def started(*command: object, environment: Mapping[str, str] | None = None) -> I
 
 
 def finish(process: Process) -> tuple[str, float]:
-    """Its output, and its peak resident MiB."""
+    """Returns the program's output, and its peak resident MiB."""
     output = process.stdout.read() if process.stdout else ""
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
@@ -87,7 +87,7 @@ class Programs:
 
     @contextmanager
     def coordinator(self, job: Path, run: Path, *settings: str) -> Iterator[tuple[Process, str]]:
-        """With its address, once it listens."""
+        """Starts a coordinator, and gives it with its address once it listens."""
         flags = [f"--job={job}", f"--run-dir={run}", "--listen=127.0.0.1:0"]
         flags += ["--metrics-listen=127.0.0.1:0", *(f"--set={setting}" for setting in settings)]
         endpoints = run / "endpoints.json"

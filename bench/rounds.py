@@ -1,4 +1,7 @@
-"""Runs contenders in alternating rounds, and prints their figures beside their peer's."""
+"""Runs contenders in alternating rounds, and prints their figures beside the baseline's.
+
+The baseline of a comparison, such as PyTorch, is called the peer throughout bench/.
+"""
 
 import statistics
 import sys
@@ -45,7 +48,7 @@ class Results:
         return [name for name in self.rounds if name.startswith(prefix)]
 
     def least(self, prefix: str, figure: str) -> str:
-        """Of the contenders whose names start so, the one with the lowest median."""
+        """The contender with the lowest median, among those whose names start with `prefix`."""
         return min(self.names(prefix), key=lambda name: self.median(name, figure))
 
     def table(self, figure: str, peer: str, targets: Mapping[str, Target] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""What passes over the whole training state: the optimizer's tail, and a checkpoint."""
+"""Times the passes over the whole training state: scan and update, and a checkpoint."""
 
 import statistics
 import sys
@@ -61,7 +61,7 @@ def torch_save(parameters: int) -> Figures:
 
 
 def run_checkpoint(programs: Programs, rounds: int) -> None:
-    """The pause for a checkpoint, that for a run's first, and all the time that training loses."""
+    """How long training pauses for a checkpoint and for a run's first, and the total time lost."""
     parameters = json_from(programs.product("lockstep"), "plan", JOB, "--json")["parameters"]
     results = Results(
         {

@@ -35,7 +35,9 @@ def main(job_file: Path, batch: int, folder: Path, checkpoint_step: int) -> None
         optimizer.zero_grad()
         replica(torch.randint(vocabulary, shape)).backward()
         nn.utils.clip_grad_norm_(model.parameters, 1.0, foreach=True)
-        if rank == 0:  # Where Lockstep's decision comes, before the update.
+        if (
+            rank == 0
+        ):  # The step is reported before the update, which is when Lockstep records its decision.
             print(step, os.getpid(), flush=True)
         optimizer.step()
         if rank == 0 and step == checkpoint_step:

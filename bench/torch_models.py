@@ -29,7 +29,7 @@ class Model:
 
 
 def padded_embedding(vocabulary: int, width: int) -> nn.Embedding:
-    return nn.Embedding(-(-vocabulary // 64) * 64, width)  # As ours is.
+    return nn.Embedding(-(-vocabulary // 64) * 64, width)  # Lockstep pads its vocabulary too.
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class Gpt2(Model):
 
 
 class Llama(Model):
-    """With a tied head."""
+    """A model whose output head shares the embedding's weights."""
 
     def __init__(self, config: dict[str, Any], device: str) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]

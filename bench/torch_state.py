@@ -1,4 +1,4 @@
-"""The peers that need no model: PyTorch's optimizer tail, and torch.save. Each prints JSON."""
+"""The peers that need no model: PyTorch's optimizer step, and torch.save. Each prints JSON."""
 
 import json
 import statistics
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-TENSORS = 12  # Few and large, which suits PyTorch best.
+TENSORS = 12  # A few large tensors suit PyTorch best.
 
 
 def median_seconds(work: Callable[[int], object], times: int) -> float:
@@ -46,7 +46,7 @@ def tail(parameters: int) -> float:
 
 
 def save(parameters: int, folder: Path) -> float:
-    """Master weights and both moments, with no sync."""
+    """Saves master weights and both AdamW moments, without syncing the file."""
     state = [torch.randn(parameters // TENSORS) for _ in range(3 * TENSORS)]
     return median_seconds(lambda number: torch.save(state, folder / f"{number}.pt"), 5)
 

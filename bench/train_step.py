@@ -14,7 +14,7 @@ def has_native_bf16() -> bool:
 
 
 def beside_torch(programs: Programs, job: Path, rounds: int) -> tuple[Results, str]:
-    """Also returns PyTorch's fastest mode. Emulated, its 16-bit modes take many times as long."""
+    """Also returns PyTorch's fastest mode. 16-bit modes that the CPU would emulate are left out."""
     contenders: dict[str, Callable[[], Figures]] = {}
     for precision in ["fp32", "bf16"] if has_native_bf16() else ["fp32"]:
         for mode in ("eager", "compiled"):

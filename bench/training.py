@@ -24,7 +24,7 @@ def figures_of(job: Path, seconds: list[float]) -> dict[str, float]:
 
 
 def product_flops(job: Path) -> int:
-    """Of a step's matrix products, with only the causal half of attention and no recomputing."""
+    """The FLOPs of a step's GEMMs, with only the causal half of attention and no recomputation."""
     spec = json.loads(job.read_text())
     config = json.loads((job.parent / spec["model"]["from"] / "config.json").read_text())
     if config["model_type"] == "llama":

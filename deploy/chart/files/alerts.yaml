@@ -2,7 +2,7 @@
 groups:
   - name: lockstep
     rules:
-      # Only ranges, so that it goes on counting while the coordinator restarts.
+      # Every selector is a range, so the alert stays pending while the coordinator restarts.
       - alert: LockstepNoAppliedStep
         expr: |
           changes(lockstep_applied_timestamp_seconds{job=~"lockstep.*"}[5m]) == 0
@@ -12,7 +12,7 @@ groups:
         annotations:
           summary: "Run {{ $labels.job }} has applied no step for 15 minutes"
           runbook: docs/runbook.md#lockstepnoappliedstep
-      # The coordinator exits soon after the run's end, so this and the next look at its last word.
+      # The coordinator exits soon after the run's end, so this rule and the next use its last sample.
       - alert: LockstepDiverged
         expr: |
           last_over_time(lockstep_state{job=~"lockstep.*", state="diverged"}[6h]) == 1
@@ -38,7 +38,7 @@ groups:
         annotations:
           summary: "Run {{ $labels.job }} has never reported, or not for a day"
           runbook: docs/runbook.md#lockstepcoordinatorabsent
-      # The second half is for workers that die before any recovery is complete.
+      # The second condition catches workers that die before any recovery is complete.
       - alert: LockstepRestartLoop
         expr: |
           sum by (job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause!~"drain|resume|job_changed"}[30m])) >= 5
