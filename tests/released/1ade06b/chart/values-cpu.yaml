@@ -1,0 +1,12 @@
+# For a cluster without GPUs: helm install NAME deploy/chart -f deploy/chart/values-cpu.yaml
+job:
+  device: cpu
+  threads: 1
+
+workers:
+  image: lockstep-worker-cpu:latest
+  gpu: false
+  shmSize: 64Mi
+  tolerations: []
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
