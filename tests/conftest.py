@@ -1,12 +1,30 @@
 import json
+import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import PROGRAMS, REFERENCE, Run  # noqa: E402
+
+
+def pytest_configure(config):
+    """Fails a test that opens a file which `./dev test` does not count among the tests' inputs.
+
+    An edit to such a file would not rerun the test, so an earlier pass could hide a failure.
+    """
+    if listing := os.environ.get("LOCKSTEP_UNREAD_FILES"):
+        unread = {str(config.rootpath / name) for name in Path(listing).read_text().splitlines()}
+
+        def refuse_unread(event, arguments):
+            if event == "open" and os.path.abspath(str(arguments[0])) in unread:
+                pytest.fail(f"to read {arguments[0]}, take it out of unread_files in tools/test.sh")
+
+        sys.addaudithook(refuse_unread)
 
 
 @pytest.fixture
@@ -17,7 +35,7 @@ def run(tmp_path):
 
 @pytest.fixture
 def case(tmp_path):
-    """A copy of the gpt2 case, to change."""
+    """A copy of the gpt2 reference case that a test may change."""
     shutil.copy(REFERENCE / "words.txt", tmp_path)
     return shutil.copytree(REFERENCE / "gpt2", tmp_path / "case")
 
@@ -52,7 +70,7 @@ def tokenized(case):
 def spawn():
     """Starts a program in a process group of its own. None outlives the test.
 
-    A bare name is one of ours.
+    A name without a folder is one of Lockstep's built programs.
     """
     started = []
 

@@ -1,7 +1,9 @@
 """Runs the built programs as a user would, and compares runs with reference cases."""
 
+import contextlib
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -15,6 +17,7 @@ from tests.reference_case import differences
 
 REFERENCE = Path(__file__).parent / "reference"
 PROGRAMS = Path(os.environ["LOCKSTEP_BIN"])
+PORTS_GIVEN_OUT = set()
 
 
 def lockstep(*arguments, expect=0, programs=PROGRAMS, **options):
@@ -54,7 +57,7 @@ def children_of(process):
 
 
 def program_of(pid):
-    """None for a process that has died."""
+    """The name of the program that a process runs, or None if it has died."""
     try:
         return Path(f"/proc/{pid}/exe").readlink().name
     except OSError:
@@ -66,8 +69,19 @@ def peak_bytes(pid):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """A loopback address that nothing listens on, and that no test in parallel will take.
+
+    The kernel gives out ports from 32768 up, so a lower one stays free until it is asked for by
+    number. Each pytest-xdist process draws from its own share of those.
+    """
+    share = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    shares = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    while True:
+        port = random.SystemRandom().randrange(10000 + share, 32768, shares)
+        if port not in PORTS_GIVEN_OUT:
+            with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                PORTS_GIVEN_OUT.add(port)
+                return f"127.0.0.1:{port}"
 
 
 def http_get(url):
@@ -76,7 +90,7 @@ def http_get(url):
 
 
 class Run:
-    """A run folder."""
+    """A run folder, with the commands that train in it and read it."""
 
     def __init__(self, folder, job=REFERENCE / "gpt2/job.json", programs=PROGRAMS):
         self.folder = folder
@@ -117,7 +131,7 @@ class Run:
         return load_file(self.export() / "model.safetensors")
 
     def bits(self):
-        """All that must not differ between two runs of one job."""
+        """The history and the weights: all that must be identical in two runs of one job."""
         rows = [row | {"seconds": None} for row in self.history()]
         return rows, {name: tensor.tobytes() for name, tensor in self.weights().items()}
 

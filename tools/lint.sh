@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The formatters and linters, over every file that git tracks or would track. Sourced by ./dev.
 
-# on_files PATTERNS TOOL ARGUMENTS...
+# on_files PATTERNS TOOL ARGUMENTS...: runs one of the linters on the files that match.
 on_files() {
   local patterns file
   read -ra patterns <<<"$1"
@@ -26,7 +26,8 @@ format() {
   on_files '*.py' ruff format --quiet
 }
 
-lint() {
+# These need no build, and take seconds.
+quick_checks() {
   set_up_linters
   on_files "$clang_files" clang-format --dry-run --Werror
   on_files "$bazel_files" buildifier -mode=check -lint=warn "$native_rules"
@@ -34,8 +35,23 @@ lint() {
   on_files '*.py' ruff check --quiet
   on_files 'bench/*.py deploy/*.py prepare/*.py tools/*.py' mypy
   on_files '*.sh dev .ci/run tools/gpu-check' shellcheck --external-sources
-  echo clang-tidy
+}
+
+# clang-tidy needs the generated headers, and takes the flags of each file from Bazel.
+clang_tidy() {
+  set_up_linters
   bazel build //proto:all //prepare:all
   bazel aquery --output=jsonproto 'mnemonic(CppCompile, //...)' |
     "$LOCKSTEP_ENV/bin/python" tools/clang_tidy.py "$LOCKSTEP_ENV" "$linters"
+}
+
+# lint [--quick | --clang-tidy]: with no flag, runs both.
+lint() {
+  [[ $* =~ ^(|--quick|--clang-tidy)$ ]] || die "lint takes --quick, --clang-tidy, or nothing for both"
+  begin_stages
+  [[ $* == --clang-tidy ]] || stage "quick checks" quick_checks
+  if [[ $* != --quick ]]; then
+    set_up_toolchain
+    stage "clang-tidy" clang_tidy
+  fi
 }

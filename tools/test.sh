@@ -1,0 +1,66 @@
+# shellcheck shell=bash
+# The stages of `./dev test`, and the files that each of the slow ones depends on. Sourced by ./dev.
+
+# run_pytest PYTHON PYTEST_ARGUMENTS...
+run_pytest() {
+  local tokenizers xdist
+  tokenizers=$(tokenizer_python)
+  xdist=$(ensure xdist tools/requirements-xdist.txt install_python_packages)
+  PYTHONPATH=$xdist LOCKSTEP_PYTHON=$tokenizers/bin/python3 LOCKSTEP_BIN=$(readlink -f bazel-bin/bin) \
+    "$1" -m pytest "${@:2}"
+}
+
+# Prints the files that a Python test may not read: the manual, and the C++ sources and their build
+# rules, which reach a test only as built programs. Editing them alone reruns no Python test, so
+# tests/conftest.py fails a test that opens one. The alerts' tests need the runbook.
+unread_files() {
+  checkout_files | grep -E '^README\.md$|^docs/|\.(cc|h|cu|cuh)$|(^|/)BUILD$' | grep -vx docs/runbook.md
+}
+
+readable_files() { checkout_files | grep -vxFf <(unread_files); }
+
+# Prints what a suite of Python tests depends on: the readable files, and every built program.
+suite_inputs() {
+  readable_files &&
+    bazel cquery --ui_event_filters=-info --noshow_progress --output=files 'kind(cc_binary, //...)' | LC_ALL=C sort
+}
+
+# Prints what the fuzzer depends on: the sources that Bazel lists for it, and the files that its
+# script and its seeds could come from.
+fuzz_inputs() {
+  readable_files | grep -vE '^(tests/(e2e|deploy)|bench|deploy|docs)/' &&
+    bazel query --ui_event_filters=-info --noshow_progress 'kind("source file", deps(//tests/fuzz:all))' |
+    sed -n 's|^//:||p; s|^//\(.*\):|\1/|p'
+}
+
+# run_suite PYTHON FOLDER...
+# Tests share the cores here, so an idle OpenMP thread must sleep instead of spinning.
+run_suite() (
+  unread=$(mktemp)
+  trap 'rm "$unread"' EXIT
+  unread_files >"$unread"
+  LOCKSTEP_UNREAD_FILES=$unread OMP_WAIT_POLICY=passive run_pytest "$@" --numprocesses "$(nproc)" --dist worksteal
+)
+
+run_suite_with_deploy_tools() (
+  set_up_deploy_tools
+  run_suite python "$@"
+)
+
+build_and_run_unit_tests() {
+  # The build must also load on a machine without CUDA.
+  LOCKSTEP_CUDA_ROOT="" LOCKSTEP_CUDNN="" bazel build --nobuild //...
+  bazel test //...
+}
+
+# Bazel caches its own stages. The others come first, while Bazel still has the plain build loaded.
+run_tests() {
+  begin_stages
+  stage "build and unit tests" build_and_run_unit_tests
+  stage "released interfaces" unless_passed suite_inputs run_suite_with_deploy_tools tests/released
+  stage "deployment tests" unless_passed suite_inputs run_suite_with_deploy_tools tests/deploy
+  stage "end-to-end tests" unless_passed suite_inputs run_suite "$LOCKSTEP_ENV/bin/python" tests/e2e
+  stage "fuzzing" unless_passed fuzz_inputs fuzz -runs=3000 -seed=1
+  stage "ASan and UBSan" bazel test --config=asan --build_tests_only //...
+  stage "TSan" bazel test --config=tsan --build_tests_only //...
+}
