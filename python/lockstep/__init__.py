@@ -1,0 +1,1 @@
+"""The Python side of Lockstep. The coordinator and the workers do not use it."""

@@ -1,0 +1,71 @@
+"""Reads UTF-8 text however it was saved, and says what a file is if it is something else."""
+
+import codecs
+import gzip
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from lockstep.prepare.errors import BadInput
+
+BLOCK = 1 << 18  # So many characters are read and tokenized at a time.
+
+# The first bytes of files that users mistake for text. UTF-32 comes before UTF-16, whose
+# little-endian mark is a prefix of its own.
+FOREIGN_FORMATS = [
+    (codecs.BOM_UTF32_LE, "in UTF-32"),
+    (codecs.BOM_UTF32_BE, "in UTF-32"),
+    (codecs.BOM_UTF16_LE, "in UTF-16"),
+    (codecs.BOM_UTF16_BE, "in UTF-16"),
+    (b"PK\x03\x04", "a zip archive"),
+    (b"\xfd7zXZ", "an xz archive"),
+    (b"\x28\xb5\x2f\xfd", "a zstd archive"),
+    (b"BZh91AY", "a bzip2 archive"),
+    (b"PAR1", "a Parquet table"),
+    (b"%PDF-", "a PDF document"),
+]
+
+
+def decode(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper:
+    """Undoes gzip, a byte order mark and CRLF.
+
+    A byte that is not UTF-8 becomes a lone surrogate, so that check_text() can name its line.
+    """
+    stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    start = stream.peek(16)
+    for mark, name in FOREIGN_FORMATS:
+        if start.startswith(mark):
+            raise BadInput(f"{path}: is {name}. Save it as UTF-8, plain or gzipped.")
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def check_text(text: str, path: Path, line: int) -> str:
+    """Returns `text`, which starts on `line` of the file, unless it has a NUL or a bad byte."""
+    if (at := text.find("\0")) >= 0:
+        cause = "has a NUL byte, so it is in UTF-16 or is not text"
+    else:
+        try:
+            text.encode()
+            return text
+        except UnicodeEncodeError as error:
+            at = error.start
+            cause = f"has the byte {ord(text[at]) & 0xFF:#x}, so it is not UTF-8, "
+            cause += "but perhaps Latin-1 or Windows-1252"
+    line += text.count("\n", 0, at)
+    raise BadInput(f"{path}:{line}: {cause}. Save it as UTF-8.")
+
+
+def read_blocks(stream: IO[str], path: Path) -> Iterator[str]:
+    """Yields the text in blocks, with no blank lines at either end and with one last newline."""
+    # Newlines at the end of a block are held back until more text follows them.
+    line, held, begun = 1, 0, False
+    while block := check_text(stream.read(BLOCK), path, line):
+        line += block.count("\n")
+        block = block if begun else block.lstrip("\n")
+        if body := block.rstrip("\n"):
+            yield "\n" * held + body
+            held, begun = 0, True
+        held += len(block) - len(body)
+    if begun:
+        yield "\n"
