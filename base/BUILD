@@ -7,6 +7,18 @@ cc_library(
     deps = [
         ":error",
         ":exit_code",
+        ":status_macros",
+        "@deps//:cli11",
+    ],
+)
+
+cc_test(
+    name = "command_line_test",
+    size = "small",
+    srcs = ["command_line_test.cc"],
+    deps = [
+        ":command_line",
+        ":testing",
     ],
 )
 

@@ -44,12 +44,15 @@ class Solo {
 };
 
 absl::StatusOr<int> Main(std::span<char*> words) {
-  const Usage usage = {.command = "checkpoint-pause",
-                       .summary = "Times the pause for a checkpoint, and what the next step loses.",
-                       .arguments = {"JOB", "FOLDER"},
-                       .flags = {{"set", "KEY=VALUE", "override a key of the job"}}};
-  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
-  ASSIGN_OR_RETURN(const v1::ResolvedJob job, ResolveJob(line.argument(0), line.GetAll("set")));
+  std::string job_file, folder;
+  std::vector<std::string> overrides;
+  CommandLine line("checkpoint-pause",
+                   "Times the pause for a checkpoint, and what the next step loses.", words);
+  line.AddArgument("JOB", &job_file);
+  line.AddArgument("FOLDER", &folder);
+  line.AddList("set", "KEY=VALUE", &overrides, "override a key of the job");
+  RETURN_IF_ERROR(line.Parse());
+  ASSIGN_OR_RETURN(const v1::ResolvedJob job, ResolveJob(job_file, overrides));
   const std::unique_ptr<Device> device = cpu::NewDevice(cpu::UsableCores());
   ASSIGN_OR_RETURN(const std::unique_ptr<Trainer> trainer, Trainer::Create(job, 0, *device));
   RETURN_IF_ERROR(trainer->LoadInitialWeights());
@@ -62,7 +65,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
     RETURN_IF_ERROR(solo.Step().status());
     const double plain_step = watch.Lap();
     v1::CheckpointOrder order;
-    order.set_folder(absl::StrCat(line.argument(1), "/", number));
+    order.set_folder(absl::StrCat(folder, "/", number));
     const auto report = std::make_shared<std::promise<v1::ShardReport>>();
     RETURN_IF_ERROR(trainer->StartCheckpoint(
         order, [report](const v1::ShardReport& done) { report->set_value(done); }));

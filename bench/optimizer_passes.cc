@@ -29,13 +29,16 @@ absl::StatusOr<double> Seconds(Stream& stream, const std::vector<Op>& ops) {
 }
 
 absl::StatusOr<int> Main(std::span<char*> words) {
-  const Usage usage = {.command = "optimizer-passes",
-                       .summary = "Times scan + update, with fp16 weights and such gradients.",
-                       .arguments = {"cpu|cuda", "PARAMETERS", "fp16|fp32"}};
-  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
-  ASSIGN_OR_RETURN(const int64_t size, CountIn(line.argument(1)));
+  std::string device_name, parameters, gradient_dtype;
+  CommandLine line("optimizer-passes", "Times scan + update, with fp16 weights and such gradients.",
+                   words);
+  line.AddArgument("cpu|cuda", &device_name);
+  line.AddArgument("PARAMETERS", &parameters);
+  line.AddArgument("fp16|fp32", &gradient_dtype);
+  RETURN_IF_ERROR(line.Parse());
+  ASSIGN_OR_RETURN(const int64_t size, CountIn(parameters));
   std::unique_ptr<Device> device = cpu::NewDevice(cpu::UsableCores());
-  if (line.argument(0) != "cpu") {
+  if (device_name != "cpu") {
     ASSIGN_OR_RETURN(device, cuda::OpenGpu(0, DType::kF16));
   }
 
@@ -57,7 +60,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
                        .epsilon = 1e-8,
                        .weight_decay = 0.1,
                        .count = 10};
-  const DType gradients = line.argument(2) == "fp16" ? DType::kF16 : DType::kF32;
+  const DType gradients = gradient_dtype == "fp16" ? DType::kF16 : DType::kF32;
   for (const auto& [tensor, dtype] : {std::pair{&update.gradients, gradients},
                                       {&update.master, DType::kF32},
                                       {&update.m, DType::kF32},

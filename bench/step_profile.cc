@@ -32,15 +32,17 @@ class AloneRendezvous final : public Rendezvous {
 };
 
 absl::StatusOr<int> Main(std::span<char*> words) {
-  const Usage usage = {
-      .command = "step-profile",
-      .summary = "Times a step by op. It waits after each, which adds a few microseconds.",
-      .arguments = {"JOB"},
-      .flags = {{"set", "KEY=VALUE", "override a key of the job; may be repeated"}}};
-  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
+  std::string job_file;
+  std::vector<std::string> overrides;
+  CommandLine line("step-profile",
+                   "Times a step by op. It waits after each, which adds a few microseconds.",
+                   words);
+  line.AddArgument("JOB", &job_file);
+  line.AddList("set", "KEY=VALUE", &overrides, "override a key of the job; may be repeated");
+  RETURN_IF_ERROR(line.Parse());
   v1::Assignment assignment;
   assignment.set_local_workers(1);
-  ASSIGN_OR_RETURN(*assignment.mutable_job(), ResolveJob(line.argument(0), line.GetAll("set")));
+  ASSIGN_OR_RETURN(*assignment.mutable_job(), ResolveJob(job_file, overrides));
   AloneRendezvous rendezvous;
   ASSIGN_OR_RETURN(const Backend backend, OpenBackend(assignment, "", rendezvous));
   ASSIGN_OR_RETURN(const auto rank, ObservedRank::Create(backend.job, *backend.device));

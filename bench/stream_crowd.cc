@@ -142,15 +142,19 @@ std::vector<double> TimeRounds(Crowd& crowd, int rounds, bool coordinator) {
 
 absl::StatusOr<int> Main(std::span<char*> words) {
   if (words.size() == 2 && std::string_view(words[1]) == "serve") Echo();
-  const Usage usage = {.command = "stream-crowd",
-                       .summary = "Times rounds on many streams. `stream-crowd serve` is the echo.",
-                       .arguments = {"coordinator|echo", "HOST:PORT", "STREAMS", "ROUNDS"}};
-  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
-  ASSIGN_OR_RETURN(const HostPort server, HostPort::Parse("HOST:PORT", line.argument(1)));
-  ASSIGN_OR_RETURN(const int streams, CountIn(line.argument(2)));
-  ASSIGN_OR_RETURN(const int rounds, CountIn(line.argument(3)));
+  std::string server_kind, address, stream_count, round_count;
+  CommandLine line("stream-crowd",
+                   "Times rounds on many streams. `stream-crowd serve` is the echo.", words);
+  line.AddArgument("coordinator|echo", &server_kind);
+  line.AddArgument("HOST:PORT", &address);
+  line.AddArgument("STREAMS", &stream_count);
+  line.AddArgument("ROUNDS", &round_count);
+  RETURN_IF_ERROR(line.Parse());
+  ASSIGN_OR_RETURN(const HostPort server, HostPort::Parse("HOST:PORT", address));
+  ASSIGN_OR_RETURN(const int streams, CountIn(stream_count));
+  ASSIGN_OR_RETURN(const int rounds, CountIn(round_count));
   Crowd crowd(server, std::max(streams, 1));
-  std::cout << JsonList(TimeRounds(crowd, rounds, line.argument(0) == "coordinator")) << "\n"
+  std::cout << JsonList(TimeRounds(crowd, rounds, server_kind == "coordinator")) << "\n"
             << std::flush;
   std::_Exit(kExitDone);  // The streams are left open, as a killed worker's are.
 }

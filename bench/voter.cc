@@ -72,15 +72,18 @@ std::vector<double> AllReduce(const std::string& folder, Axis rank, int rounds, 
 
 absl::StatusOr<int> Main(std::span<char*> words) {
   IgnoreWriteSignals();
-  const Usage usage = {.command = "voter",
-                       .summary = "WHERE is the coordinator's address, or Gloo's meeting folder.",
-                       .arguments = {"coordinator|ring|bcube", "WHERE", "RANK", "RANKS", "ROUNDS"}};
-  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
+  std::string way, where, rank_index, rank_count, round_count;
+  CommandLine line("voter", "WHERE is the coordinator's address, or Gloo's meeting folder.", words);
+  line.AddArgument("coordinator|ring|bcube", &way);
+  line.AddArgument("WHERE", &where);
+  line.AddArgument("RANK", &rank_index);
+  line.AddArgument("RANKS", &rank_count);
+  line.AddArgument("ROUNDS", &round_count);
+  RETURN_IF_ERROR(line.Parse());
   Axis rank;
-  ASSIGN_OR_RETURN(rank.index, CountIn(line.argument(2)));
-  ASSIGN_OR_RETURN(rank.size, CountIn(line.argument(3)));
-  ASSIGN_OR_RETURN(const int rounds, CountIn(line.argument(4)));
-  const std::string &way = line.argument(0), &where = line.argument(1);
+  ASSIGN_OR_RETURN(rank.index, CountIn(rank_index));
+  ASSIGN_OR_RETURN(rank.size, CountIn(rank_count));
+  ASSIGN_OR_RETURN(const int rounds, CountIn(round_count));
   ASSIGN_OR_RETURN(
       const std::vector<double> seconds,
       way == "coordinator" ? Vote(where, rounds) : AllReduce(where, rank, rounds, way == "ring"));

@@ -3,6 +3,7 @@ package(default_visibility = ["//visibility:public"])
 
 cc_binary(
     name = "lockstep",
+    data = ["//python"],
     deps = ["//cli:main"],
 )
 

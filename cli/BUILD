@@ -32,7 +32,6 @@ cc_library(
         "//base:command_line",
         "//base:error",
         "//base:exit_code",
-        "//base:status_macros",
         "//cli/verbs",
     ],
 )

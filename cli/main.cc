@@ -1,34 +1,63 @@
-// lockstep
+// The `lockstep` command. Its first word picks a verb, and the verb parses the rest.
 #include <iostream>
 
 #include "absl/strings/str_format.h"
 #include "base/command_line.h"
 #include "base/error.h"
 #include "base/exit_code.h"
-#include "base/status_macros.h"
 #include "cli/verbs/verbs.h"
 
 namespace lockstep {
 namespace {
 
+struct Verb {
+  const char* name;
+  absl::StatusOr<int> (*run)(CommandLine& line);
+  const char* summary;
+};
+
+constexpr Verb kVerbs[] = {
+    {"train", TrainVerb,
+     "Runs or resumes a job on this machine, and restarts any process that dies."},
+    {"history", HistoryVerb, "Prints every step of a run, also while it is live."},
+    {"export", ExportVerb, "Writes a run's newest whole checkpoint as a Hugging Face folder."},
+    {"prepare", PrepareVerb,
+     "Turns text and JSONL, plain or gzipped, into a dataset of a model's tokens."},
+    {"eval", EvalVerb,
+     "Computes the loss on a job's validation data, for its model or a run's checkpoint."},
+    {"plan", PlanVerb,
+     "Shows the memory that a job's ranks need, or the layouts that fit some devices."},
+    {"status", StatusVerb, "Shows how a run is doing, who is missing, and what to do next."},
+    {"explain", ExplainVerb,
+     "Says why a step was skipped or what made its norm, and which samples it had."},
+    {"doctor", DoctorVerb,
+     "Checks this host's driver, NCCL, cuDNN, /dev/shm and storage, and the way to the "
+     "coordinator."},
+    {"pause", PauseVerb, "Holds a run after its open step, with a checkpoint."},
+    {"resume", ResumeVerb, "Lets a paused run go on."},
+    {"checkpoint", CheckpointVerb, "Writes a checkpoint now."},
+    {"stop", StopVerb, "Ends a run with a checkpoint, from which it can be started again."},
+};
+
+std::string Help() {
+  std::string help = "usage: lockstep COMMAND [--help]\n";
+  for (const Verb& verb : kVerbs)
+    absl::StrAppendFormat(&help, "\n  lockstep %-11s %s", verb.name, verb.summary);
+  return help;
+}
+
 absl::StatusOr<int> Main(std::span<char*> words) {
   const std::string word = words.size() > 1 ? words[1] : "";
-  std::string help = "usage: lockstep COMMAND [--help]\n";
-  std::vector<Verb> verbs = {TrainVerb(), HistoryVerb(), ExportVerb(),  PrepareVerb(), EvalVerb(),
-                             PlanVerb(),  StatusVerb(),  ExplainVerb(), DoctorVerb()};
-  std::ranges::move(ControlVerbs(), std::back_inserter(verbs));
-  for (const Verb& verb : verbs) {
-    if (verb.usage.command == "lockstep " + word) {
-      ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(verb.usage, words.subspan(1)));
-      return verb.run(line);
-    }
-    absl::StrAppendFormat(&help, "\n  %-20s %s", verb.usage.command, verb.usage.summary);
+  for (const Verb& verb : kVerbs) {
+    if (word != verb.name) continue;
+    CommandLine line("lockstep " + word, verb.summary, words.subspan(1));
+    return verb.run(line);
   }
   if (word != "--help" && word != "-h" && word != "help") {
     return BadInput(word.empty() ? "the command is missing" : "unknown command " + word, "\n",
-                    help);
+                    Help());
   }
-  std::cout << help << "\n";
+  std::cout << Help() << "\n";
   return kExitDone;
 }
 

@@ -14,21 +14,21 @@
 
 namespace lockstep {
 
-std::vector<Flag> OperatorClient::With(std::vector<Flag> flags) {
-  flags.insert(
-      flags.end(),
-      {{"json", "", "print JSON"},
-       {"run-dir", "DIR", "the run folder, if it is on this machine", false, "LOCKSTEP_RUN_DIR"},
-       {"coordinator", "HOST:PORT", "or where its coordinator listens (127.0.0.1:7070)", false,
-        "LOCKSTEP_COORDINATOR"}});
-  return ClientCredentials::With(std::move(flags));
+void OperatorFlags::AddTo(CommandLine& line) {
+  line.AddSwitch("json", &json, "print JSON");
+  line.AddText("run-dir", "DIR", &run_dir, "the run folder, if it is on this machine")
+      .OrVariable("LOCKSTEP_RUN_DIR");
+  line.AddText("coordinator", "HOST:PORT", &coordinator,
+               "or where its coordinator listens (127.0.0.1:7070)")
+      .OrVariable("LOCKSTEP_COORDINATOR");
+  credentials.AddTo(line);
 }
 
-absl::StatusOr<OperatorClient> OperatorClient::Open(const CommandLine& line) {
+absl::StatusOr<OperatorClient> OperatorClient::Open(const OperatorFlags& flags) {
   OperatorClient client;
-  if (line.Has("run-dir")) client.folder_ = {line.Get("run-dir")};
-  client.address_ = line.Get("coordinator", "127.0.0.1:7070");
-  ASSIGN_OR_RETURN(client.credentials_, ClientCredentials::Read(line));
+  if (!flags.run_dir.empty()) client.folder_ = {flags.run_dir};
+  client.address_ = flags.coordinator.empty() ? "127.0.0.1:7070" : flags.coordinator;
+  ASSIGN_OR_RETURN(client.credentials_, ClientCredentials::Read(flags.credentials));
   return client;
 }
 
@@ -38,10 +38,10 @@ absl::StatusOr<HostPort> OperatorClient::Address() const {
   const absl::StatusOr<nlohmann::json> endpoints =
       ParseJsonObject(ReadFile(folder_->endpoints(), 1 << 16).value_or(""), "");
   if (!endpoints.ok() || !endpoints->value("listen", nlohmann::json()).is_string())
-    return absl::UnavailableError(folder_->path.string() +
-                                  ": has no coordinator. Start the run again.");
+    return PassingError(folder_->path.string(), ": has no coordinator. Start the run again.");
   ASSIGN_OR_RETURN(HostPort address, HostPort::Parse(folder_->endpoints().native(),
                                                      endpoints->at("listen").get<std::string>()));
+  // The folder is on this machine, so loopback reaches a coordinator that listens everywhere.
   if (address.host == "0.0.0.0" || address.host == "[::]") address.host = "127.0.0.1";
   return address;
 }
@@ -56,19 +56,19 @@ absl::StatusOr<Reply> OperatorClient::Call(Method method, const Request& request
   Reply reply;
   const grpc::Status status = (stub.*method)(&context, request, &reply);
   if (status.ok()) return reply;
+  // The coordinator answered, but the run is in no state to carry out the request.
   if (status.error_code() == grpc::FAILED_PRECONDITION)
     return absl::FailedPreconditionError(status.error_message());
   absl::Status why = WhyCallFailed(status, address);
-  if (!absl::IsUnavailable(why)) return why;
-  return absl::UnavailableError(
-      absl::StrCat("no answer from the coordinator at ", address.ToString(), ": ", why.message(),
-                   ".", folder_ ? "" : " Name the run with --coordinator or --run-dir."));
+  if (ClassOf(why) == ErrorClass::kJob) return why;
+  return PassingError("no answer from the coordinator at ", address.ToString(), ": ", why.message(),
+                      ".", folder_ ? "" : " Name the run with --coordinator or --run-dir.");
 }
 
 absl::StatusOr<v1::RunStatus> OperatorClient::GetStatus() const {
   absl::StatusOr<v1::RunStatus> live =
       Call<v1::RunStatus>(&v1::Operator::Stub::GetStatus, v1::StatusRequest());
-  if (!folder_ || absl::IsInvalidArgument(live.status())) return live;
+  if (!folder_ || ClassOf(live.status()) == ErrorClass::kJob) return live;
   ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(*folder_));
   ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
   // A coordinator that was killed leaves its port in the folder, and another run may have it now.
@@ -94,7 +94,7 @@ absl::StatusOr<v1::Explanation> OperatorClient::Explain(int64_t step) const {
 absl::StatusOr<v1::RunStatus> OperatorClient::Command(v1::CommandRequest::Kind kind) const {
   ASSIGN_OR_RETURN(const v1::RunStatus status, GetStatus());
   if (status.state() == v1::STATE_NOT_RUNNING)
-    return absl::UnavailableError("the run has no coordinator. " + status.detail());
+    return PassingError("the run has no coordinator. ", status.detail());
   if (status.state() >= v1::STATE_DONE) return BadInput("the run has ended: ", status.detail());
   v1::CommandRequest request;
   request.set_kind(kind);

@@ -1,29 +1,43 @@
-// An operator's calls to a coordinator, with none of gRPC's headers.
+// The calls that an operator's commands make to a coordinator. This header includes none of gRPC's,
+// which keeps the verbs quick to compile.
 #pragma once
 
 #include <optional>
-#include <vector>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "base/command_line.h"
 #include "base/net.h"
 #include "coordinator/record/run_folder.h"
 #include "proto/operator.pb.h"
+#include "rpc/credential_flags.h"
 #include "rpc/credentials.h"
 
 namespace lockstep {
 
-// A call that may succeed later fails with UNAVAILABLE.
+// The flags that every operator's command has.
+struct OperatorFlags {
+  bool json = false;
+  std::string run_dir;      // If it is given, `coordinator` is not used.
+  std::string coordinator;  // Empty for the default address.
+  ClientCredentialFlags credentials;
+
+  void AddTo(CommandLine& line);
+};
+
+// Each call makes a connection of its own, so it finds a coordinator that has restarted. A call
+// that gets no answer fails with an error of class kPassing.
 class OperatorClient {
  public:
-  static std::vector<Flag> With(
-      std::vector<Flag> flags);  // Adds --json, and those that Open takes.
-  static absl::StatusOr<OperatorClient> Open(const CommandLine& line);
+  static absl::StatusOr<OperatorClient> Open(const OperatorFlags& flags);
 
-  // With a run folder whose coordinator does not answer, these two read its record.
+  // Given a run folder whose coordinator does not answer, this reads the status from the record.
   absl::StatusOr<v1::RunStatus> GetStatus() const;
+
+  // Given a run folder, this reads the record and needs no coordinator.
   absl::StatusOr<v1::Explanation> Explain(int64_t step) const;
 
+  // Returns once the coordinator has accepted the command, which may be before it takes effect.
   absl::StatusOr<v1::RunStatus> Command(v1::CommandRequest::Kind kind) const;
 
  private:

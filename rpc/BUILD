@@ -8,7 +8,10 @@ package(default_visibility = [
 cc_library(
     name = "credentials",
     srcs = ["credentials.cc"],
-    hdrs = ["credentials.h"],
+    hdrs = [
+        "credential_flags.h",
+        "credentials.h",
+    ],
     deps = [
         "//base:command_line",
         "//base:error",
@@ -34,7 +37,6 @@ cc_library(
     srcs = ["health.cc"],
     hdrs = ["health.h"],
     deps = [
-        "//base:command_line",
         "//base:net",
         "//base:status_macros",
         "@deps//:grpc",

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/command_line.h"
 #include "base/net.h"
+#include "rpc/credential_flags.h"
 
 namespace lockstep {
 
@@ -19,17 +19,15 @@ struct ClientCredentials {
   TlsFiles tls;  // With no authority, the connection is plain.
   std::string token;
 
-  static std::vector<Flag> With(std::vector<Flag> flags);  // Adds the flags that Read takes.
-  static absl::StatusOr<ClientCredentials> Read(const CommandLine& line);
+  static absl::StatusOr<ClientCredentials> Read(const ClientCredentialFlags& flags);
 };
 
 struct ServerCredentials {
   TlsFiles tls;  // With an authority, clients need a certificate from it.
   std::string worker_token, operator_token;  // Both or neither.
 
-  static std::vector<Flag> With(std::vector<Flag> flags);
   // Refuses addresses beyond loopback, unless there are TLS and tokens, or --insecure.
-  static absl::StatusOr<ServerCredentials> Read(const CommandLine& line,
+  static absl::StatusOr<ServerCredentials> Read(const ServerCredentialFlags& flags,
                                                 const std::vector<HostPort>& addresses);
 };
 

@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "base/command_line.h"
 #include "base/net.h"
 #include "base/status_macros.h"
 #include "grpcpp/generic/callback_generic_service.h"
@@ -56,10 +55,9 @@ class GrpcHealth final : public Health {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Health>> Health::Serve(const CommandLine& line) {
-  if (!line.Has(kFlag.name)) return nullptr;
-  ASSIGN_OR_RETURN(const HostPort address,
-                   HostPort::Parse("--health-listen", line.Get(kFlag.name)));
+absl::StatusOr<std::unique_ptr<Health>> Health::Serve(const std::string& listen) {
+  if (listen.empty()) return nullptr;
+  ASSIGN_OR_RETURN(const HostPort address, HostPort::Parse("--health-listen", listen));
   auto health = std::make_unique<GrpcHealth>();
   if (health->Start(address)) return health;
   return absl::UnavailableError(absl::StrCat(

@@ -2,19 +2,17 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
-#include "base/command_line.h"
 
 namespace lockstep {
 
 // It serves nothing else there.
 class Health {
  public:
-  static constexpr Flag kFlag = {"health-listen", "HOST:PORT", "for gRPC health probes (none)"};
-
-  // Null if the flag is not given.
-  static absl::StatusOr<std::unique_ptr<Health>> Serve(const CommandLine& line);
+  // `listen` is the value of --health-listen. Returns null if it is empty.
+  static absl::StatusOr<std::unique_ptr<Health>> Serve(const std::string& listen);
   virtual ~Health() = default;
 
   // After the first call, a minute without another shows as NOT_SERVING.

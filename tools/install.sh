@@ -2,7 +2,8 @@
 # Copies programs with their libraries, so that they need no checkout. Sourced by ./dev.
 
 # install_programs PREFIX CUDA_ROOT PROGRAM...
-# The C library stays the system's, and NVIDIA's stay in CUDA_ROOT and in cuDNN's folder, or on the loader's path.
+# The system's C library is not copied, and nor are NVIDIA's libraries. The programs find those in
+# CUDA_ROOT and in cuDNN's folder, or on the loader's path if CUDA_ROOT is empty.
 install_programs() {
   local prefix=$1 cuda=$2 program library patchelf=$LOCKSTEP_ENV/bin/patchelf
   local libraries=$prefix/lib/lockstep search="\$ORIGIN/../lib/lockstep"
@@ -19,9 +20,21 @@ install_programs() {
     install -m 755 "$program" "$prefix/bin"
     "$patchelf" --force-rpath --set-rpath "$search" "$prefix/bin/${program##*/}"
   done
+  install_python_package "$prefix"
 }
 
-# assemble_gpu_check FOLDER CUDA_ROOT: all that the check needs but CUDA, cuDNN, NCCL and PyTorch.
+# install_python_package PREFIX
+# `lockstep` gives this folder to whichever Python it runs, so LOCKSTEP_PYTHON needs no copy of it.
+install_python_package() {
+  local folder=$1/share/lockstep/python file
+  rm -rf "$folder/lockstep" # An earlier version may have had other modules.
+  find python/lockstep -name '*.py' | while read -r file; do
+    install -D -m 644 "$file" "$folder/${file#python/}"
+  done
+}
+
+# assemble_gpu_check FOLDER CUDA_ROOT
+# Fills FOLDER with all that the GPU check needs, except CUDA, cuDNN, NCCL and PyTorch.
 assemble_gpu_check() {
   install_programs "$1" "$2" bazel-bin/bin/lockstep{,-coordinator,-worker} \
     bazel-bin/{bench/optimizer-passes,bench/step-profile,kernels/cpu/ops_test,tests/cuda/gpu-ops-test}

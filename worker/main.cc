@@ -1,4 +1,4 @@
-// lockstep-worker
+// The `lockstep-worker` program: its flags, and the options that they give the daemon.
 #include <iostream>
 
 #include "base/command_line.h"
@@ -7,6 +7,7 @@
 #include "base/net.h"
 #include "base/signals.h"
 #include "base/status_macros.h"
+#include "rpc/credential_flags.h"
 #include "rpc/health.h"
 #include "worker/collectives/nccl_group.h"
 #include "worker/daemon.h"
@@ -14,7 +15,7 @@
 namespace lockstep {
 namespace {
 
-// `lockstep doctor` reads these lines.
+// Prints the GPU and libraries that this worker would use. `lockstep doctor` parses the lines.
 int Probe() {
   const absl::StatusOr<std::unique_ptr<cuda::Gpu>> gpu = cuda::OpenGpu(0, DType::kF32);
   std::cout << (gpu.ok() ? "gpu: " + (*gpu)->Description()
@@ -27,32 +28,49 @@ int Probe() {
   return kExitDone;
 }
 
+struct WorkerFlags {
+  std::string coordinator = "127.0.0.1:7070";
+  std::string address;
+  absl::Duration connect_timeout = absl::Minutes(10);
+  bool quiet = false;
+  bool probe = false;
+  std::string health_listen;
+  ClientCredentialFlags credentials;
+};
+
+absl::StatusOr<WorkerFlags> ParseFlags(std::span<char*> words) {
+  WorkerFlags flags;
+  CommandLine line(
+      "lockstep-worker",
+      "One rank of a run. The coordinator hands it the job, and may start later than it.", words);
+  line.AddText("coordinator", "HOST:PORT", &flags.coordinator,
+               "where the coordinator listens (127.0.0.1:7070)")
+      .OrVariable("LOCKSTEP_COORDINATOR");
+  line.AddText("address", "HOST", &flags.address,
+               "where peers reach this worker (the route to the coordinator)");
+  line.AddDuration("connect-timeout", &flags.connect_timeout,
+                   "how long to wait for the coordinator to appear (10m)");
+  line.AddSwitch("quiet", &flags.quiet, "leave it to the coordinator to say how the run ended");
+  line.AddSwitch("probe", &flags.probe,
+                 "print the GPU, NCCL and cuDNN that it would use, and exit");
+  line.AddText("health-listen", "HOST:PORT", &flags.health_listen, "for gRPC health probes (none)");
+  flags.credentials.AddTo(line);
+  RETURN_IF_ERROR(line.Parse());
+  return flags;
+}
+
 absl::StatusOr<int> Main(std::span<char*> words) {
-  // First of all: as PID 1, a process never gets a signal that it has no handler for.
+  // This comes first because a container's PID 1 never gets a signal that it has no handler for.
   const std::atomic<int>& signals = CatchStopSignals();
-  const Usage usage = {
-      .command = "lockstep-worker",
-      .summary =
-          "One rank of a run. The coordinator hands it the job, and may start later than it.",
-      .flags = ClientCredentials::With(
-          {{"coordinator", "HOST:PORT", "where the coordinator listens (127.0.0.1:7070)", false,
-            "LOCKSTEP_COORDINATOR"},
-           {"address", "HOST", "where peers reach this worker (the route to the coordinator)"},
-           {"connect-timeout", "TIME", "how long to wait for the coordinator to appear (10m)"},
-           {"quiet", "", "leave it to the coordinator to say how the run ended"},
-           {"probe", "", "print the GPU, NCCL and cuDNN that it would use, and exit"},
-           Health::kFlag})};
-  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
+  ASSIGN_OR_RETURN(const WorkerFlags flags, ParseFlags(words));
   SetNcclDefaults();
-  if (line.Has("probe")) return Probe();
-  WorkerOptions options = {.address = line.Get("address")};
-  ASSIGN_OR_RETURN(options.coordinator,
-                   HostPort::Parse("--coordinator", line.Get("coordinator", "127.0.0.1:7070")));
-  ASSIGN_OR_RETURN(options.credentials, ClientCredentials::Read(line));
-  ASSIGN_OR_RETURN(options.connect_timeout, line.GetDuration("connect-timeout", "10m"));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Health> health, Health::Serve(line));
+  if (flags.probe) return Probe();
+  WorkerOptions options = {.connect_timeout = flags.connect_timeout, .address = flags.address};
+  ASSIGN_OR_RETURN(options.coordinator, HostPort::Parse("--coordinator", flags.coordinator));
+  ASSIGN_OR_RETURN(options.credentials, ClientCredentials::Read(flags.credentials));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Health> health, Health::Serve(flags.health_listen));
   const v1::Finish finish = RunWorker(options, signals);
-  if (!line.Has("quiet")) Log(finish.message());
+  if (!flags.quiet) Log(finish.message());
   return finish.outcome();
 }
 

@@ -5,33 +5,83 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "launcher",
-    srcs = [
-        "children.cc",
-        "supervisor.cc",
-        "tokenize.cc",
-    ],
-    hdrs = [
-        "children.h",
-        "supervisor.h",
-        "tokenize.h",
-    ],
+    name = "children",
+    srcs = ["children.cc"],
+    hdrs = ["children.h"],
     deps = [
-        "//base:command_line",
         "//base:error",
         "//base:exit_code",
+        "//storage:file",
+    ],
+)
+
+cc_library(
+    name = "supervision",
+    srcs = [
+        "hang_detector.cc",
+        "restart_policy.cc",
+    ],
+    hdrs = [
+        "hang_detector.h",
+        "restart_policy.h",
+    ],
+    deps = [
+        ":children",
+        "//base:exit_code",
+        "//job:job_file",
+    ],
+)
+
+cc_test(
+    name = "supervision_test",
+    size = "small",
+    srcs = [
+        "hang_detector_test.cc",
+        "restart_policy_test.cc",
+    ],
+    deps = [
+        ":supervision",
+        "@deps//:gtest_main",
+    ],
+)
+
+cc_library(
+    name = "supervisor",
+    srcs = ["supervisor.cc"],
+    hdrs = ["supervisor.h"],
+    deps = [
+        ":children",
+        ":supervision",
+        "//base:exit_code",
         "//base:json",
-        "//base:random",
         "//base:signals",
         "//base:status_macros",
         "//cli/render",
         "//coordinator/record",
-        "//data:corpus",
         "//job:job_file",
         "//job:layout",
-        "//job:resolve",
-        "//prepare",
         "//rpc:credentials",
+    ],
+)
+
+cc_library(
+    name = "tokenize",
+    srcs = [
+        "python.cc",
+        "python.h",
+        "tokenize.cc",
+    ],
+    hdrs = ["tokenize.h"],
+    deps = [
+        ":children",
+        "//base:error",
+        "//base:exit_code",
+        "//base:json",
+        "//base:log",
+        "//base:random",
+        "//base:status_macros",
+        "//data:corpus",
+        "//job:resolve",
         "//storage:file",
     ],
 )

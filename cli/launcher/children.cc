@@ -16,6 +16,13 @@
 
 namespace lockstep {
 
+std::filesystem::path ProgramFolder() {
+  std::error_code ignored;
+  return std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
+}
+
+bool Children::Exit::killed() const { return !WIFEXITED(status); }
+
 int Children::Exit::code() const { return WIFEXITED(status) ? WEXITSTATUS(status) : kExitFailure; }
 
 std::string Children::Exit::Describe() const {
@@ -30,7 +37,8 @@ Children::Children() {
   PCHECK(pipe2(ends, O_CLOEXEC) == 0);
   read_end_ = Descriptor(ends[0]);
   write_end_ = Descriptor(ends[1]);
-  std::signal(SIGCHLD, [](int) {});  // So that a death ends the wait in ReadLines.
+  // With a handler, even an empty one, a child's exit interrupts the poll() in ReadLines().
+  std::signal(SIGCHLD, [](int) {});
 }
 
 Children::~Children() {
@@ -40,9 +48,7 @@ Children::~Children() {
 
 absl::StatusOr<pid_t> Children::Start(const std::string& program,
                                       std::vector<std::string> arguments) {
-  std::error_code ignored;
-  std::string path =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / program;
+  std::string path = ProgramFolder() / program;
   if (access(path.c_str(), X_OK) != 0)
     return BadInput(path,
                     ": is missing. Keep the three programs in one folder, as ./dev install does.");
@@ -57,6 +63,7 @@ absl::StatusOr<pid_t> Children::Start(const std::string& program,
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(write_end_.get(), STDOUT_FILENO);
     dup2(write_end_.get(), STDERR_FILENO);
+    // If the parent died before prctl(), no signal will come, so the child must not start.
     if (getppid() == parent) execv(path.c_str(), words.data());
     _exit(kExitFailure);
   }
@@ -66,7 +73,7 @@ absl::StatusOr<pid_t> Children::Start(const std::string& program,
 
 std::vector<std::string> Children::ReadLines(absl::Duration timeout) {
   pollfd readable = {.fd = read_end_.get(), .events = POLLIN};
-  char bytes[1 << 16];  // All that a pipe holds.
+  char bytes[1 << 16];  // A pipe holds no more, so one read empties it.
   if (poll(&readable, 1, static_cast<int>(absl::ToInt64Milliseconds(timeout))) <= 0) return {};
   partial_line_.append(bytes, std::max<ssize_t>(read(read_end_.get(), bytes, sizeof bytes), 0));
   std::vector<std::string> lines = absl::StrSplit(partial_line_, '\n');

@@ -1,72 +1,65 @@
-// Keeps a run's processes going on this machine, and shows its record as it grows.
+// Keeps a run's coordinator and workers going on this machine, and shows the run's progress.
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "cli/launcher/children.h"
+#include "cli/launcher/hang_detector.h"
+#include "cli/launcher/restart_policy.h"
 #include "cli/render/progress.h"
 #include "coordinator/record/record.h"
 
 namespace lockstep {
 
+// The Supervisor does the I/O: it starts and signals processes, and reads the run folder. It leaves
+// the decisions to RestartPolicy and HangDetector. It makes no RPC, and learns of steps from the
+// record.
 class Supervisor {
  public:
   struct Options {
-    std::string job;
+    std::string job;  // The path of the job file.
     RunFolder folder;
-    std::vector<std::string> overrides;
-    std::vector<std::string> coordinator_flags;
+    std::vector<std::string> overrides;          // Each is a KEY=VALUE for --set.
+    std::vector<std::string> coordinator_flags;  // These are passed on as they are.
     std::string metrics_listen = "127.0.0.1:0";
     int standbys = 0;
   };
 
-  explicit Supervisor(Options options) : options_(std::move(options)) {}
+  explicit Supervisor(Options options);
 
-  // Returns the run's exit code.
+  // Returns the run's exit code. It takes over the process's stop signals, so call it only once.
   absl::StatusOr<int> Run();
 
  private:
-  absl::Status StartWhatIsMissing();
-  absl::Status NoticeListening();
+  absl::Status StartMissingProcesses();
+  absl::Status StartCoordinator();
+  absl::Status CheckWhetherListening();
   absl::Status FollowRecord();
-  void KillWhatHangs();
-  void OnSignal(int count);
-  void OnCoordinatorExit(const Children::Exit& exit);
-  void OnWorkerExit(const Children::Exit& exit);
-  void GiveUp(const std::string& what);
+  void OnStopSignal(int count);
+  void OnExit(const Children::Exit& exit);
+  void KillHungProcesses();
   bool RunHasEnded() const;
-  void WindDown(absl::Duration time, int exit_code);
 
   Options options_;
   Children children_;
   Progress progress_;
+  RestartPolicy policy_;
+  HangDetector hang_detector_;
 
-  pid_t coordinator_ = 0;  // 0 if none is running.
-  bool listening_ = false;
-  std::string listen_ = "127.0.0.1:0";  // Its successors take the same port.
-  std::filesystem::file_time_type pulse_;
-  absl::Time last_watch_;
-  absl::Duration without_pulse_;
-  bool coordinator_killed_ = false;  // The last one.
-  int workers_ = 0;
-  std::map<pid_t, absl::Duration> unjoined_;
+  pid_t coordinator_ = 0;  // It is 0 while no coordinator is running.
+  // The first coordinator takes a free port. Later ones take the same, so that workers find them.
+  std::string listen_ = "127.0.0.1:0";
+  std::filesystem::file_time_type lock_touched_;  // A working coordinator keeps touching its lock.
 
-  std::optional<Record> record_;  // Once a coordinator has listened.
+  // These are set once the first coordinator listens.
+  std::optional<Record> record_;
   v1::JobSpec spec_;
-  int64_t last_step_ = 0;
-  int64_t last_event_ = 0;
-  int64_t coordinator_restarts_ = 0;  // These two count from the last progress.
-  int64_t worker_restarts_ = 0;
-
-  int signals_ = 0;
-  std::optional<std::pair<absl::Time, int>> wind_down_;  // With the exit code if that time comes.
-  std::optional<int> exit_code_;
+  int64_t last_step_ = 0;   // The newest step that was shown.
+  int64_t last_event_ = 0;  // The id of the newest event that was handled.
 };
 
 }  // namespace lockstep

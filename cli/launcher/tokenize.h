@@ -1,4 +1,4 @@
-// Runs prepare/prepare.py, for `lockstep prepare` and for a job that names text.
+// Runs the Python module lockstep.prepare, for `lockstep prepare` and for a job that names text.
 #pragma once
 
 #include <filesystem>
@@ -9,12 +9,14 @@
 
 namespace lockstep {
 
-// Its progress and its errors go to stderr. Returns its exit code.
+// Writes the dataset `prefix` from the files `inputs`, with the tokenizer in the folder `model`.
+// Returns the module's exit code. The module writes its own progress and errors to stderr.
 absl::StatusOr<int> Tokenize(const std::filesystem::path& model, const std::string& prefix,
                              const std::vector<std::string>& inputs);
 
-// If the job's model has a tokenizer, makes datasets of its text files in `cache`, unless they are
-// there, and adds the overrides that name them. Returns the tokenizer's exit code.
+// If the job's model has a tokenizer, turns the job's text files into datasets in `cache`, and
+// appends to `overrides` the settings that use them. A dataset that is already there is reused.
+// Returns the module's exit code, or 0 if it did not have to run.
 absl::StatusOr<int> TokenizeForJob(const std::filesystem::path& job_file,
                                    const std::filesystem::path& cache,
                                    std::vector<std::string>& overrides);

@@ -23,3 +23,17 @@ cc_library(
         "@deps//:json",
     ],
 )
+
+cc_test(
+    name = "render_test",
+    size = "small",
+    srcs = [
+        "plot_test.cc",
+        "progress_test.cc",
+        "views_test.cc",
+    ],
+    deps = [
+        ":render",
+        "@deps//:gtest_main",
+    ],
+)

@@ -9,11 +9,13 @@
 namespace lockstep {
 namespace {
 
+// The margins and the size of a panel, in pixels.
 constexpr int kLeft = 88, kWidth = 720, kRight = 24;
 constexpr int kTitle = 30, kHeight = 130, kBottom = 44;
 constexpr char kInk[] = "#1f6feb", kAlarm[] = "#d1242f", kGrid[] = "#e4e7eb";
 
-// 1, 2 or 5 times a power of ten, for about `count` intervals.
+// Returns a tick interval that divides `span` into about `count` parts. It is 1, 2 or 5 times a
+// power of ten.
 double RoundInterval(double span, int count) {
   const double power = std::pow(10, std::floor(std::log10(span / count)));
   const double lead = span / count / power;
@@ -22,9 +24,10 @@ double RoundInterval(double span, int count) {
 
 }  // namespace
 
+// Draws one series, with its title and vertical axis, by appending to an SVG document.
 class Plot::Panel {
  public:
-  // With a `base`, values are logarithms to it.
+  // `index` counts panels from the top. If `base` is not 0, the series holds logarithms to it.
   Panel(const Plot& plot, int index, Extremes Column::* series, int base, std::string& svg)
       : plot_(plot),
         series_(series),
@@ -38,6 +41,7 @@ class Plot::Panel {
     }
   }
 
+  // Widens the vertical axis to show `value`. Call it before Draw().
   void Include(double value) { range_.Add(value); }
 
   void Draw(std::string_view title) {
@@ -52,7 +56,7 @@ class Plot::Panel {
                           kLeft, top_ - 9, title);
     for (int tick = 0; range_.low + (tick - 0.5) * interval_ < range_.high; ++tick) {
       const double value = range_.low + tick * interval_;
-      Level(value, absl::StrFormat(R"(stroke="%s")", kGrid));
+      DrawHorizontalLine(value, absl::StrFormat(R"(stroke="%s")", kGrid));
       absl::StrAppendFormat(&svg_,
                             R"(<text x="%d" y="%.1f" text-anchor="end">%s</text>)"
                             "\n",
@@ -73,21 +77,21 @@ class Plot::Panel {
     svg_ += "\"/>\n";
   }
 
-  void Level(double value, std::string_view style) {
+  void DrawHorizontalLine(double value, std::string_view style) {
     absl::StrAppendFormat(&svg_,
                           R"(<path d="M%d %.1fh%d" %s/>)"
                           "\n",
                           kLeft, Y(value), kWidth, style);
   }
 
-  void Mark(int64_t step, double value) {
+  void DrawMarker(int64_t step, double value) {
     absl::StrAppendFormat(&svg_,
                           R"(<circle cx="%.1f" cy="%.1f" r="3" fill="%s"/>)"
                           "\n",
                           X(step), Y(value), kAlarm);
   }
 
-  void DrawSteps() {
+  void DrawStepAxis() {
     const int64_t interval = std::max<int64_t>(std::llround(RoundInterval(plot_.last_step_, 8)), 1);
     for (int64_t step = 0; step <= plot_.last_step_; step += interval) {
       absl::StrAppendFormat(&svg_,
@@ -159,7 +163,7 @@ std::string Plot::ToSvg() const {
       R"(Loss scale <tspan fill="%s" font-weight="normal">&#9679; %d skipped</tspan>)", kAlarm,
       skips_));
   for (const Column& column : columns_) {
-    if (!column.skipped_scale.empty()) scale.Mark(column.step, column.skipped_scale.high);
+    if (!column.skipped_scale.empty()) scale.DrawMarker(column.step, column.skipped_scale.high);
   }
 
   Panel norm(*this, 2, &Column::norm, 10, svg);
@@ -171,9 +175,9 @@ std::string Plot::ToSvg() const {
                 kAlarm, clip_norm_)
           : "Gradient norm");
   if (clip_norm_ > 0)
-    norm.Level(std::log10(clip_norm_),
-               absl::StrFormat(R"(stroke="%s" stroke-dasharray="5 4")", kAlarm));
-  norm.DrawSteps();
+    norm.DrawHorizontalLine(std::log10(clip_norm_),
+                            absl::StrFormat(R"(stroke="%s" stroke-dasharray="5 4")", kAlarm));
+  norm.DrawStepAxis();
   return svg + "</svg>\n";
 }
 

@@ -6,7 +6,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <iostream>
+#include <limits>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "coordinator/core/decide.h"
@@ -18,12 +19,7 @@ constexpr int kLinesPerRun = 20;
 constexpr double kLongestSilenceSeconds = 30;
 constexpr int64_t kAveragedSteps = 20;
 
-bool StdoutIsTerminal() {
-  const char* kind = std::getenv("TERM");
-  return isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
-
-std::string Clock(double seconds) {
+std::string FormatClock(double seconds) {
   const int64_t whole = std::llround(seconds);
   return whole < 3600 ? absl::StrFormat("%d:%02d", whole / 60, whole % 60)
                       : absl::StrFormat("%d:%02d:%02d", whole / 3600, whole / 60 % 60, whole % 60);
@@ -31,7 +27,13 @@ std::string Clock(double seconds) {
 
 }  // namespace
 
-Progress::Progress() : terminal_(StdoutIsTerminal()) {}
+size_t LiveLineWidth() {
+  const char* kind = std::getenv("TERM");
+  if (isatty(STDOUT_FILENO) == 0 || (kind != nullptr && std::string_view(kind) == "dumb")) return 0;
+  winsize window = {};
+  const bool known = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;
+  return known ? window.ws_col - 1 : std::numeric_limits<size_t>::max();
+}
 
 void Progress::OnStep(const v1::StepRecord& step) {
   const v1::Decision& decision = step.decision();
@@ -45,41 +47,36 @@ void Progress::OnStep(const v1::StepRecord& step) {
       absl::StrFormat("%s  loss %.4f  scale %.10g  skips %d  %.0f tokens/s  %s left", count,
                       step.loss(), decision.loss_scale(), decision.step() - decision.adam_count(),
                       step.tokens() / std::max(seconds_per_step_, 1e-9),
-                      Clock((total_steps_ - decision.step()) * seconds_per_step_));
+                      FormatClock((total_steps_ - decision.step()) * seconds_per_step_));
 
   if (!decision.apply()) {
     ClearLiveLine();
-    std::cout << absl::StrFormat("%s  skipped at scale %.10g: %s\n", count, decision.loss_scale(),
-                                 DescribeSkip(step));
+    steps_ << absl::StrFormat("%s  skipped at scale %.10g: %s\n", count, decision.loss_scale(),
+                              DescribeSkip(step));
   }
   if (steps_seen_ == 1 || decision.step() == total_steps_ ||
       seconds_unprinted_ >= kLongestSilenceSeconds ||
       decision.step() % std::max<int64_t>(total_steps_ / kLinesPerRun, 1) == 0) {
     ClearLiveLine();
-    std::cout << status_ << "\n";
+    steps_ << status_ << "\n";
     seconds_unprinted_ = 0;
   }
-  std::cout.flush();
+  steps_.flush();
 }
 
 void Progress::OnMessage(std::string_view line) {
   ClearLiveLine();
-  std::cerr << line << "\n";
+  messages_ << line << "\n";
 }
 
-void Progress::DrawLiveLine() {
-  if (!terminal_ || status_.empty()) return;
-  // A line that wrapped could not be redrawn.
-  winsize window = {};
-  const size_t room = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0
-                          ? window.ws_col - 1
-                          : status_.size();
-  std::cout << "\r" << status_.substr(0, room) << "\x1b[K" << std::flush;
+void Progress::DrawLiveLine(size_t width) {
+  if (width == 0 || status_.empty()) return;
+  steps_ << "\r" << status_.substr(0, width) << "\x1b[K" << std::flush;
   live_line_shown_ = true;
 }
 
 void Progress::ClearLiveLine() {
-  if (std::exchange(live_line_shown_, false)) std::cout << "\r\x1b[K" << std::flush;
+  if (std::exchange(live_line_shown_, false)) steps_ << "\r\x1b[K" << std::flush;
 }
 
 }  // namespace lockstep

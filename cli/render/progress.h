@@ -1,37 +1,45 @@
-// What `lockstep train` shows.
+// The progress that `lockstep train` shows while a run goes on.
 #pragma once
 
 #include <cstdint>
+#include <ostream>
 #include <string>
+#include <string_view>
 
 #include "proto/record.pb.h"
 
 namespace lockstep {
 
-// Prints a line for the first step, each twentieth of the run, each skip, and at least one every
-// half minute. On a terminal, a live line below them always shows the newest step.
+// Returns how many characters fit on a line of stdout without wrapping, or 0 if stdout is not a
+// terminal that can redraw a line.
+size_t LiveLineWidth();
+
+// Prints a line for the first step, each twentieth of the run, each skipped step, and at least one
+// every half minute. On a terminal, a "live line" below them is redrawn to show the newest step.
 class Progress {
  public:
-  Progress();
+  // Steps go to `steps`, and messages to `messages`. Both streams must outlive this object.
+  Progress(std::ostream& steps, std::ostream& messages) : steps_(steps), messages_(messages) {}
   ~Progress() { ClearLiveLine(); }
 
   void SetTotalSteps(int64_t steps) { total_steps_ = steps; }
   void OnStep(const v1::StepRecord& step);
-
-  // Passes on a line from a daemon, to stderr.
   void OnMessage(std::string_view line);
 
-  void DrawLiveLine();
+  // Cuts the live line to `width`, since a line that wraps cannot be redrawn. A width of 0 draws
+  // nothing.
+  void DrawLiveLine(size_t width);
 
  private:
   void ClearLiveLine();
 
-  const bool terminal_;
+  std::ostream& steps_;
+  std::ostream& messages_;
   int64_t total_steps_ = 0;
-  std::string status_;
+  std::string status_;  // The line for the newest step.
   bool live_line_shown_ = false;
-  double seconds_per_step_ = 0;  // A moving average.
-  double seconds_unprinted_ = 0;
+  double seconds_per_step_ = 0;   // A moving average, for the rate and the time left.
+  double seconds_unprinted_ = 0;  // The time that the steps since the last line took.
   int64_t steps_seen_ = 0;
 };
 

@@ -11,6 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kRanksShown = 8;
+constexpr int kSkipsWorthExplaining = 3;  // Fewer in a row are normal while a loss scale settles.
 constexpr double kSuspectSilenceSeconds = 3;  // Heartbeats come at least every second.
 
 bool IsMissing(const v1::RankStatus& rank) {
@@ -24,6 +25,7 @@ int WorkersMissing(const v1::RunStatus& status) {
   return static_cast<int>(std::ranges::count_if(status.ranks(), IsMissing));
 }
 
+// Returns what the operator should do next.
 std::string Advice(const v1::RunStatus& status) {
   if (status.state() != v1::STATE_BLOCKED && status.state() != v1::STATE_PAUSED &&
       WorkersMissing(status) > 0) {
@@ -54,7 +56,7 @@ std::string Advice(const v1::RunStatus& status) {
       return "Wait: the run goes on by itself.";
   }
   const v1::Decision& last = status.head().decision();
-  if (last.step() - status.totals().applied_step() < 3) return "Nothing.";
+  if (last.step() - status.totals().applied_step() < kSkipsWorthExplaining) return "Nothing.";
   return absl::StrCat("The last ", last.step() - status.totals().applied_step(),
                       " steps were skipped. Run `lockstep explain ", last.step(), "`.");
 }
@@ -63,6 +65,8 @@ double SecondsSince(const v1::RunStatus& status, int64_t unix_micros) {
   return std::max<int64_t>(status.unix_micros() - unix_micros, 0) / 1e6;
 }
 
+// Returns text such as "step 7, 1m5s ago". FormatDuration() writes no unit for zero, so this adds
+// it.
 std::string StepAndAge(const v1::RunStatus& status, int64_t step, int64_t unix_micros) {
   if (unix_micros == 0) return "none";
   return absl::StrCat(
@@ -71,7 +75,8 @@ std::string StepAndAge(const v1::RunStatus& status, int64_t step, int64_t unix_m
       unix_micros > status.unix_micros() - 1'000'000 ? "s ago" : " ago");
 }
 
-// Those that need a look come first: the missing, the awaited, the slowest.
+// If there are too many ranks to show, those that need attention come first: missing ranks, then
+// those that the step is waiting for, then the slowest.
 std::string RankLines(const v1::RunStatus& status) {
   std::vector<v1::RankStatus> ranks(status.ranks().begin(), status.ranks().end());
   if (ranks.size() > kRanksShown) {
@@ -122,7 +127,7 @@ Json ToJson(const v1::StepRecord& step) {
 
 Json ToJson(const v1::RunStatus& status) {
   const v1::Totals& totals = status.totals();
-  const auto moment = [&](int64_t step, int64_t unix_micros) {
+  const auto step_and_age = [&](int64_t step, int64_t unix_micros) {
     return unix_micros == 0
                ? Json()
                : Json{{"step", step}, {"age_seconds", SecondsSince(status, unix_micros)}};
@@ -140,25 +145,26 @@ Json ToJson(const v1::RunStatus& status) {
                      {"compute_seconds", rank.compute_seconds()}});
   }
   const v1::Decision& last = status.head().decision();
-  return {{"run_id", status.run_id()},
-          {"state", NameOf(status.state())},
-          {"detail", status.detail()},
-          {"step", last.step()},
-          {"steps", status.steps()},
-          {"skipped", last.step() - last.adam_count()},
-          {"loss", last.step() > 0 ? Json(status.head().loss()) : Json()},
-          {"loss_scale", status.head().scaler().scale()},
-          {"last_applied", moment(totals.applied_step(), totals.applied_unix_micros())},
-          {"last_checkpoint", moment(totals.checkpoint_step(), totals.checkpoint_unix_micros())},
-          {"validation", status.has_validation() ? Json{{"step", status.validation().step()},
-                                                        {"loss", status.validation().loss()}}
-                                                 : Json()},
-          {"generation", status.generation()},
-          {"workers_needed", status.workers_needed()},
-          {"workers_connected", status.workers_connected()},
-          {"workers_missing", WorkersMissing(status)},
-          {"ranks", std::move(ranks)},
-          {"next", Advice(status)}};
+  return {
+      {"run_id", status.run_id()},
+      {"state", NameOf(status.state())},
+      {"detail", status.detail()},
+      {"step", last.step()},
+      {"steps", status.steps()},
+      {"skipped", last.step() - last.adam_count()},
+      {"loss", last.step() > 0 ? Json(status.head().loss()) : Json()},
+      {"loss_scale", status.head().scaler().scale()},
+      {"last_applied", step_and_age(totals.applied_step(), totals.applied_unix_micros())},
+      {"last_checkpoint", step_and_age(totals.checkpoint_step(), totals.checkpoint_unix_micros())},
+      {"validation", status.has_validation() ? Json{{"step", status.validation().step()},
+                                                    {"loss", status.validation().loss()}}
+                                             : Json()},
+      {"generation", status.generation()},
+      {"workers_needed", status.workers_needed()},
+      {"workers_connected", status.workers_connected()},
+      {"workers_missing", WorkersMissing(status)},
+      {"ranks", std::move(ranks)},
+      {"next", Advice(status)}};
 }
 
 std::string ToText(const v1::RunStatus& status) {

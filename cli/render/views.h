@@ -1,4 +1,4 @@
-// How steps and statuses are shown, to programs and to people.
+// A run's steps and status, as JSON for programs and as text for people.
 #pragma once
 
 #include <string>
@@ -8,21 +8,24 @@
 
 namespace lockstep {
 
-// It writes a number that is not finite as null.
+// This type keeps keys in the order of insertion, and writes a number that is not finite as null.
 using Json = nlohmann::ordered_json;
 
+// docs/commands.md lists the fields of these objects. They are released, so none may go or change.
 Json ToJson(const v1::StepRecord& step);
 Json ToJson(const v1::RunStatus& status);
 
-// On one line. A byte that is not UTF-8, as a file's name may have, is replaced.
-inline std::string Dump(const Json& value) {
+// Writes `value` on one line. A file's name may hold bytes that are not UTF-8, and they are
+// replaced.
+inline std::string ToJsonLine(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-// One screen.
+// Returns what `lockstep status` prints. It fits one screen, however many ranks there are.
 std::string ToText(const v1::RunStatus& status);
 
-// With control characters replaced: names come from workers and files, and go to a terminal.
+// Replaces control characters with '?', so that a name from a worker or a file cannot send escape
+// sequences to the terminal.
 std::string Printable(std::string text);
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// lockstep pause, resume, checkpoint and stop
+// `lockstep pause`, `resume`, `checkpoint` and `stop` send a command, and wait for its effect.
 #include <iostream>
 
 #include "absl/time/clock.h"
@@ -24,7 +24,8 @@ int64_t FailedCheckpoints(const v1::RunStatus& status) {
              : 0;
 }
 
-// Whether a command that was accepted at `before` has had its effect, or why it will not.
+// Returns whether the command has had its effect by `now`, or an error if it never will. `before`
+// is the run's status when the coordinator accepted the command.
 absl::StatusOr<bool> HasTakenEffect(Kind kind, const v1::RunStatus& before,
                                     const v1::RunStatus& now) {
   if (now.state() == v1::STATE_DIVERGED || now.state() == v1::STATE_FAILED)
@@ -44,14 +45,23 @@ absl::StatusOr<bool> HasTakenEffect(Kind kind, const v1::RunStatus& before,
   return false;
 }
 
-template <Kind kKind>
-absl::StatusOr<int> Control(const CommandLine& line) {
-  ASSIGN_OR_RETURN(const absl::Duration wait, line.GetDuration("wait", "10m"));
-  ASSIGN_OR_RETURN(const OperatorClient client, OperatorClient::Open(line));
-  ASSIGN_OR_RETURN(const v1::RunStatus accepted, client.Command(kKind));
+struct ControlFlags : OperatorFlags {
+  absl::Duration wait = absl::Minutes(10);
+};
+
+absl::StatusOr<int> SendCommand(Kind kind, CommandLine& line) {
+  ControlFlags flags;
+  line.AddDuration("wait", &flags.wait,
+                   "how long to wait for it to take effect (10m; 0s does not)");
+  flags.AddTo(line);
+  RETURN_IF_ERROR(line.Parse());
+
+  const bool waits = flags.wait > absl::ZeroDuration();
+  ASSIGN_OR_RETURN(const OperatorClient client, OperatorClient::Open(flags));
+  ASSIGN_OR_RETURN(const v1::RunStatus accepted, client.Command(kind));
   v1::RunStatus status = accepted;
-  for (const absl::Time deadline = absl::Now() + wait; wait > absl::ZeroDuration();) {
-    ASSIGN_OR_RETURN(const bool done, HasTakenEffect(kKind, accepted, status));
+  for (const absl::Time deadline = absl::Now() + flags.wait; waits;) {
+    ASSIGN_OR_RETURN(const bool done, HasTakenEffect(kind, accepted, status));
     if (done) break;
     if (absl::Now() > deadline)
       return absl::UnavailableError(
@@ -59,41 +69,37 @@ absl::StatusOr<int> Control(const CommandLine& line) {
     absl::SleepFor(kPoll);
     const absl::StatusOr<v1::RunStatus> newer = client.GetStatus();
     if (newer.ok()) status = *newer;
-    if (!newer.ok() && kKind == v1::CommandRequest::KIND_STOP) {
+    if (!newer.ok() && kind == v1::CommandRequest::KIND_STOP) {
       Log("the coordinator took the command, and has gone. Its log says how the run ended.");
-      std::cout << (line.Has("json") ? ToJson(status).dump() + "\n" : "");
+      std::cout << (flags.json ? ToJson(status).dump() + "\n" : "");
       return kExitDone;
     }
   }
   const int64_t saved = status.totals().checkpoint_step(),
                 recorded = accepted.head().decision().step();
-  if (kKind != v1::CommandRequest::KIND_RESUME && wait > absl::ZeroDuration() && saved < recorded)
+  if (kind != v1::CommandRequest::KIND_RESUME && waits && saved < recorded)
     Log(absl::StrCat("the run is recovering, so steps ", saved + 1, " to ", recorded,
                      " are in no checkpoint, and will be redone"));
-  std::cout << (line.Has("json") ? ToJson(status).dump() + "\n" : ToText(status));
+  std::cout << (flags.json ? ToJson(status).dump() + "\n" : ToText(status));
   return kExitDone;
-}
-
-template <Kind kKind>
-Verb VerbFor(std::string_view command, std::string_view summary) {
-  return {{.command = command,
-           .summary = summary,
-           .flags = OperatorClient::With(
-               {{"wait", "TIME", "how long to wait for it to take effect (10m; 0s does not)"}})},
-          Control<kKind>};
 }
 
 }  // namespace
 
-std::vector<Verb> ControlVerbs() {
-  using Request = v1::CommandRequest;
-  return {
-      VerbFor<Request::KIND_PAUSE>("lockstep pause",
-                                   "Holds a run after its open step, with a checkpoint."),
-      VerbFor<Request::KIND_RESUME>("lockstep resume", "Lets a paused run go on."),
-      VerbFor<Request::KIND_CHECKPOINT>("lockstep checkpoint", "Writes a checkpoint now."),
-      VerbFor<Request::KIND_STOP>(
-          "lockstep stop", "Ends a run with a checkpoint, from which it can be started again.")};
+absl::StatusOr<int> PauseVerb(CommandLine& line) {
+  return SendCommand(v1::CommandRequest::KIND_PAUSE, line);
+}
+
+absl::StatusOr<int> ResumeVerb(CommandLine& line) {
+  return SendCommand(v1::CommandRequest::KIND_RESUME, line);
+}
+
+absl::StatusOr<int> CheckpointVerb(CommandLine& line) {
+  return SendCommand(v1::CommandRequest::KIND_CHECKPOINT, line);
+}
+
+absl::StatusOr<int> StopVerb(CommandLine& line) {
+  return SendCommand(v1::CommandRequest::KIND_STOP, line);
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// lockstep doctor
+// `lockstep doctor` checks whether this host is fit to take part in a run.
 #include <linux/magic.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -11,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "base/command_line.h"
+#include "base/error.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
 #include "cli/launcher/children.h"
@@ -25,6 +26,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kOk[] = "ok", kWarning[] = "warning", kFailed[] = "failed";
+// NCCL 2.26 is the first that orders the launches of several communicators on one GPU.
 constexpr int kOrderedLaunchNccl = 22600;
 constexpr double kGiB = 1 << 30;
 
@@ -32,7 +34,8 @@ struct Finding {
   std::string check, result, message;
 };
 
-// Only the worker links CUDA, so it is the one to ask.
+// Returns the lines that `lockstep-worker --probe` prints, since only the worker links CUDA. The
+// error has class kJob if no worker is installed beside this program.
 absl::StatusOr<std::vector<std::string>> ProbeWorker() {
   Children children;
   RETURN_IF_ERROR(children.Start("lockstep-worker", {"--probe"}).status());
@@ -43,39 +46,38 @@ absl::StatusOr<std::vector<std::string>> ProbeWorker() {
                       std::back_inserter(lines));
     if (exits.empty()) continue;
     if (exits.front().code() == kExitDone) return lines;
-    return absl::UnavailableError(
-        absl::StrCat(exits.front().Describe(), ": ", absl::StrJoin(lines, " ")));
+    return HostError(exits.front().Describe(), ": ", absl::StrJoin(lines, " "));
   }
-  return absl::UnavailableError("the NVIDIA driver did not answer in a minute. Reboot the host.");
+  return HostError("the NVIDIA driver did not answer in a minute. Reboot the host.");
 }
 
-std::string Dotted(int version) {
+std::string FormatVersion(int version) {
   return absl::StrCat(version / 10000, ".", version / 100 % 100, ".", version % 100);
 }
 
-// `lacking` is the result for what only training on a GPU needs.
-std::vector<Finding> CheckGpu(const char* lacking) {
+// `if_lacking` is the result to give when the host lacks something that only GPU training needs.
+std::vector<Finding> CheckGpu(const char* if_lacking) {
   const absl::StatusOr<std::vector<std::string>> lines = ProbeWorker();
   if (!lines.ok())
-    return {absl::IsInvalidArgument(lines.status())
-                ? Finding{"driver", lacking, "not checked, since no worker is installed here"}
+    return {ClassOf(lines.status()) == ErrorClass::kJob
+                ? Finding{"driver", if_lacking, "not checked, since no worker is installed here"}
                 : Finding{"driver", kFailed, std::string(lines.status().message())}};
   std::vector<Finding> findings;
   for (std::string_view line : *lines) {
     if (absl::ConsumePrefix(&line, "gpu: ")) findings.push_back({"driver", kOk, std::string(line)});
     if (absl::ConsumePrefix(&line, "no gpu: "))
-      findings.push_back({"driver", lacking, std::string(line)});
+      findings.push_back({"driver", if_lacking, std::string(line)});
     if (absl::ConsumePrefix(&line, "no cudnn: "))
       findings.push_back(
           {"cudnn", kWarning,
            absl::StrCat(line, ", so attention on a GPU is chunked, which is slower")});
     int version = 0;
     if (absl::ConsumePrefix(&line, "cudnn: ") && absl::SimpleAtoi(line, &version))
-      findings.push_back({"cudnn", kOk, "cuDNN " + Dotted(version)});
+      findings.push_back({"cudnn", kOk, "cuDNN " + FormatVersion(version)});
     if (!absl::ConsumePrefix(&line, "nccl: ") || !absl::SimpleAtoi(line, &version)) continue;
-    const std::string name = "NCCL " + Dotted(version);
+    const std::string name = "NCCL " + FormatVersion(version);
     if (version == 0) {
-      findings.push_back({"nccl", lacking, "this worker was built without it"});
+      findings.push_back({"nccl", if_lacking, "this worker was built without it"});
     } else if (version < kOrderedLaunchNccl) {
       findings.push_back(
           {"nccl", kWarning, name + " can deadlock with two communicators. Use 2.26 or later."});
@@ -86,17 +88,17 @@ std::vector<Finding> CheckGpu(const char* lacking) {
   return findings;
 }
 
-Finding CheckSharedMemory(const char* lacking) {
+Finding CheckSharedMemory(const char* if_lacking) {
   std::error_code error;
   const double free = fs::space("/dev/shm", error).available / kGiB;
-  if (error) return {"shm", lacking, "/dev/shm: " + error.message()};
+  if (error) return {"shm", if_lacking, "/dev/shm: " + error.message()};
   return {
-      "shm", free >= 0.5 ? kOk : lacking,
+      "shm", free >= 0.5 ? kOk : if_lacking,
       absl::StrFormat("/dev/shm has %.2f GiB free%s", free,
                       free >= 0.5 ? "" : ", and NCCL may need more. Mount 1 GiB or more there.")};
 }
 
-// A folder that is yet to be made will be on the disk of the one above it.
+// If `folder` does not exist yet, this checks its nearest ancestor, whose disk it will be on.
 Finding CheckStorage(const std::string& check, fs::path folder, bool holds_record) {
   std::error_code error;
   folder = fs::absolute(folder, error);
@@ -119,50 +121,55 @@ Finding CheckStorage(const std::string& check, fs::path folder, bool holds_recor
                                    folder.string(), free, milliseconds)};
 }
 
-Finding CheckCoordinator(const CommandLine& line) {
-  const absl::StatusOr<OperatorClient> client = OperatorClient::Open(line);
+Finding CheckCoordinator(const OperatorFlags& flags) {
+  const absl::StatusOr<OperatorClient> client = OperatorClient::Open(flags);
   const absl::StatusOr<v1::RunStatus> status = client.ok() ? client->GetStatus() : client.status();
   if (status.ok()) {
     return {"coordinator", status->state() == v1::STATE_NOT_RUNNING ? kWarning : kOk,
             absl::StrCat("run ", status->run_id(), " is in state ", NameOf(status->state()))};
   }
-  // A worker's host has only a worker's token, and being told so shows that all else works.
+  // A worker's host has only the workers' token. The coordinator refuses that token for an
+  // operator's call, but the refusal shows that the network, TLS and the token all work.
   if (absl::StrContains(status.status().message(), "a token of their own"))
     return {"coordinator", kOk, "it answers, and knows this token as a worker's"};
-  return {"coordinator", line.Has("coordinator") ? kFailed : kWarning,
+  return {"coordinator", flags.coordinator.empty() ? kWarning : kFailed,
           std::string(status.status().message())};
 }
 
-absl::StatusOr<int> Doctor(const CommandLine& line) {
-  const char* lacking = line.Has("gpu") ? kFailed : kWarning;
-  std::vector<Finding> findings = CheckGpu(lacking);
-  findings.push_back(CheckSharedMemory(lacking));
-  if (line.Has("run-dir") || !line.Has("checkpoint-dir"))
-    findings.push_back(CheckStorage("run-dir", line.Get("run-dir", "."), true));
-  if (line.Has("checkpoint-dir"))
-    findings.push_back(CheckStorage("checkpoint-dir", line.Get("checkpoint-dir"), false));
-  findings.push_back(CheckCoordinator(line));
+struct DoctorFlags : OperatorFlags {
+  bool gpu = false;
+  std::string checkpoint_dir;
+};
+
+}  // namespace
+
+absl::StatusOr<int> DoctorVerb(CommandLine& line) {
+  DoctorFlags flags;
+  line.AddSwitch("gpu", &flags.gpu, "fail if the host cannot train on a GPU");
+  line.AddText("checkpoint-dir", "DIR", &flags.checkpoint_dir, "check this storage too")
+      .OrVariable("LOCKSTEP_CHECKPOINT_DIR");
+  flags.AddTo(line);
+  RETURN_IF_ERROR(line.Parse());
+
+  const char* if_lacking = flags.gpu ? kFailed : kWarning;
+  std::vector<Finding> findings = CheckGpu(if_lacking);
+  findings.push_back(CheckSharedMemory(if_lacking));
+  if (!flags.run_dir.empty() || flags.checkpoint_dir.empty())
+    findings.push_back(CheckStorage("run-dir", flags.run_dir.empty() ? "." : flags.run_dir,
+                                    /*holds_record=*/true));
+  if (!flags.checkpoint_dir.empty())
+    findings.push_back(
+        CheckStorage("checkpoint-dir", flags.checkpoint_dir, /*holds_record=*/false));
+  findings.push_back(CheckCoordinator(flags));
 
   Json all = Json::array();
   for (const auto& [check, result, message] : findings) {
     all.push_back({{"check", check}, {"result", result}, {"message", message}});
-    if (!line.Has("json"))
+    if (!flags.json)
       std::cout << absl::StrFormat("%-8s %-15s %s\n", result, check, Printable(message));
   }
-  if (line.Has("json")) std::cout << Dump(all) << "\n";
+  if (flags.json) std::cout << ToJsonLine(all) << "\n";
   return std::ranges::count(findings, kFailed, &Finding::result) > 0 ? kExitFailure : kExitDone;
-}
-
-}  // namespace
-
-Verb DoctorVerb() {
-  return {{.command = "lockstep doctor",
-           .summary = "Checks this host's driver, NCCL, cuDNN, /dev/shm and storage, and the way "
-                      "to the coordinator.",
-           .flags = OperatorClient::With({{"gpu", "", "fail if the host cannot train on a GPU"},
-                                          {"checkpoint-dir", "DIR", "check this storage too", false,
-                                           "LOCKSTEP_CHECKPOINT_DIR"}})},
-          Doctor};
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// lockstep eval
+// `lockstep eval` computes the loss on a job's validation data.
 #include <cmath>
 #include <cstdlib>
 #include <iostream>
@@ -20,12 +20,31 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A run of no steps, in a folder of its own, so that it uses the job's layout and touches nothing.
-absl::StatusOr<int> Eval(const CommandLine& line) {
+struct EvalFlags {
+  std::string job;
+  std::string run_dir;
+  std::vector<std::string> overrides;
+  bool json = false;
+};
+
+}  // namespace
+
+// An evaluation is a run of no steps in a temporary folder. It therefore uses the job's parallel
+// layout, and changes nothing in the user's run folder.
+absl::StatusOr<int> EvalVerb(CommandLine& line) {
+  EvalFlags flags;
+  line.AddArgument("JOB", &flags.job);
+  line.AddText("run-dir", "DIR", &flags.run_dir,
+               "use this run's newest checkpoint, in place of model.from");
+  line.AddList("set", "KEY=VALUE", &flags.overrides, "override a key of the job; may be repeated");
+  line.AddSwitch("json", &flags.json, "print JSON");
+  RETURN_IF_ERROR(line.Parse());
+
+  // These come before the user's overrides, which may change them. 0 batches means all the data.
   std::vector<std::string> overrides = {"data.train=unused", "validation.batches=0",
                                         "faults.step_timeout=1000h"};
-  std::ranges::move(line.GetAll("set"), std::back_inserter(overrides));
-  ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(line.argument(0), overrides));
+  std::ranges::move(flags.overrides, std::back_inserter(overrides));
+  ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(flags.job, overrides));
   const auto& data = file.spec.data().validation();
   if (data.empty())
     return file.places.Refuse("data.validation",
@@ -36,19 +55,20 @@ absl::StatusOr<int> Eval(const CommandLine& line) {
   if (mkdtemp(scratch.data()) == nullptr)
     return absl::ErrnoToStatus(errno, "cannot create " + scratch);
   const absl::Cleanup remove = [&] { fs::remove_all(scratch, ignored); };
+  // A job must name training data, although no step reads it here.
   overrides.insert(overrides.end(),
-                   {"data.train=" + Dump(std::vector(data.begin(), data.end())), "inject=[]",
-                    "checkpoint.dir=" + Dump(scratch + "/checkpoints")});
-  ASSIGN_OR_RETURN(int code, TokenizeForJob(line.argument(0), scratch, overrides));
+                   {"data.train=" + ToJsonLine(std::vector(data.begin(), data.end())), "inject=[]",
+                    "checkpoint.dir=" + ToJsonLine(scratch + "/checkpoints")});
+  ASSIGN_OR_RETURN(int code, TokenizeForJob(flags.job, scratch, overrides));
   if (code != kExitDone) return code;
   int64_t step = 0;
-  if (line.Has("run-dir")) {
-    ASSIGN_OR_RETURN(step, ExportModel(line.Get("run-dir"), scratch + "/model", {}));
-    overrides.push_back("model.from=" + Dump(scratch + "/model"));
+  if (!flags.run_dir.empty()) {
+    ASSIGN_OR_RETURN(step, ExportModel(flags.run_dir, scratch + "/model", {}));
+    overrides.push_back("model.from=" + ToJsonLine(scratch + "/model"));
   }
 
   const RunFolder folder = {scratch + "/run"};
-  Supervisor::Options options = {line.argument(0), folder, overrides, {"--evaluate"}};
+  Supervisor::Options options = {flags.job, folder, overrides, {"--evaluate"}};
   ASSIGN_OR_RETURN(code, Supervisor(std::move(options)).Run());
   if (code != kExitDone) return code;
   ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(folder));
@@ -59,29 +79,15 @@ absl::StatusOr<int> Eval(const CommandLine& line) {
         "data.validation",
         "has no supervised token in a whole sample. Add rows, or lower data.sequence_length.");
   const double perplexity = std::exp(result.loss());
-  std::cout << (line.Has("json")
-                    ? Json{{"step", step},
-                           {"loss", result.loss()},
-                           {"perplexity", perplexity},
-                           {"tokens", result.tokens()}}
-                          .dump()
-                    : absl::StrFormat("step %d: loss %.4f, perplexity %.2f, over %d tokens", step,
-                                      result.loss(), perplexity, result.tokens()))
+  std::cout << (flags.json ? Json{{"step", step},
+                                  {"loss", result.loss()},
+                                  {"perplexity", perplexity},
+                                  {"tokens", result.tokens()}}
+                                 .dump()
+                           : absl::StrFormat("step %d: loss %.4f, perplexity %.2f, over %d tokens",
+                                             step, result.loss(), perplexity, result.tokens()))
             << "\n";
   return kExitDone;
-}
-
-}  // namespace
-
-Verb EvalVerb() {
-  return {{.command = "lockstep eval",
-           .summary =
-               "Computes the loss on a job's validation data, for its model or a run's checkpoint.",
-           .arguments = {"JOB"},
-           .flags = {{"run-dir", "DIR", "use this run's newest checkpoint, in place of model.from"},
-                     {"set", "KEY=VALUE", "override a key of the job; may be repeated"},
-                     {"json", "", "print JSON"}}},
-          Eval};
 }
 
 }  // namespace lockstep

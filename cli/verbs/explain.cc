@@ -1,4 +1,4 @@
-// lockstep explain
+// `lockstep explain` shows why one step was applied or skipped, and which samples it had.
 #include <cmath>
 #include <iostream>
 
@@ -18,9 +18,9 @@ namespace {
 
 constexpr int kRowsShown = 16;
 
-std::string_view ValueOf(const v1::Origin& origin) { return origin.nan() ? "nan" : "inf"; }
+std::string_view NanOrInf(const v1::Origin& origin) { return origin.nan() ? "nan" : "inf"; }
 
-double ShareOf(const v1::TensorNorm& part, const v1::StepRecord& step) {
+double ShareOfSquaredNorm(const v1::TensorNorm& part, const v1::StepRecord& step) {
   return step.grad_norm() > 0 ? part.squared_norm() / (step.grad_norm() * step.grad_norm()) : 0;
 }
 
@@ -42,13 +42,13 @@ Json AsJson(const v1::Explanation& explanation) {
   const v1::StepRecord& step = explanation.step();
   Json all = ToJson(step);
   for (int i = 0; i < step.origins_size(); ++i)
-    all["origins"][i]["value"] = ValueOf(step.origins(i));
+    all["origins"][i]["value"] = NanOrInf(step.origins(i));
   all["next_loss_scale"] = step.scaler().scale();
   all["largest"] = all["samples"] = Json::array();
   for (const v1::TensorNorm& part : step.largest())
     all["largest"].push_back({{"tensor", part.tensor()},
                               {"norm", std::sqrt(part.squared_norm())},
-                              {"share", ShareOf(part, step)}});
+                              {"share", ShareOfSquaredNorm(part, step)}});
   for (const v1::Sample& sample : explanation.samples()) {
     all["samples"].push_back({{"index", sample.index()},
                               {"data_rank", sample.data_rank()},
@@ -58,6 +58,7 @@ Json AsJson(const v1::Explanation& explanation) {
   return all;
 }
 
+// Prints at most kRowsShown rows. `total` may exceed rows.size(), since a reply has a limit too.
 template <typename Rows, typename Format>
 void PrintRows(std::string_view title, const Rows& rows, int total, Format format) {
   if (rows.empty()) return;
@@ -84,12 +85,13 @@ void Print(const v1::Explanation& explanation) {
       decision.loss_scale(), step.scaler().scale());
   PrintRows("Where bad values were first seen, from the output side:", step.origins(),
             step.origins_size(), [](const v1::Origin& origin) {
-              return absl::StrFormat("rank %-4d %s in %s", origin.rank(), ValueOf(origin),
+              return absl::StrFormat("rank %-4d %s in %s", origin.rank(), NanOrInf(origin),
                                      origin.tensor());
             });
   PrintRows("The largest shares of the squared norm:", step.largest(), step.largest_size(),
             [&](const v1::TensorNorm& part) {
-              return absl::StrFormat("%5.1f%%  %s", 100 * ShareOf(part, step), part.tensor());
+              return absl::StrFormat("%5.1f%%  %s", 100 * ShareOfSquaredNorm(part, step),
+                                     part.tensor());
             });
   PrintRows("The samples:", explanation.samples(), explanation.batch(),
             [](const v1::Sample& sample) {
@@ -98,29 +100,29 @@ void Print(const v1::Explanation& explanation) {
             });
 }
 
-absl::StatusOr<int> Explain(const CommandLine& line) {
+struct ExplainFlags : OperatorFlags {
+  std::string step;
+};
+
+}  // namespace
+
+absl::StatusOr<int> ExplainVerb(CommandLine& line) {
+  ExplainFlags flags;
+  line.AddArgument("STEP", &flags.step);
+  flags.AddTo(line);
+  RETURN_IF_ERROR(line.Parse());
+
   int64_t step = 0;
-  if (!absl::SimpleAtoi(line.argument(0), &step) || step < 1)
-    return BadInput("STEP is \"", line.argument(0), "\". Give a step's number, from 1.");
-  ASSIGN_OR_RETURN(const OperatorClient client, OperatorClient::Open(line));
+  if (!absl::SimpleAtoi(flags.step, &step) || step < 1)
+    return BadInput("STEP is \"", flags.step, "\". Give a step's number, from 1.");
+  ASSIGN_OR_RETURN(const OperatorClient client, OperatorClient::Open(flags));
   ASSIGN_OR_RETURN(const v1::Explanation explanation, client.Explain(step));
-  if (line.Has("json")) {
+  if (flags.json) {
     std::cout << AsJson(explanation) << "\n";
   } else {
     Print(explanation);
   }
   return kExitDone;
-}
-
-}  // namespace
-
-Verb ExplainVerb() {
-  return {
-      {.command = "lockstep explain",
-       .summary = "Says why a step was skipped or what made its norm, and which samples it had.",
-       .arguments = {"STEP"},
-       .flags = OperatorClient::With({})},
-      Explain};
 }
 
 }  // namespace lockstep

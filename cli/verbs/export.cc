@@ -13,32 +13,37 @@
 namespace lockstep {
 namespace {
 
-absl::StatusOr<int> Export(const CommandLine& line) {
-  const auto* type = std::ranges::find(
-      kExportTypes, absl::AsciiStrToLower(line.Get("dtype", "fp32")), &ExportType::flag);
-  if (type == std::end(kExportTypes))
-    return BadInput("--dtype is ", line.Get("dtype"), ". Use fp32, fp16 or bf16.");
-  ExportOptions options = {*type};
-  ASSIGN_OR_RETURN(options.file_bytes, line.GetSize("file-size", options.file_bytes));
-  const std::filesystem::path out = line.argument(1);
-  if (!line.Has("force") && HoldsModel(out))
-    return BadInput(out.string(),
-                    ": already holds a model. Name another folder, or replace it with --force.");
-  ASSIGN_OR_RETURN(const int64_t step, ExportModel(line.argument(0), out, options));
-  std::cout << "exported step " << step << " to " << out.string() << " in " << type->flag << "\n";
-  return kExitDone;
-}
+struct ExportFlags {
+  std::string dir, out;
+  std::string dtype = "fp32";
+  int64_t file_bytes = ExportOptions().file_bytes;
+  bool force = false;
+};
 
 }  // namespace
 
-Verb ExportVerb() {
-  return {{.command = "lockstep export",
-           .summary = "Writes a run's newest whole checkpoint as a Hugging Face folder.",
-           .arguments = {"DIR", "OUT"},
-           .flags = {{"dtype", "TYPE", "fp32 (the default), fp16 or bf16"},
-                     {"file-size", "SIZE", "past this, the weights go in several files (5GB)"},
-                     {"force", "", "replace a model that OUT already holds"}}},
-          Export};
+absl::StatusOr<int> ExportVerb(CommandLine& line) {
+  ExportFlags flags;
+  line.AddArgument("DIR", &flags.dir);
+  line.AddArgument("OUT", &flags.out);
+  line.AddText("dtype", "TYPE", &flags.dtype, "fp32 (the default), fp16 or bf16");
+  line.AddSize("file-size", &flags.file_bytes, "past this, the weights go in several files (5GB)");
+  line.AddSwitch("force", &flags.force, "replace a model that OUT already holds");
+  RETURN_IF_ERROR(line.Parse());
+
+  const auto* type =
+      std::ranges::find(kExportTypes, absl::AsciiStrToLower(flags.dtype), &ExportType::flag);
+  if (type == std::end(kExportTypes))
+    return BadInput("--dtype is ", flags.dtype, ". Use fp32, fp16 or bf16.");
+  ExportOptions options = {*type};
+  options.file_bytes = flags.file_bytes;
+  const std::filesystem::path out = flags.out;
+  if (!flags.force && HoldsModel(out))
+    return BadInput(out.string(),
+                    ": already holds a model. Name another folder, or replace it with --force.");
+  ASSIGN_OR_RETURN(const int64_t step, ExportModel(flags.dir, out, options));
+  std::cout << "exported step " << step << " to " << out.string() << " in " << type->flag << "\n";
+  return kExitDone;
 }
 
 }  // namespace lockstep

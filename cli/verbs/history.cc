@@ -1,4 +1,4 @@
-// lockstep history
+// `lockstep history` prints or plots the steps and events in a run's record.
 #include <iostream>
 
 #include "absl/strings/match.h"
@@ -19,9 +19,9 @@
 namespace lockstep {
 namespace {
 
-void PrintJson(const v1::StepRecord& step) { std::cout << ToJson(step) << "\n"; }
+void PrintStepJson(const v1::StepRecord& step) { std::cout << ToJson(step) << "\n"; }
 
-void PrintRow(const v1::StepRecord& step) {
+void PrintStepRow(const v1::StepRecord& step) {
   const v1::Decision& decision = step.decision();
   const auto if_applied = [&](double value) {
     return decision.apply() ? absl::StrFormat("%.4g", value) : "-";
@@ -65,7 +65,7 @@ absl::Status PrintSteps(const Record& record, bool json) {
     std::cout << absl::StrFormat("%8s %9s %10s %8s %11s %10s %8s\n", "step", "loss", "grad norm",
                                  "clip", "loss scale", "lr", "seconds");
   }
-  return record.ForEachStepAfter(0, json ? PrintJson : PrintRow);
+  return record.ForEachStepAfter(0, json ? PrintStepJson : PrintStepRow);
 }
 
 absl::Status PrintEvents(const Record& record, bool json) {
@@ -73,7 +73,7 @@ absl::Status PrintEvents(const Record& record, bool json) {
   return record.ForEachEventAfter(0, json ? PrintEventJson : PrintEventRow);
 }
 
-absl::StatusOr<int> Draw(const Record& record, const std::string& file, bool json) {
+absl::StatusOr<int> WritePlot(const Record& record, const std::string& file, bool json) {
   if (!absl::EndsWithIgnoreCase(file, ".svg"))
     return BadInput("--plot is ", file, ". Name a file that ends in .svg.");
   ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
@@ -82,31 +82,36 @@ absl::StatusOr<int> Draw(const Record& record, const std::string& file, bool jso
   RETURN_IF_ERROR(record.ForEachStepAfter(0, [&](const v1::StepRecord& step) { plot.Add(step); }));
   if (const absl::Status written = WriteFileAtomically(file, plot.ToSvg()); !written.ok())
     return BadInput(written.message(), ". Change --plot.");
-  std::cout << (json ? Dump({{"plot", file}, {"steps", steps}})
+  std::cout << (json ? ToJsonLine({{"plot", file}, {"steps", steps}})
                      : absl::StrCat("drew ", steps, " steps in ", file))
             << "\n";
   return kExitDone;
 }
 
-absl::StatusOr<int> History(const CommandLine& line) {
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead({line.argument(0)}));
-  if (line.Has("plot")) return Draw(record, line.Get("plot"), line.Has("json"));
-  RETURN_IF_ERROR((line.Has("events") ? PrintEvents : PrintSteps)(record, line.Has("json")));
-  if (!std::cout.flush()) return absl::UnavailableError("cannot write the output");
-  return kExitDone;
-}
+struct HistoryFlags {
+  std::string run_dir;
+  bool json = false;
+  bool events = false;
+  std::string plot;
+};
 
 }  // namespace
 
-Verb HistoryVerb() {
-  return {
-      {.command = "lockstep history",
-       .summary = "Prints every step of a run, also while it is live.",
-       .arguments = {"DIR"},
-       .flags = {{"json", "", "one JSON object a line"},
-                 {"events", "", "joins, losses, recoveries and checkpoints, in place of steps"},
-                 {"plot", "FILE.svg", "draw the loss, the scale with its skips, and the norm"}}},
-      History};
+absl::StatusOr<int> HistoryVerb(CommandLine& line) {
+  HistoryFlags flags;
+  line.AddArgument("DIR", &flags.run_dir);
+  line.AddSwitch("json", &flags.json, "one JSON object a line");
+  line.AddSwitch("events", &flags.events,
+                 "joins, losses, recoveries and checkpoints, in place of steps");
+  line.AddText("plot", "FILE.svg", &flags.plot,
+               "draw the loss, the scale with its skips, and the norm");
+  RETURN_IF_ERROR(line.Parse());
+
+  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead({flags.run_dir}));
+  if (!flags.plot.empty()) return WritePlot(record, flags.plot, flags.json);
+  RETURN_IF_ERROR((flags.events ? PrintEvents : PrintSteps)(record, flags.json));
+  if (!std::cout.flush()) return absl::UnavailableError("cannot write the output");
+  return kExitDone;
 }
 
 }  // namespace lockstep

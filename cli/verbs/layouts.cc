@@ -12,15 +12,18 @@ int MicroBatchesOf(const v1::JobSpec& spec) {
   return spec.batch().global() / spec.parallel().data() / spec.batch().micro();
 }
 
+// Estimates the bytes that `rank` sends in one step, over all three parallel axes.
 double BytesSentBy(const v1::ResolvedJob& job, int rank) {
   const v1::JobSpec& spec = job.spec();
   const Position position = Position::OfRank(rank, spec.parallel());
   const double weight = SizeOf(DTypeOf(spec.precision()));
   const double gradient = spec.gradient_dtype() == v1::GRADIENT_DTYPE_MODEL ? weight : 4;
   const double turns = MicroBatchesOf(spec);
+  // The bytes of hidden state that pass between two layers in a step.
   const double boundaries =
       turns * spec.batch().micro() * spec.data().sequence_length() * job.model().width() * weight;
-  // For a reduce-scatter or an all-gather. An all-reduce is one of each.
+  // The share of a buffer that a rank sends in a ring reduce-scatter or all-gather. An all-reduce
+  // is one of each.
   const auto ring = [](Axis axis) { return (axis.size - 1.0) / axis.size; };
 
   double sent = boundaries * ((position.first_stage() ? 0 : 1) + (position.last_stage() ? 0 : 1));
@@ -40,6 +43,8 @@ double BytesSentBy(const v1::ResolvedJob& job, int rank) {
   return sent;
 }
 
+// Costs the layout in `job`, and sets the job's micro-batch and `recompute` so that it fits if it
+// can.
 Layout Evaluate(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
   v1::JobSpec& spec = *job.mutable_spec();
   Layout layout;
@@ -51,6 +56,7 @@ Layout Evaluate(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
     if (layout.memory_bytes <= memory_bytes) break;
   }
   const int stages = spec.parallel().pipeline();
+  // All the middle stages send about the same, so one stands for them.
   for (const int stage : {0, std::min(1, stages - 1), stages - 1}) {
     const double sent = BytesSentBy(job, stage * spec.parallel().tensor() * spec.parallel().data());
     layout.communication_bytes =
@@ -63,11 +69,11 @@ Layout Evaluate(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
 }  // namespace
 
 void ChooseMicroBatch(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
-  constexpr int64_t kOfAn80GbCard = 75'000'000'000;
+  constexpr int64_t kUsableBytesOf80GbCard = 75'000'000'000;
   if (!job.micro_is_auto()) return;
   job.mutable_spec()->mutable_batch()->set_micro(LargestAutoMicroBatch(job.spec(), hardware.gpu));
   FitMicroBatch(job, hardware,
-                hardware.gpu && memory_bytes == kAnyMemory ? kOfAn80GbCard : memory_bytes);
+                hardware.gpu && memory_bytes == kAnyMemory ? kUsableBytesOf80GbCard : memory_bytes);
 }
 
 std::vector<Layout> LayoutsFor(v1::ResolvedJob job, int devices, Hardware hardware,

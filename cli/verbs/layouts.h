@@ -1,4 +1,4 @@
-// The ways to spread a job over some devices.
+// The parallel layouts that can spread a job over a number of devices, and what each one costs.
 #pragma once
 
 #include <limits>
@@ -10,21 +10,21 @@ namespace lockstep {
 
 struct Layout {
   v1::ParallelSpec parallel;
-  int micro = 0;
-  int64_t memory_bytes = 0;         // Of the fullest rank.
-  int64_t communication_bytes = 0;  // What the busiest rank sends in a step, over rings.
+  int micro = 0;                    // The samples in a micro-batch.
+  int64_t memory_bytes = 0;         // What the rank that needs the most memory needs.
+  int64_t communication_bytes = 0;  // What the busiest rank sends in a step, with ring collectives.
   double idle = 0;                  // The share of a step that a pipeline's stages spend waiting.
 };
 
-// Every valid one, with the least communication first. Each has the largest micro-batch that fits
-// `memory_bytes`, if any does, and recomputes only if it has to.
+// Returns every valid layout, with the least communication first. Each has the largest micro-batch
+// that fits `memory_bytes`, if any does, and recomputes activations only if it has to.
 std::vector<Layout> LayoutsFor(v1::ResolvedJob job, int devices, Hardware hardware,
                                int64_t memory_bytes);
 
 inline constexpr int64_t kAnyMemory = std::numeric_limits<int64_t>::max();
 
-// Settles `batch.micro: auto` as workers would. Where they would fill a GPU of no given size, it
-// takes that to be an 80 GB card.
+// Replaces `batch.micro: auto` with the number that workers would choose. For a GPU with
+// kAnyMemory, it assumes an 80 GB card.
 void ChooseMicroBatch(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes);
 
 }  // namespace lockstep

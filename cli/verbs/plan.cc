@@ -1,8 +1,7 @@
-// lockstep plan
+// `lockstep plan` predicts the memory that a job needs, or lists the layouts that fit.
 #include <iostream>
 #include <thread>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "base/command_line.h"
 #include "base/error.h"
@@ -19,14 +18,15 @@ namespace lockstep {
 namespace {
 
 constexpr int kMostDevices = 4096;
+// A checkpoint has the master weight and AdamW's two moments, each in fp32.
 constexpr int64_t kCheckpointBytesPerParameter = 12;
 
-std::string Size(int64_t bytes) {
+std::string FormatSize(int64_t bytes) {
   return bytes >= 1'000'000'000 ? absl::StrFormat("%.2f GB", bytes / 1e9)
                                 : absl::StrFormat("%.1f MB", bytes / 1e6);
 }
 
-void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, int64_t memory, bool json) {
+void PrintMemoryPlan(const v1::ResolvedJob& job, Hardware hardware, int64_t memory, bool json) {
   const auto [rank, bytes] = FullestRank(job, hardware);
   const int64_t checkpoint = kCheckpointBytesPerParameter * job.parameters();
   if (json) {
@@ -62,8 +62,8 @@ void PrintInventory(const v1::ResolvedJob& job, Hardware hardware, int64_t memor
       {"host buffers", bytes[Use::kHost]},
       {hardware.gpu ? "in all, on the GPU" : "in all", hardware.Needs(bytes)}};
   for (const auto& [name, size] : rows)
-    std::cout << absl::StrFormat("  %-30s %10s\n", name, Size(size));
-  std::cout << "\nA checkpoint takes " << Size(checkpoint) << ".\n";
+    std::cout << absl::StrFormat("  %-30s %10s\n", name, FormatSize(size));
+  std::cout << "\nA checkpoint takes " << FormatSize(checkpoint) << ".\n";
   if (hardware.gpu && job.micro_is_auto() && memory == kAnyMemory)
     std::cout << "batch.micro is auto, so it shrinks to fit. This is for an 80 GB card: give "
                  "--memory for another.\n";
@@ -82,8 +82,8 @@ absl::Status PrintLayouts(const v1::ResolvedJob& job, int devices, Hardware hard
   const int64_t least = std::ranges::min(layouts, {}, &Layout::memory_bytes).memory_bytes;
   std::erase_if(layouts, [&](const Layout& layout) { return layout.memory_bytes > memory; });
   if (layouts.empty())
-    return BadInput("no layout fits in ", Size(memory), ". The smallest needs ", Size(least),
-                    ". Add devices, or lower data.sequence_length.");
+    return BadInput("no layout fits in ", FormatSize(memory), ". The smallest needs ",
+                    FormatSize(least), ". Add devices, or lower data.sequence_length.");
 
   Json all = Json::array();
   std::string table =
@@ -100,15 +100,34 @@ absl::Status PrintLayouts(const v1::ResolvedJob& job, int devices, Hardware hard
                    {"idle", idle}});
     absl::StrAppendFormat(&table, "%6d %9d %5d %5d %10s %6d %10s %12s %4.0f%%\n", parallel.tensor(),
                           parallel.pipeline(), parallel.data(), parallel.zero(),
-                          parallel.recompute() ? "yes" : "no", micro, Size(bytes), Size(sent),
-                          100 * idle);
+                          parallel.recompute() ? "yes" : "no", micro, FormatSize(bytes),
+                          FormatSize(sent), 100 * idle);
   }
   std::cout << (json ? all.dump() + "\n" : table);
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> Plan(const CommandLine& line) {
-  ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveShape(line.argument(0), line.GetAll("set")));
+struct PlanFlags {
+  std::string job;
+  std::vector<std::string> overrides;
+  int devices = 0;  // It stays 0 if the flag is not given.
+  int64_t memory = kAnyMemory;
+  bool json = false;
+};
+
+}  // namespace
+
+absl::StatusOr<int> PlanVerb(CommandLine& line) {
+  PlanFlags flags;
+  line.AddArgument("JOB", &flags.job);
+  line.AddList("set", "KEY=VALUE", &flags.overrides, "override a key of the job; may be repeated");
+  line.AddNumber("devices", 1, kMostDevices, &flags.devices,
+                 "list the layouts for so many, with the least communication first");
+  line.AddSize("memory", &flags.memory, "what each has for Lockstep's tensors, such as 72GB");
+  line.AddSwitch("json", &flags.json, "print JSON");
+  RETURN_IF_ERROR(line.Parse());
+
+  ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveShape(flags.job, flags.overrides));
   const int cores = static_cast<int>(std::thread::hardware_concurrency());
   Hardware hardware = {job.spec().device() != v1::DEVICE_CPU,
                        job.spec().threads() > 0
@@ -117,35 +136,16 @@ absl::StatusOr<int> Plan(const CommandLine& line) {
   if (hardware.gpu && job.spec().attention() != v1::ATTENTION_CHUNKED)
     hardware.fused = {.deterministic = job.spec().deterministic()};
 
-  ASSIGN_OR_RETURN(const int64_t memory, line.GetSize("memory", kAnyMemory));
-  if (!line.Has("devices")) {
-    ChooseMicroBatch(job, hardware, memory);
-    PrintInventory(job, hardware, memory, line.Has("json"));
-    if (hardware.Needs(FullestRank(job, hardware).bytes) > memory)
-      Log("that does not fit in " + Size(memory) + ". --devices N lists the layouts that do.");
+  if (flags.devices > 0) {
+    RETURN_IF_ERROR(PrintLayouts(job, flags.devices, hardware, flags.memory, flags.json));
     return kExitDone;
   }
-  int devices = 0;
-  if (!absl::SimpleAtoi(line.Get("devices"), &devices) || devices < 1 || devices > kMostDevices)
-    return BadInput("--devices is \"", line.Get("devices"), "\". Use a number from 1 to ",
-                    kMostDevices, ".");
-  RETURN_IF_ERROR(PrintLayouts(job, devices, hardware, memory, line.Has("json")));
+  ChooseMicroBatch(job, hardware, flags.memory);
+  PrintMemoryPlan(job, hardware, flags.memory, flags.json);
+  if (hardware.Needs(FullestRank(job, hardware).bytes) > flags.memory)
+    Log("that does not fit in " + FormatSize(flags.memory) +
+        ". --devices N lists the layouts that do.");
   return kExitDone;
-}
-
-}  // namespace
-
-Verb PlanVerb() {
-  return {
-      {.command = "lockstep plan",
-       .summary = "Shows the memory that a job's ranks need, or the layouts that fit some devices.",
-       .arguments = {"JOB"},
-       .flags = {{"set", "KEY=VALUE", "override a key of the job; may be repeated"},
-                 {"devices", "N",
-                  "list the layouts for so many, with the least communication first"},
-                 {"memory", "SIZE", "what each has for Lockstep's tensors, such as 72GB"},
-                 {"json", "", "print JSON"}}},
-      Plan};
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
-// lockstep prepare
+// `lockstep prepare` checks its flags, and leaves the tokenizing to python/lockstep/prepare.
 #include "base/command_line.h"
 #include "base/error.h"
+#include "base/status_macros.h"
 #include "cli/launcher/tokenize.h"
 #include "cli/verbs/verbs.h"
 #include "data/token_files.h"
@@ -8,30 +9,34 @@
 namespace lockstep {
 namespace {
 
-absl::StatusOr<int> Prepare(const CommandLine& line) {
-  std::filesystem::path prefix = line.Get("out");
-  if (TokenFileOf(prefix)) prefix.replace_extension();
-  if (!prefix.has_filename())
-    return BadInput("--out is ", line.Get("out"),
-                    ", a folder. Add a name for the dataset's files.");
-  if (std::error_code ignored;
-      !line.Has("force") && std::filesystem::exists(prefix.string() + ".bin", ignored))
-    return BadInput(prefix.string(),
-                    ".bin: already exists. Change --out, or replace it with --force.");
-  return Tokenize(line.Get("model"), prefix, line.arguments());
-}
+struct PrepareFlags {
+  std::vector<std::string> inputs;
+  std::string model;
+  std::string out;
+  bool force = false;
+};
 
 }  // namespace
 
-Verb PrepareVerb() {
-  return {{.command = "lockstep prepare",
-           .summary = "Turns text and JSONL, plain or gzipped, into a dataset of a model's tokens.",
-           .arguments = {"FILE..."},
-           .flags = {{"model", "DIR", "the folder with the tokenizer.json", /*required=*/true},
-                     {"out", "PREFIX", "writes PREFIX.bin, .idx, and .mask if there are prompts",
-                      /*required=*/true},
-                     {"force", "", "replace a dataset that is there"}}},
-          Prepare};
+absl::StatusOr<int> PrepareVerb(CommandLine& line) {
+  PrepareFlags flags;
+  line.AddArguments("FILE", &flags.inputs);
+  line.AddText("model", "DIR", &flags.model, "the folder with the tokenizer.json").Required();
+  line.AddText("out", "PREFIX", &flags.out,
+               "writes PREFIX.bin, .idx, and .mask if there are prompts")
+      .Required();
+  line.AddSwitch("force", &flags.force, "replace a dataset that is there");
+  RETURN_IF_ERROR(line.Parse());
+
+  std::filesystem::path prefix = flags.out;
+  if (TokenFileOf(prefix)) prefix.replace_extension();
+  if (!prefix.has_filename())
+    return BadInput("--out is ", flags.out, ", a folder. Add a name for the dataset's files.");
+  if (std::error_code ignored;
+      !flags.force && std::filesystem::exists(prefix.string() + ".bin", ignored))
+    return BadInput(prefix.string(),
+                    ".bin: already exists. Change --out, or replace it with --force.");
+  return Tokenize(flags.model, prefix, flags.inputs);
 }
 
 }  // namespace lockstep

@@ -1,10 +1,11 @@
-// lockstep status
+// `lockstep status` shows how a run is doing, once or every second.
 #include <unistd.h>
 
 #include <iostream>
 
 #include "absl/time/clock.h"
 #include "base/command_line.h"
+#include "base/error.h"
 #include "base/exit_code.h"
 #include "base/log.h"
 #include "base/status_macros.h"
@@ -15,33 +16,38 @@
 namespace lockstep {
 namespace {
 
-absl::StatusOr<int> Status(const CommandLine& line) {
-  ASSIGN_OR_RETURN(const OperatorClient client, OperatorClient::Open(line));
-  const bool watch = line.Has("watch");
+struct StatusFlags : OperatorFlags {
+  bool watch = false;
+};
+
+// A watch outlasts a restart of the coordinator, so it ends only on an error that a restart leaves.
+bool EndsAWatch(const absl::Status& error) {
+  return ClassOf(error) == ErrorClass::kJob || ClassOf(error) == ErrorClass::kCorruption;
+}
+
+}  // namespace
+
+absl::StatusOr<int> StatusVerb(CommandLine& line) {
+  StatusFlags flags;
+  line.AddSwitch("watch", &flags.watch, "again every second, until the run ends");
+  flags.AddTo(line);
+  RETURN_IF_ERROR(line.Parse());
+
+  ASSIGN_OR_RETURN(const OperatorClient client, OperatorClient::Open(flags));
   for (bool first = true;; first = false, absl::SleepFor(absl::Seconds(1))) {
     const absl::StatusOr<v1::RunStatus> status = client.GetStatus();
-    // A watch outlasts a restart of the coordinator.
-    if (!status.ok() && (first || !absl::IsUnavailable(status.status()))) return status.status();
-    if (watch && !line.Has("json"))
+    if (!status.ok() && (first || EndsAWatch(status.status()))) return status.status();
+    if (flags.watch && !flags.json)
       std::cout << (isatty(STDOUT_FILENO) != 0 ? "\x1b[H\x1b[J" : "\n") << std::flush;
     if (!status.ok()) {
       Log(status.status().message());
       continue;
     }
-    std::cout << (line.Has("json") ? ToJson(*status).dump() + "\n" : ToText(*status)) << std::flush;
-    if (!watch || (status->state() >= v1::STATE_DONE && status->state() != v1::STATE_NOT_RUNNING))
+    std::cout << (flags.json ? ToJson(*status).dump() + "\n" : ToText(*status)) << std::flush;
+    if (!flags.watch ||
+        (status->state() >= v1::STATE_DONE && status->state() != v1::STATE_NOT_RUNNING))
       return kExitDone;
   }
-}
-
-}  // namespace
-
-Verb StatusVerb() {
-  return {
-      {.command = "lockstep status",
-       .summary = "Shows how a run is doing, who is missing, and what to do next.",
-       .flags = OperatorClient::With({{"watch", "", "again every second, until the run ends"}})},
-      Status};
 }
 
 }  // namespace lockstep

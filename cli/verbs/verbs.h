@@ -1,4 +1,5 @@
-// The verbs of the `lockstep` command. Each has a file of its own.
+// The verbs of the `lockstep` command, which cli/main.cc lists. Each one adds its flags to `line`,
+// parses it, does its work and returns the exit code.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -6,20 +7,20 @@
 
 namespace lockstep {
 
-struct Verb {
-  Usage usage;
-  absl::StatusOr<int> (*run)(const CommandLine& line);  // Returns the exit code.
-};
+absl::StatusOr<int> TrainVerb(CommandLine& line);
+absl::StatusOr<int> HistoryVerb(CommandLine& line);
+absl::StatusOr<int> ExportVerb(CommandLine& line);
+absl::StatusOr<int> PrepareVerb(CommandLine& line);
+absl::StatusOr<int> EvalVerb(CommandLine& line);
+absl::StatusOr<int> PlanVerb(CommandLine& line);
+absl::StatusOr<int> StatusVerb(CommandLine& line);
+absl::StatusOr<int> ExplainVerb(CommandLine& line);
+absl::StatusOr<int> DoctorVerb(CommandLine& line);
 
-Verb TrainVerb();
-Verb HistoryVerb();
-Verb ExportVerb();
-Verb PrepareVerb();
-Verb EvalVerb();
-Verb PlanVerb();
-Verb StatusVerb();
-Verb ExplainVerb();
-Verb DoctorVerb();
-std::vector<Verb> ControlVerbs();
+// These four are in control.cc.
+absl::StatusOr<int> PauseVerb(CommandLine& line);
+absl::StatusOr<int> ResumeVerb(CommandLine& line);
+absl::StatusOr<int> CheckpointVerb(CommandLine& line);
+absl::StatusOr<int> StopVerb(CommandLine& line);
 
 }  // namespace lockstep

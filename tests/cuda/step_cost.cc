@@ -57,14 +57,17 @@ bool TakeFastPaths(v1::ResolvedJob& job, cuda::Gpu& gpu) {
 }
 
 absl::StatusOr<int> Main(std::span<char*> words) {
-  const Usage usage = {
-      .command = "./dev gpu-cost",
-      .summary = "Counts one worker's step on the doubles, and estimates its time on an H100.",
-      .arguments = {"JOB"},
-      .flags = {{"set", "KEY=VALUE", "override a key of the job; may be repeated"},
-                {"json", "", "print JSON"}}};
-  ASSIGN_OR_RETURN(const CommandLine line, CommandLine::Parse(usage, words));
-  ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveJob(line.argument(0), line.GetAll("set")));
+  std::string job_file;
+  std::vector<std::string> overrides;
+  bool json = false;
+  CommandLine line("./dev gpu-cost",
+                   "Counts one worker's step on the doubles, and estimates its time on an H100.",
+                   words);
+  line.AddArgument("JOB", &job_file);
+  line.AddList("set", "KEY=VALUE", &overrides, "override a key of the job; may be repeated");
+  line.AddSwitch("json", &json, "print JSON");
+  RETURN_IF_ERROR(line.Parse());
+  ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveJob(job_file, overrides));
   setenv("DOUBLE_MEMORY", kMemoryBytes, /*replace=*/0);
 
   Cost total;
@@ -87,7 +90,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   const v1::JobSpec& spec = job.spec();
   const double mfu = ModelFlops(job) / total.seconds / kPeakFlopsPerSecond;
   const double rate = 1.0 * spec.batch().global() * spec.data().sequence_length() / total.seconds;
-  if (line.Has("json")) {
+  if (json) {
     std::cout << nlohmann::json{{"micro", spec.batch().micro()},
                                 {"attention", attention},
                                 {"total", total},
@@ -98,9 +101,9 @@ absl::StatusOr<int> Main(std::span<char*> words) {
     return kExitDone;
   }
   std::cout << absl::StrFormat(
-      "%s: %d x %d tokens a step, batch.micro %d, %s attention\n%-20s %9s %9s %9s %13s\n",
-      line.argument(0), spec.batch().global(), spec.data().sequence_length(), spec.batch().micro(),
-      attention, "op", "launches", "GB moved", "TFLOP", "estimated ms");
+      "%s: %d x %d tokens a step, batch.micro %d, %s attention\n%-20s %9s %9s %9s %13s\n", job_file,
+      spec.batch().global(), spec.data().sequence_length(), spec.batch().micro(), attention, "op",
+      "launches", "GB moved", "TFLOP", "estimated ms");
   const auto print = [](std::string_view name, const Cost& cost) {
     std::cout << absl::StrFormat("%-20s %9d %9.2f %9.2f %13.2f\n", name, cost.launches,
                                  cost.bytes / 1e9, cost.flops / 1e12, cost.seconds * 1e3);
