@@ -32,10 +32,10 @@ lint() {
   on_files "$bazel_files" buildifier -mode=check -lint=warn "$native_rules"
   on_files '*.py' ruff format --check --quiet
   on_files '*.py' ruff check --quiet
-  on_files 'bench/*.py deploy/*.py prepare/*.py tools/*.py' mypy
+  on_files 'bench/*.py deploy/*.py python/*.py tools/*.py' mypy
   on_files '*.sh dev .ci/run tools/gpu-check' shellcheck --external-sources
   echo clang-tidy
-  bazel build //proto:all //prepare:all
+  bazel build //proto:all
   bazel aquery --output=jsonproto 'mnemonic(CppCompile, //...)' |
     "$LOCKSTEP_ENV/bin/python" tools/clang_tidy.py "$LOCKSTEP_ENV" "$linters"
 }
