@@ -2,12 +2,15 @@
 
 import gzip
 import json
+import os
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.harness import Run, lockstep
+from tests.harness import PROGRAMS, Run, lockstep
 from tests.token_files import mask, megatron_index
 
 TEXT = "abc\n\nЖизнь 世界 🙂\u2028ab\n"
@@ -112,6 +115,39 @@ def test_cutting_a_long_text_changes_no_token(prepare):
 )
 def test_bad_input_is_named_and_leaves_no_file(prepare, name, contents, message):
     assert message in prepare(name, contents, expect=2)
+
+
+def prepare_here(folder, model, **options):
+    """Prepares a text in `folder`, by relative paths."""
+    (folder / "-a.txt").write_text(TEXT)
+    return lockstep("prepare", "--model", model, "--out=-d", "--", "-a.txt", cwd=folder, **options)
+
+
+@pytest.mark.parametrize("name", ["lockstep.py", "lockstep/__init__.py", "json.py"])
+def test_the_users_own_python_files_and_variables_are_not_used(tokenized, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("raise SystemExit(9)")
+    variables = {"PYTHONPATH": str(tmp_path), "PYTHONHOME": str(tmp_path), "PYTHONSAFEPATH": ""}
+    prepare_here(tmp_path, tokenized, env=os.environ | variables)
+    assert (tmp_path / "-d.bin").read_bytes() == np.uint16(document(TEXT)).tobytes()
+
+
+def test_lockstep_python_may_be_a_relative_path_and_must_exist(tokenized, tmp_path):
+    variables = os.environ | {"LOCKSTEP_PYTHON": "./mine"}
+    done = prepare_here(tmp_path, tokenized, env=variables, expect=2)
+    assert "cannot run ./mine" in done.stderr
+    (tmp_path / "mine").symlink_to(os.environ["LOCKSTEP_PYTHON"])
+    assert "prepared" in prepare_here(tmp_path, tokenized, env=variables).stderr
+
+
+def test_the_package_is_found_in_the_installations_share_folder(tokenized, tmp_path):
+    prefix = tmp_path / "built at 12:00"
+    (prefix / "bin").mkdir(parents=True)
+    shutil.copy(PROGRAMS / "lockstep", prefix / "bin")
+    done = prepare_here(tmp_path, tokenized, programs=prefix / "bin", expect=2)
+    assert f"{prefix}/share/lockstep/python: is missing" in done.stderr
+    shutil.copytree(Path(__file__).parents[2] / "python", prefix / "share/lockstep/python")
+    assert "prepared" in prepare_here(tmp_path, tokenized, programs=prefix / "bin").stderr
 
 
 def test_train_prepares_text_once_and_the_daemons_never_do(tokenized, tmp_path, spawn):
