@@ -87,5 +87,24 @@ TEST(LearningRate, WarmsUpAndThenFallsOrHolds) {
   EXPECT_EQ(LearningRate(optimizer, 10, 10), 3);
 }
 
+// After the warm-up, the rate is min_lr + (lr - min_lr) * min(1, (steps - update) / decay_steps).
+TEST(LearningRate, WsdWarmsUpHoldsAndFallsInALineOverTheLastSteps) {
+  v1::OptimizerSpec optimizer;
+  optimizer.set_schedule(v1::OptimizerSpec::SCHEDULE_WSD);
+  optimizer.set_lr(3);
+  optimizer.set_min_lr(1);
+  optimizer.set_warmup_steps(2);
+  optimizer.set_decay_steps(4);
+  const auto rates = [&](int64_t steps) {
+    std::vector<double> all;
+    for (int64_t update = 1; update <= steps; ++update)
+      all.push_back(LearningRate(optimizer, update, steps));
+    return all;
+  };
+  EXPECT_THAT(rates(11), testing::ElementsAre(1.5, 3, 3, 3, 3, 3, 3, 2.5, 2, 1.5, 1));
+  // In a job of just the warm-up and the decay, the rate is never held.
+  EXPECT_THAT(rates(6), testing::ElementsAre(1.5, 3, 2.5, 2, 1.5, 1));
+}
+
 }  // namespace
 }  // namespace lockstep
