@@ -5,37 +5,23 @@ package(default_visibility = [
     "//tests:__subpackages__",
 ])
 
+# The core does no I/O and knows no model. Its two dependencies outside base/ and proto/ are headers
+# of plain functions: the name of a checkpoint's folder, and the number of ranks.
 cc_library(
     name = "core",
-    srcs = [
-        "catalog.cc",
-        "course.cc",
-        "decide.cc",
-        "roster.cc",
-        "run.cc",
-        "run_members.cc",
-        "run_operators.cc",
-        "run_steps.cc",
-        "scaler.cc",
-    ],
-    hdrs = [
-        "catalog.h",
-        "course.h",
-        "decide.h",
-        "effects.h",
-        "names.h",
-        "roster.h",
-        "run.h",
-        "scaler.h",
-    ],
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*_test.cc"],
+    ),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["memory_record.h"],
+    ),
     deps = [
         "//base:error",
-        "//base:exit_code",
         "//base:status_macros",
         "//checkpoint:names",
-        "//job:job_file",
         "//job:layout",
-        "//models:parameters",
         "//proto:control",
         "//proto:job",
         "//proto:operator",

@@ -16,7 +16,7 @@ namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// The votes, added in rank order so that the order of their arrival changes no bit.
+// The sums over all votes. They are added in rank order, so the order of arrival changes no bit.
 struct Tally {
   explicit Tally(std::span<const v1::Vote> votes) {
     for (const v1::Vote& vote : votes) {
@@ -44,8 +44,8 @@ struct Tally {
   bool bad_after_reduction = false;
 };
 
-// A reduction spreads a bad value to every replica, so what was seen after it counts only when
-// nothing was seen before.
+// Records where an inf or a NaN first appeared. An all-reduce spreads it to every replica, so
+// tensors that were bad after the reduction count only if no rank saw a bad one before it.
 void AddOrigins(const Tally& tally, std::span<const v1::Vote> votes, v1::StepRecord& step) {
   for (int rank = 0; rank < std::ssize(votes); ++rank) {
     const v1::Vote& vote = votes[rank];
@@ -64,7 +64,7 @@ void AddOrigins(const Tally& tally, std::span<const v1::Vote> votes, v1::StepRec
 
 }  // namespace
 
-std::string FaultIn(const v1::Vote& vote, const v1::StepOrder* open) {
+std::string ReasonToRefuseVote(const v1::Vote& vote, const v1::StepOrder* open) {
   constexpr int kMostNames = 8;
   constexpr size_t kMostBytes = 1 << 20;
   constexpr int64_t kMostTokens = int64_t{1} << 40;
@@ -138,8 +138,8 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
   return step;
 }
 
-void AddLargest(std::span<const v1::Vote> votes, std::span<const std::string> tensors,
-                v1::StepRecord& step) {
+void AddLargestNorms(std::span<const v1::Vote> votes, std::span<const std::string> tensors,
+                     v1::StepRecord& step) {
   constexpr size_t kKept = 5;
   std::vector<std::pair<double, size_t>> sums(tensors.size());
   for (size_t id = 0; id < sums.size(); ++id) sums[id].second = id;
@@ -159,17 +159,17 @@ void AddLargest(std::span<const v1::Vote> votes, std::span<const std::string> te
 std::string DescribeDifferingCopies(std::span<const v1::Vote> votes,
                                     std::span<const std::string> tensors) {
   static constexpr size_t kRanksNamed = 8;
-  std::map<std::pair<int, uint64_t>, std::map<uint32_t, std::vector<int>>>
-      holders;  // By part, then checksum.
+  // For each part of a tensor, the ranks that reported each checksum.
+  std::map<std::pair<int, uint64_t>, std::map<uint32_t, std::vector<int>>> reporters;
   for (int rank = 0; rank < std::ssize(votes); ++rank) {
     for (const v1::Digest& digest : votes[rank].digests())
-      holders[{digest.tensor(), digest.part()}][digest.crc32c()].push_back(rank);
+      reporters[{digest.tensor(), digest.part()}][digest.crc32c()].push_back(rank);
   }
-  for (const auto& [part, versions] : holders) {
+  for (const auto& [part, versions] : reporters) {
     if (versions.size() == 1 || part.first < 0 || part.first >= std::ssize(tensors)) continue;
-    std::vector<std::vector<int>> camps;
-    for (const auto& [checksum, ranks] : versions) camps.push_back(ranks);
-    std::ranges::sort(camps, {}, [](const std::vector<int>& ranks) {
+    std::vector<std::vector<int>> groups;
+    for (const auto& [checksum, ranks] : versions) groups.push_back(ranks);
+    std::ranges::sort(groups, {}, [](const std::vector<int>& ranks) {
       return std::pair(ranks.size(), ranks.front());
     });
     const auto name = [](std::span<const int> ranks) {
@@ -177,8 +177,8 @@ std::string DescribeDifferingCopies(std::span<const v1::Vote> votes,
                           absl::StrJoin(ranks.first(std::min(kRanksNamed, ranks.size())), ", "),
                           ranks.size() > kRanksNamed ? " and more" : "");
     };
-    return absl::StrCat(tensors[part.first], " on ", name(camps.front()),
-                        " differs from its copy on ", name(camps.back()));
+    return absl::StrCat(tensors[part.first], " on ", name(groups.front()),
+                        " differs from its copy on ", name(groups.back()));
   }
   return "";
 }

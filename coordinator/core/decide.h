@@ -1,4 +1,4 @@
-// From all ranks' votes to the verdict on a step.
+// Pure functions from the votes of all ranks to the decision on a step.
 #pragma once
 
 #include <cstdint>
@@ -10,28 +10,33 @@
 
 namespace lockstep {
 
-// Why a vote cannot count, or nothing. `open` may be null.
-std::string FaultIn(const v1::Vote& vote, const v1::StepOrder* open);
+// Returns why a vote cannot count, or an empty string if it can. `open` is the order of the open
+// round, and null if there is none.
+std::string ReasonToRefuseVote(const v1::Vote& vote, const v1::StepOrder* open);
 
-// The rate of update number `update`, which counts from 1 and leaves out skipped steps.
+// Returns the learning rate of an update, in a job of `steps` steps. Updates count from 1, and a
+// skipped step is not an update.
 double LearningRate(const v1::OptimizerSpec& optimizer, int64_t update, int64_t steps);
 
-// What stands in for the row before step 1.
+// Returns the row to pass as `previous` for step 1.
 v1::StepRecord BeforeFirstStep(const Scaler& scaler);
 
-// Decides the step after `previous`, from one vote for each rank, in rank order. Sets neither
-// `seconds` nor the decision's orders.
+// Decides whether the step after `previous` is applied or skipped, and returns its row. Requires
+// one vote from each rank, in rank order. The row has no `seconds`, and its decision has no orders.
 v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::StepRecord& previous,
                       std::span<const v1::Vote> votes);
 
-// For these two, `tensors` are the model's names, by id.
-void AddLargest(std::span<const v1::Vote> votes, std::span<const std::string> tensors,
-                v1::StepRecord& step);
-// The first tensor whose digests differ, with the fewer ranks first. Empty if there is none.
+// Adds the five tensors with the largest gradient norms to `step`. `tensors` has the name of each
+// tensor id.
+void AddLargestNorms(std::span<const v1::Vote> votes, std::span<const std::string> tensors,
+                     v1::StepRecord& step);
+
+// Compares the checksums in the votes of an audit. Returns a sentence about the first tensor whose
+// copies differ, which names the minority of ranks first, or an empty string if all agree.
 std::string DescribeDifferingCopies(std::span<const v1::Vote> votes,
                                     std::span<const std::string> tensors);
 
-// "gradient_overflow, first seen on rank 1 in transformer.wte.weight"
+// Returns, for example, "gradient_overflow, first seen on rank 1 in transformer.wte.weight".
 std::string DescribeSkip(const v1::StepRecord& step);
 
 }  // namespace lockstep

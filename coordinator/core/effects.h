@@ -1,4 +1,4 @@
-// What the coordinator's state machine asks the world to do.
+// What the core asks its caller to do. ExecuteEffects() in effect_executor.h carries it out.
 #pragma once
 
 #include <cstdint>
@@ -12,48 +12,56 @@
 
 namespace lockstep {
 
-// Names one worker's stream. Later streams have higher numbers.
+// Identifies one worker's gRPC stream. A later stream has a higher number.
 using StreamId = uint64_t;
 
-// One transaction on the record.
+// One transaction on the record. What is not set stays as it was stored.
 struct Writes {
   std::optional<v1::ResolvedJob> job;
   std::optional<v1::RunState> state;
   std::optional<v1::Membership> membership;
   std::optional<v1::CheckpointList> checkpoints;
-  std::optional<int64_t> supersede_from;  // A step. It comes before `step` is added.
+  // The rows of this step and all later ones leave the history, before `step` is added.
+  std::optional<int64_t> supersede_from;
   std::optional<v1::StepRecord> step;
-  std::optional<v1::Validation> validation;  // For the row of its step, if there is one.
+  // The loss is added to the row of the validated step, if the record has that row.
+  std::optional<v1::Validation> validation;
   std::vector<v1::Event> events;
+
+  bool empty() const {
+    return !job && !state && !membership && !checkpoints && !supersede_from && !step &&
+           !validation && events.empty();
+  }
 };
 
-// A Finish also closes the streams that it goes to.
+// One message for one or more workers. A Finish also closes the streams that it goes to.
 struct Send {
   std::vector<StreamId> to;
   v1::CoordinatorMessage message;
 };
 
-// The result goes to Run::OnManifestWritten.
-struct WriteManifestOf {
-  std::string name;
+// Asks for the manifest of a checkpoint whose shards are all written. The caller reports the result
+// to Run::OnManifestWritten().
+struct ManifestWrite {
+  std::string name;  // The name of the checkpoint's folder.
   v1::Manifest manifest;
 };
 
-// Deletes the checkpoint folders in `drop`, and every other one of this run that is not in `keep`.
+// Deletes the checkpoint folders in `drop`, and every other folder of this run that is not in
+// `keep`. `drop` is needed for an adopted checkpoint, whose name carries another run's id.
 struct Prune {
   std::set<std::string> keep;
   std::vector<std::string> drop;
 };
 
-// `writes` must be durable before any of the rest is done, and before the next event. That is what
-// keeps a worker from hearing a decision that a crash could lose.
+// Everything that follows from one batch of inputs.
 struct Effects {
   Writes writes;
   std::vector<Send> sends;
-  std::vector<StreamId> hang_ups;  // Streams to close, with no Finish.
-  std::vector<WriteManifestOf> manifests;
+  std::vector<StreamId> hang_ups;  // Streams to close without a Finish, so the worker may return.
+  std::vector<ManifestWrite> manifests;
   std::optional<Prune> prune;
-  std::vector<std::string> notices;  // For the user to read, beside the events.
+  std::vector<std::string> notices;  // Lines for the log that are not events of the record.
 };
 
 }  // namespace lockstep

@@ -1,18 +1,19 @@
-// A record in memory, for tests of the state machine.
+// A record in memory, for the core's unit tests and the simulation.
 #pragma once
 
 #include <map>
 #include <vector>
 
 #include "absl/log/check.h"
+#include "coordinator/core/effect_executor.h"
 #include "coordinator/core/run.h"
 #include "job/job_file.h"
 
 namespace lockstep {
 
-class MemoryRecord {
+class MemoryRecord final : public RecordWriter {
  public:
-  // Each text is YAML, and overrides those before it.
+  // Each text of `job` is YAML, and overrides the defaults and the texts before it.
   explicit MemoryRecord(const std::vector<std::string>& job) {
     stored_.run_id = "id";
     stored_.checkpoint_root = "/checkpoints";
@@ -22,14 +23,14 @@ class MemoryRecord {
       CHECK_OK(MergeYaml(text, "test", *stored_.job.mutable_spec(), places));
   }
 
-  // What a new coordinator finds. The record must outlive its run.
+  // Returns what a new coordinator finds. The record must outlive the Run that is made from it.
   Run::Setup Open() const {
     Run::Setup setup = stored_;
     setup.read_step = [this](int64_t step) { return steps_.at(step); };
     return setup;
   }
 
-  void Write(const Writes& writes) {
+  absl::Status Write(const Writes& writes) override {
     if (writes.state) stored_.state = *writes.state;
     if (writes.membership) stored_.membership = *writes.membership;
     if (writes.checkpoints) stored_.checkpoints = *writes.checkpoints;
@@ -38,6 +39,7 @@ class MemoryRecord {
     if (writes.step) CHECK(steps_.emplace(writes.step->decision().step(), *writes.step).second);
     if (writes.validation)
       steps_.at(writes.validation->step()).set_validation_loss(writes.validation->loss());
+    return absl::OkStatus();
   }
 
   const Run::Setup& stored() const { return stored_; }

@@ -1,6 +1,7 @@
-// Enum values as users see them, in messages, JSON and metric labels.
+// The names of enum values as users see them, in messages, JSON and metric labels.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 
@@ -13,7 +14,7 @@ inline std::string WithoutPrefix(std::string_view name, std::string_view prefix)
   return absl::AsciiStrToLower(name.substr(std::min(prefix.size(), name.size())));
 }
 
-// "gradient_overflow"
+// Each returns the value's name in lower case and without its prefix, such as "gradient_overflow".
 inline std::string NameOf(v1::SkipReason reason) {
   return WithoutPrefix(v1::SkipReason_Name(reason), "SKIP_REASON_");
 }
@@ -28,6 +29,9 @@ inline std::string NameOf(v1::Cause cause) {
 }
 inline std::string NameOf(v1::Event::Kind kind) {
   return WithoutPrefix(v1::Event::Kind_Name(kind), "KIND_");
+}
+inline std::string NameOf(v1::CommandRequest::Kind kind) {
+  return WithoutPrefix(v1::CommandRequest::Kind_Name(kind), "KIND_");
 }
 
 }  // namespace lockstep

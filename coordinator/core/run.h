@@ -1,180 +1,184 @@
-// The coordinator's logic, as a state machine: events and time in, effects out.
-// docs/recovery.md has its rules.
+// The coordinator's logic as a state machine: messages and time go in, and effects come out.
+//
+// A step, in the functions of run.cc:
+//   1. OrderIdleRanks() opens a round. Each rank computes its gradients and votes: OnVote().
+//   2. With the last vote, SettleRound() has the step log reach a verdict.
+//   3. TakeEffects() hands over the step's row and the decision. ExecuteEffects() stores the first
+//      and then sends the second. The decision usually opens the next round too.
+//
+// A recovery:
+//   1. DetectFailures() or OnFailure() finds that a holder is lost. BecomeWaitingForWorkers() ends
+//      the generation, and the survivors abort their collectives.
+//   2. Once there are enough workers, BecomeLoading() assigns the ranks and names a checkpoint.
+//   3. When all have loaded it, FinishLoading() ends the recovery. The rounds that follow replay
+//      the recorded steps since the checkpoint, and then training goes on.
+//
+// If only the coordinator dies, its successor restores the phase and the generation from the
+// record. The workers reconnect and repeat their votes, and no step is redone. See
+// docs/recovery.md.
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "coordinator/core/catalog.h"
-#include "coordinator/core/course.h"
+#include "coordinator/core/change_detector.h"
+#include "coordinator/core/checkpoint_tracker.h"
+#include "coordinator/core/clock.h"
 #include "coordinator/core/effects.h"
-#include "coordinator/core/roster.h"
+#include "coordinator/core/event_log.h"
+#include "coordinator/core/failure_detector.h"
+#include "coordinator/core/generation_state.h"
+#include "coordinator/core/membership.h"
+#include "coordinator/core/operator_requests.h"
+#include "coordinator/core/outbox.h"
+#include "coordinator/core/phase.h"
+#include "coordinator/core/recovery_state.h"
+#include "coordinator/core/rendezvous.h"
+#include "coordinator/core/run_status.h"
+#include "coordinator/core/step_log.h"
 #include "proto/operator.pb.h"
 
 namespace lockstep {
 
-// It has no I/O, clock, threads or randomness, so the same events always give the same effects.
-// After each batch of events, take the effects and carry them out.
+// Run owns the phase and decides what happens next. The rest of the state belongs to its parts,
+// none of which changes another.
 //
-// run.cc has its life from start to end, run_members.cc who comes and goes, run_steps.cc the
-// orders, votes and checkpoints of a generation, and run_operators.cc what people ask and are told.
+// Run has no I/O, clock, threads or randomness, so the same inputs always give the same effects. It
+// is not thread-safe. The caller repeats: Tick(), any number of On...() calls, TakeEffects(), and
+// ExecuteEffects(), which must succeed before the next input.
 class Run {
  public:
   struct Setup {
     v1::ResolvedJob job;
     std::string run_id;
     std::string checkpoint_root;
+    // The name of each tensor id in votes. This is all that the core knows of the model.
+    std::vector<std::string> tensor_names;
     StepReader read_step;
 
-    // As they were stored. All are empty for a new run.
+    // What the record holds. All three are empty for a new run.
     v1::RunState state;
     v1::Membership membership;
     v1::CheckpointList checkpoints;
 
-    std::vector<std::string> job_changes;   // Since the job was stored.
-    std::optional<v1::Checkpoint> adopted;  // What a run that has lost its record goes on from.
-    bool new_workers = false;               // None of the stored membership is alive.
-    absl::Duration
-        linger;  // How long to go on answering after an end that no restart would change.
+    // One line for each key in which `job` differs from the stored job.
+    std::vector<std::string> job_changes;
+    // The checkpoint from which a run that has lost its record goes on.
+    std::optional<v1::Checkpoint> adopted;
+    // True if the stored holders are known to be dead, so that the run need not wait for them.
+    bool new_workers = false;
+    // How long the coordinator stays up after an outcome that no restart would change.
+    absl::Duration linger;
   };
 
-  // The longest that the caller may go without a Tick. A longer gap means that the coordinator
-  // itself stood still, and the rest of it counts against no worker.
-  static constexpr absl::Duration kLongestTick = absl::Milliseconds(250);
-
-  Run(Setup setup, absl::Time now);
+  Run(const Setup& setup, absl::Time wall_time);
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
 
-  // Sets the time for the events that follow. `now` is also what the record's events show.
-  void Tick(absl::Time now);
+  // Sets the time of the inputs that follow. Call it at least every RunClock::kLongestTick.
+  void Tick(absl::Time wall_time) { clock_.Set(wall_time); }
 
   void OnMessage(StreamId stream, const v1::WorkerMessage& message);
   void OnStreamClosed(StreamId stream);
   void OnManifestWritten(const std::string& name, const absl::Status& result);
-
-  // The coordinator was told to stop. It drains first, and its workers then wait for a successor.
+  absl::Status OnCommand(v1::CommandRequest::Kind kind);
+  // The coordinator was signalled to stop. It drains and exits, and its workers wait for the next.
   void OnStopSignal();
 
-  absl::Status OnCommand(v1::CommandRequest::Kind kind);
-
-  // Does all that the events and the time have made due.
+  // Does whatever the inputs and the time have made due, and returns all effects since the last
+  // call. They include every stored message that has changed.
   Effects TakeEffects();
 
-  // Once set, carry out the last effects and exit with it.
+  // Once this is set, the caller executes the last effects and exits with the outcome. After a stop
+  // signal that happens in any phase, since the run goes on without this process.
   const std::optional<v1::Finish>& exit() const { return exit_; }
 
+  RunPhase phase() const { return phase_; }
   v1::RunStatus Status() const;
-  const v1::RunState& state() const { return state_; }
-  const Roster& roster() const { return roster_; }
-  const Course& course() const { return course_; }
 
  private:
-  // A broken collective, held back for a while in case its cause shows itself.
-  struct Symptom {
-    absl::Time due;
-    std::string message;
-    std::optional<int> rank_on_bad_host;  // Who is blamed, if no peer turns out to have died.
-  };
+  // The transitions of phase.h.
+  void BecomeLoading();
+  void BecomeIdle();
+  void BecomeStepping();
+  void BecomeWaitingForWorkers(v1::Cause cause);
+  void BecomeEnded(v1::Outcome outcome, const std::string& message);
 
-  // What one generation has heard. Workers repeat it all to a new coordinator.
-  struct Heard {
-    std::map<std::string, v1::RendezvousEntry> entries;
-    std::map<std::string, std::vector<StreamId>> lookups;  // Those that wait for a key.
-    std::set<int> ready;                                   // Since the last decision.
-    std::map<int, v1::Vote> votes;                         // On the open step, by rank.
-    v1::Ready first_ready;                                 // Rank 0's, which speaks for all.
-    std::optional<Symptom> symptom;
-    absl::Time retry_checkpoint_at = absl::InfinitePast();
-    absl::Duration retry_pause = absl::Seconds(1);
-    std::string checkpoint_failure;  // Of the state at the cursor.
-  };
-
-  const v1::JobSpec& spec() const { return setup_.job.spec(); }
-  const v1::Cursor& cursor() const { return state_.cursor(); }
-  bool RanksHaveState() const { return roster_.active() && cursor().started(); }
-
-  // In run.cc.
-  void Advance();
-  void BeginDrain();
-  bool CanEndDrain() const;
-  void EndDrain();
-  void EnforceStepTimeout();
-  void End(v1::Outcome outcome, const std::string& message);
-  void End(const absl::Status& failure);
-  void Linger();
-  v1::Event& Note(v1::Event::Kind kind, std::string message, v1::Cause cause = v1::CAUSE_NONE);
-  v1::CoordinatorMessage& SendTo(std::vector<StreamId> streams);  // To fill in.
-  void SendFinish(StreamId stream, const std::string& message);
-
-  // In run_members.cc.
+  // Messages from workers.
   void OnJoin(StreamId stream, const v1::Join& join, uint64_t generation);
-  void OnLeaving(Member& member);
-  void OnFailure(Member& member, const v1::Failure& failure);
-  void Assign(const Member& holder);
-  void WatchMembers();
-  void WatchAbsentHolders();
-  void NoteLoss(const Member& member, v1::Cause cause, const std::string& how);
-  void Lose(const Member& member, v1::Cause cause, const std::string& how);
-  void BlameHost(const Member& holder, const std::string& why);
-  void StartGeneration();
-  void EndGeneration(v1::Cause cause);
+  void OnHolderMessage(const Member& holder, const v1::WorkerMessage& message);
+  void OnVote(const Member& holder, const v1::Vote& vote);
+  void OnLeaving(const Member& member);
+  void OnFailure(const Member& member, const v1::Failure& failure);
+
+  // The work that TakeEffects() does, in this order. Each first checks whether it is due.
+  void DetectFailures();
+  void SettleRound();
+  void FinishDrain();
+  void StopIfRequested();
+  void FillRanks();
+  void FinishLoading();
+  void OrderIdleRanks();
+  void EnforceStepTimeout();
+  void ExitOnceWorkersKnow();
+
+  void SendAssignment(const Member& holder);
+  v1::CheckpointOrder BeginCheckpoint();
+  void BeginDrain();
+  // Gives a worker up for good, and ends the generation if it holds a rank. Invalidates `member`.
+  void Evict(const Member& member, v1::Cause cause, const std::string& how);
   void CountFailure(const std::string& what);
 
-  // In run_steps.cc.
-  void OnPublish(const v1::RendezvousEntry& entry);
-  void OnLookup(StreamId stream, const std::string& key);
-  void OnReady(const Member& holder, const v1::Ready& ready);
-  void OnVote(Member& holder, const v1::Vote& vote);
-  void Refuse(StreamId stream, uint64_t generation, const v1::Vote& vote, const std::string& why);
-  void OnShard(const Member& holder, const v1::ShardReport& report);
-  void SettleStep();
-  void OrderIdleRanks();
-  void NoteStart();
-  void NoteRecovery(v1::Cause cause, int64_t steps_redone, const std::string& how);
-  v1::CheckpointOrder OrderCheckpoint();
-  bool Saved() const { return cursor().saved_step() == course_.position(); }
+  Hold hold() const;
   bool NeedsCheckpoint() const;
-  bool MayGoOn() const {
-    return !course_.at_end() && !drain_deadline_ && !state_.paused() && !state_.stop_wanted();
+  v1::State StateForOperators() const;
+  void SaveTo(v1::RunState& state) const;
+
+  const v1::JobSpec& spec() const { return job_.spec(); }
+  bool ranks_have_state() const {
+    return phase_ == RunPhase::kIdle || phase_ == RunPhase::kStepping;
   }
-  std::string DescribeDivergence() const;
+  // True if a committed checkpoint has the state at the step log's position.
+  bool position_saved() const { return checkpoints_.saved_step() == steps_.position(); }
+  bool idle_and_saved() const { return phase_ == RunPhase::kIdle && position_saved(); }
 
-  // In run_operators.cc.
-  void StopIfWanted();
-  v1::State CurrentState() const;
+  const v1::ResolvedJob job_;
+  const std::string run_id_;
+  const Timeouts timeouts_;
+  const absl::Duration linger_;
+  RunClock clock_;
 
-  Setup setup_;
-  v1::RunState& state_ = setup_.state;
-  bool state_changed_ = true;
-  Roster roster_;
-  Course course_;
-  Catalog catalog_;
-  Heard heard_;
-  Effects effects_;
+  // Each of these parts restores its own share of the record, and writes it back.
+  Membership members_;
+  StepLog steps_;
+  CheckpointTracker checkpoints_;
+  RecoveryState recovery_;
+  OperatorRequests requests_;
+  EventLog events_;
 
-  bool rejoining_ = false;  // The holders of the stored generation are not all back yet.
-  bool stopping_ = false;
-  std::multiset<std::string> blamed_hosts_;  // Since the last step was settled.
-  bool suggested_bf16_ = false;
+  // These parts start afresh with each generation, and with each coordinator.
+  GenerationState generation_;
+  Rendezvous rendezvous_;
+  FailureDetector detector_;
+
+  RunPhase phase_ = RunPhase::kWaitingForWorkers;
+  std::optional<v1::Finish> finish_;  // Set in kEnded, and stored.
+  absl::Time last_progress_;          // `faults.step_timeout` counts from here.
+  // A drain saves the state before signalled processes exit. It runs beside the phase.
   std::optional<absl::Time> drain_deadline_;
+  bool signalled_ = false;  // True if the coordinator itself is one of those processes.
   std::optional<v1::Finish> exit_;
 
-  absl::Time wall_time_;
-  absl::Time last_order_;  // In wall time.
-  absl::Time now_;         // Wall time, less the coordinator's own stalls.
-  absl::Time last_progress_;
-  absl::Time next_watch_;
+  Outbox outbox_;
+  Effects effects_;
+  v1::RunState assembled_;  // Scratch for TakeEffects(), kept to reuse its memory.
+  ChangeDetector stored_state_;
+  ChangeDetector stored_membership_;
+  ChangeDetector stored_checkpoints_;
 };
-
-// All of a status that the record holds. The state of a run that has not ended is NOT_RUNNING.
-v1::RunStatus StoredStatus(const std::string& run_id, const v1::JobSpec& spec,
-                           const v1::RunState& state);
 
 }  // namespace lockstep

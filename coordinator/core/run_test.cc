@@ -1,8 +1,11 @@
-// Scenarios as transcripts: what a worker says, and what the coordinator then does.
+// Scenarios as transcripts: what a worker says, and what the coordinator then does, in the order in
+// which ExecuteEffects() does it.
 #include "coordinator/core/run.h"
 
 #include "absl/strings/str_join.h"
+#include "base/error.h"
 #include "base/testing.h"
+#include "coordinator/core/effect_executor.h"
 #include "coordinator/core/memory_record.h"
 #include "coordinator/core/names.h"
 #include "google/protobuf/text_format.h"
@@ -32,13 +35,34 @@ std::string Describe(const v1::CoordinatorMessage& message) {
   if (message.has_finish()) return absl::StrCat("exit ", message.finish().outcome());
   const v1::Decision& decision = message.decision();
   const char* verdict = decision.apply()                            ? "apply "
-                        : decision.reason() == v1::SKIP_REASON_NONE ? "void "
+                        : decision.reason() == v1::SKIP_REASON_NONE ? "no update "
                                                                     : "skip ";
   return absl::StrCat(verdict, decision.step(), Orders(decision));
 }
 
-// Two ranks. A worker's incarnation and pid are the number of its first stream.
-class RunTest : public testing::Test {
+// Sets each field to a value other than its default, and gives each list and map one entry.
+void SetEveryField(google::protobuf::Message& message) {
+  using Field = google::protobuf::FieldDescriptor;
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
+    const Field* field = message.GetDescriptor()->field(i);
+    if (field->cpp_type() == Field::CPPTYPE_MESSAGE) {
+      SetEveryField(field->is_repeated() ? *reflection.AddMessage(&message, field)
+                                         : *reflection.MutableMessage(&message, field));
+    } else {
+      const char* value = field->cpp_type() == Field::CPPTYPE_STRING ? "'x'" : "1";
+      CHECK(google::protobuf::TextFormat::ParseFieldValueFromString(value, field, &message));
+    }
+  }
+}
+
+// A run of two ranks. A worker's incarnation and pid are the number of its first stream. The
+// fixture is the target of all effects, and adds a line to the transcript as each reaches it.
+class RunTest : public testing::Test,
+                private RecordWriter,
+                private WorkerTransport,
+                private Reporter,
+                private CheckpointFolders {
  protected:
   void Create(const std::string& yaml) {
     record_.emplace(std::vector<std::string>{
@@ -54,11 +78,15 @@ class RunTest : public testing::Test {
     Both("ready {}");
   }
 
-  std::string Say(StreamId stream, const std::string& text) {
+  // The run gets a message, in text format, and the batch stays open.
+  void Hear(StreamId stream, const std::string& text) {
     v1::WorkerMessage message;
-    message.set_generation(run_->roster().generation());
+    message.set_generation(record_->stored().membership.generation());
     CHECK(google::protobuf::TextFormat::MergeFromString(text, &message));
     run_->OnMessage(stream, message);
+  }
+  std::string Say(StreamId stream, const std::string& text) {
+    Hear(stream, text);
     return Transcript();
   }
   std::string Join(StreamId stream) {
@@ -66,17 +94,17 @@ class RunTest : public testing::Test {
                absl::StrCat("join {host: 'a' incarnation: ", stream, " pid: ", stream, "}"));
   }
 
+  // Both holders say `text`. Returns the transcript that follows the second.
   std::string Both(const std::string& text) {
-    const std::vector<StreamId> streams = run_->roster().StreamsOfHolders();
-    Say(streams.at(0), text);
-    return Say(streams.at(1), text);
+    const v1::Membership membership = record_->stored().membership;
+    Say(membership.ranks().at(0).incarnation(), text);
+    return Say(membership.ranks().at(1).incarnation(), text);
   }
 
-  // On the open step.
+  // Returns a vote on the round that the workers were last ordered to compute.
   std::string Vote(const std::string& more = "") {
-    const v1::StepOrder& open = *run_->course().open();
-    return absl::StrCat("vote {step: ", open.step(), " round: ", open.round(),
-                        " loss_scale: ", open.loss_scale(), " tokens: 1 ", more, "}");
+    return absl::StrCat("vote {step: ", ordered_.step(), " round: ", ordered_.round(),
+                        " loss_scale: ", ordered_.loss_scale(), " tokens: 1 ", more, "}");
   }
 
   // Worker 2 dies, and worker 3 takes its rank.
@@ -90,37 +118,73 @@ class RunTest : public testing::Test {
   // Lets time pass, with a message from each of `talkers` at every tick.
   void Pass(absl::Duration time, const std::map<StreamId, std::string>& talkers) {
     for (const absl::Time end = now_ + time; now_ < end;) {
-      run_->Tick(now_ += lockstep::Run::kLongestTick);
+      run_->Tick(now_ += RunClock::kLongestTick);
       for (const auto& [stream, text] : talkers) Say(stream, text);
     }
   }
 
-  std::string Transcript() {
-    const Effects effects = run_->TakeEffects();
-    record_->Write(effects.writes);
-    for (const v1::Event& event : effects.writes.events)
-      absl::StrAppend(&events_, NameOf(event.kind()), ": ", event.message(), "\n");
-    std::vector<std::string> lines;
-    if (effects.writes.step)
-      lines.push_back(absl::StrCat("store ", effects.writes.step->decision().step()));
-    for (const auto& [to, message] : effects.sends) {
-      if (!message.has_welcome() && !message.has_heartbeat())
-        lines.push_back(absl::StrCat("to ", absl::StrJoin(to, ","), ": ", Describe(message)));
-    }
-    for (const StreamId stream : effects.hang_ups)
-      lines.push_back(absl::StrCat("hang up on ", stream));
-    for (const auto& [name, manifest] : effects.manifests) {
-      run_->OnManifestWritten(name, absl::OkStatus());
-      lines.push_back(absl::StrCat("commit ", name, "; ", Transcript()));
-    }
-    return absl::StrJoin(lines, "; ");
+  absl::Status Execute() {
+    return ExecuteEffects(
+        run_->TakeEffects(),
+        {.record = *this, .workers = *this, .reporter = *this, .checkpoints = *this});
   }
+
+  // Ends the batch, lets any manifest be written at once, and returns what happened.
+  std::string Transcript() {
+    EXPECT_OK(Execute());
+    for (const std::string& name : std::exchange(manifests_, {})) {
+      run_->OnManifestWritten(name, absl::OkStatus());
+      EXPECT_OK(Execute());
+    }
+    return absl::StrJoin(std::exchange(lines_, {}), "; ");
+  }
+
+  const v1::RunState& stored() const { return record_->stored().state; }
 
   const std::string overflow_ = "nonfinite_before_reduction: 'w'";
   absl::Time now_ = absl::UnixEpoch();
   std::optional<MemoryRecord> record_;
   std::optional<lockstep::Run> run_;
   std::string events_;
+  absl::Status disk_;  // The result of each write to the record.
+  std::vector<std::string> lines_;
+  std::vector<std::string> dropped_;  // The committed checkpoints that were pruned.
+
+ private:
+  absl::Status Write(const Writes& writes) override {
+    RETURN_IF_ERROR(disk_);
+    if (writes.step) lines_.push_back(absl::StrCat("store ", writes.step->decision().step()));
+    return record_->Write(writes);
+  }
+
+  void Deliver(const Send& send) override {
+    const v1::CoordinatorMessage& message = send.message;
+    if (message.has_welcome() || message.has_heartbeat()) return;
+    if (message.order().has_next()) ordered_ = message.order().next();
+    if (message.decision().has_next()) ordered_ = message.decision().next();
+    lines_.push_back(absl::StrCat("to ", absl::StrJoin(send.to, ","), ": ", Describe(message)));
+  }
+
+  void HangUp(StreamId stream) override { lines_.push_back(absl::StrCat("hang up on ", stream)); }
+
+  void Report(const Effects& effects) override {
+    for (const v1::Event& event : effects.writes.events)
+      absl::StrAppend(&events_, NameOf(event.kind()), ": ", event.message(), "\n");
+  }
+
+  void StartPrune(const Prune& prune) override {
+    for (const v1::Checkpoint& listed : record_->stored().checkpoints.checkpoints())
+      EXPECT_TRUE(prune.keep.contains(listed.name())) << "the record lists " << listed.name();
+    dropped_.insert(dropped_.end(), prune.drop.begin(), prune.drop.end());
+  }
+
+  void StartManifestWrite(const ManifestWrite& write) override {
+    lines_.push_back("commit " + write.name);
+    manifests_.push_back(write.name);
+  }
+
+  v1::StepOrder ordered_;
+  std::vector<std::string> manifests_;
 };
 
 TEST_F(RunTest, StoresEachDecisionBeforeSendingItAndIsDoneOnlyAfterTheCommit) {
@@ -137,6 +201,72 @@ TEST_F(RunTest, StoresEachDecisionBeforeSendingItAndIsDoneOnlyAfterTheCommit) {
   EXPECT_EQ(Both(Vote()), "store 2; to 1,2: apply 2, checkpoint");
   EXPECT_EQ(Say(1, "shard {number: 1 written {}}"), "");
   EXPECT_EQ(Say(2, "shard {number: 1 written {}}"), "commit step-00000002-id-g1; to 1,2: exit 0");
+}
+
+TEST_F(RunTest, SendsNothingWhenTheRecordCannotBeWritten) {
+  Start();
+  Say(1, Vote());
+  Hear(2, Vote());
+  disk_ = PassingError("disk full");
+  EXPECT_EQ(Execute(), disk_);
+  EXPECT_THAT(lines_, testing::IsEmpty());
+}
+
+TEST_F(RunTest, DeletesACheckpointOnlyOnceTheRecordNoLongerListsIt) {
+  Start("checkpoint: {every_steps: 1, keep: 1}");
+  for (const int number : {1, 2}) {
+    Both(Vote());
+    Both(absl::StrCat("shard {written {} number: ", number, "}"));
+  }
+  EXPECT_THAT(dropped_, testing::ElementsAre("step-00000001-id-g1"));
+}
+
+TEST_F(RunTest, WritesNothingWhileNothingChangesEvenAfterANanLoss) {
+  Start();
+  Both(Vote("nonfinite_loss: true"));
+  Hear(1, "heartbeat {}");
+  Hear(1, Vote());
+  EXPECT_TRUE(run_->TakeEffects().writes.empty());
+}
+
+TEST_F(RunTest, PassesThroughEachPhaseAndANewCoordinatorRestoresIt) {
+  const auto expect_phase = [&](RunPhase phase) {
+    EXPECT_EQ(run_->phase(), phase);
+    EXPECT_EQ(lockstep::Run(record_->Open(), now_).phase(), phase);
+  };
+  Create("steps: 1");
+  Join(1);
+  expect_phase(RunPhase::kWaitingForWorkers);
+  Join(2);
+  expect_phase(RunPhase::kLoading);
+  Both("ready {}");
+  expect_phase(RunPhase::kStepping);
+  Say(2, "failure {kind: KIND_OWN}");
+  expect_phase(RunPhase::kWaitingForWorkers);
+  Join(3);
+  expect_phase(RunPhase::kLoading);
+  Both("ready {}");
+  Both(Vote());
+  expect_phase(RunPhase::kIdle);
+  Both("shard {number: 1 written {}}");
+  expect_phase(RunPhase::kEnded);
+}
+
+// A field that no part restores and saves would be lost at the first write after a restart.
+TEST_F(RunTest, ANewCoordinatorKeepsEveryFieldOfTheStoredState) {
+  Create("");
+  lockstep::Run::Setup setup = record_->Open();
+  SetEveryField(setup.state);
+  EXPECT_EQ(lockstep::Run(setup, now_).TakeEffects().writes.state.value().DebugString(),
+            setup.state.DebugString());
+}
+
+TEST_F(RunTest, AValidationUpdatesNoWeightAndAddsItsLossToTheRow) {
+  Start("{data: {validation: v}, validation: {every_steps: 1}}");
+  EXPECT_EQ(Both(Vote()), "store 1; to 1,2: apply 1, step 1 at scale 0");
+  EXPECT_EQ(Both(Vote("loss_sum: 3")), "to 1,2: no update 1, step 2 at scale 8");
+  EXPECT_EQ(record_->steps().at(1).validation_loss(), 3);
+  EXPECT_THAT(events_, Not(HasSubstr("mismatch")));
 }
 
 TEST_F(RunTest, ARepeatedVoteCountsOnceAndGetsTheSameAnswerFromAnyCoordinator) {
@@ -169,11 +299,11 @@ TEST_F(RunTest, AVoteThatDiffersSupersedesStepsButNotTheScaler) {
   for (const std::string& vote : {std::string(), std::string(), overflow_}) Both(Vote(vote));
   Replace();
   Both(Vote());
-  EXPECT_EQ(Both(Vote("loss_sum: 1")), "to 1,3: void 2, step 2 at scale 4");
+  EXPECT_EQ(Both(Vote("loss_sum: 1")), "to 1,3: no update 2, step 2 at scale 4");
   EXPECT_EQ(record_->steps().size(), 1);
   EXPECT_EQ(Both(Vote()), "store 2; to 1,3: apply 2, step 3 at scale 4");
-  EXPECT_EQ(run_->state().totals().steps(), 3);
-  EXPECT_EQ(run_->state().totals().applied(), 2);
+  EXPECT_EQ(stored().totals().steps(), 3);
+  EXPECT_EQ(stored().totals().applied(), 2);
 }
 
 TEST_F(RunTest, ADrainSavesTheNextStepAndLetsOnlyTheSignalledGo) {
@@ -195,13 +325,13 @@ TEST_F(RunTest, ADeathDuringADrainLetsTheLeaverGoAtOnce) {
 TEST_F(RunTest, AMalformedVoteIsRefusedAndChangesNothing) {
   Start();
   Say(1, Vote());
-  const std::string before = run_->state().DebugString();
+  const std::string before = stored().DebugString();
   for (const char* vote :
        {"step: 2 loss_scale: 8", "step: 1 loss_scale: 4", "step: 1 loss_scale: 8 squared_norm: -1",
         "step: 1 loss_scale: 8 tokens: -1", "step: 1 loss_scale: 8 norm_shares: nan"}) {
     EXPECT_EQ(Say(2, absl::StrCat("vote {round: 1 ", vote, "}")), "to 2: refusal");
   }
-  EXPECT_EQ(run_->state().DebugString(), before);
+  EXPECT_EQ(stored().DebugString(), before);
   EXPECT_THAT(Say(2, Vote()), HasSubstr("apply 1"));
 }
 
@@ -295,10 +425,10 @@ TEST_F(RunTest, AHostFaultCostsThatWorkerAndASecondInARowEndsTheRun) {
   Both("ready {}");
   Both(Vote());
   fail(3);
-  EXPECT_FALSE(run_->state().has_finish());
+  EXPECT_FALSE(stored().has_finish());
   Join(4);
   fail(4);
-  EXPECT_EQ(run_->state().finish().outcome(), v1::OUTCOME_FAILED);
+  EXPECT_EQ(stored().finish().outcome(), v1::OUTCOME_FAILED);
   EXPECT_THAT(events_, HasSubstr("a new worker did not help: worker rank 1 (pid 4 on a): no shm"));
 }
 
@@ -306,12 +436,12 @@ TEST_F(RunTest, FaultsOfTwoHostsCostTwoWorkersAndAThirdEndsTheRun) {
   Create("");
   Join(1);
   for (const StreamId stream : {2, 3, 4}) {
-    EXPECT_FALSE(run_->state().has_finish());
+    EXPECT_FALSE(stored().has_finish());
     Say(stream, absl::StrCat("join {host: 'b", stream, "' incarnation: ", stream, "}"));
     Say(stream, "failure {kind: KIND_HOST}");
     Pass(absl::Seconds(13), {{1, "heartbeat {}"}, {stream, "heartbeat {}"}});
   }
-  EXPECT_EQ(run_->state().finish().outcome(), v1::OUTCOME_BAD_INPUT);
+  EXPECT_EQ(stored().finish().outcome(), v1::OUTCOME_BAD_INPUT);
 }
 
 TEST_F(RunTest, OnlyAStepBindsTheRunToItsGpusChoices) {
@@ -319,12 +449,12 @@ TEST_F(RunTest, OnlyAStepBindsTheRunToItsGpusChoices) {
   Join(1);
   Join(2);
   Both("ready {gpu_choices {micro: 4}}");
-  EXPECT_EQ(run_->state().gpu_choices().micro(), 0);
+  EXPECT_EQ(stored().gpu_choices().micro(), 0);
   Restart();
   Join(1);
   Join(2);
   Both(Vote());
-  EXPECT_EQ(run_->state().gpu_choices().micro(), 4);
+  EXPECT_EQ(stored().gpu_choices().micro(), 4);
 }
 
 TEST_F(RunTest, AHostIsNotBlamedWhenItsPeerHasFallenSilent) {

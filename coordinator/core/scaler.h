@@ -1,4 +1,4 @@
-// The loss scale's policies. docs/numerics.md has them as a table.
+// The policies by which the loss scale grows and falls. docs/numerics.md has them as a table.
 #pragma once
 
 #include "proto/job.pb.h"
@@ -6,7 +6,8 @@
 
 namespace lockstep {
 
-// A policy's rules. The state is the caller's, so that it can be stored with each step.
+// A Scaler has only the rules of a policy. The caller keeps the state, and stores it with each
+// step.
 class Scaler {
  public:
   Scaler(v1::LossScaleSpec spec, v1::Precision precision);
@@ -15,14 +16,14 @@ class Scaler {
   v1::ScalerState AfterCleanStep(v1::ScalerState state) const;
   v1::ScalerState AfterOverflow(v1::ScalerState state) const;
 
-  // Whether so many steps in a row have overflowed, with no lower scale left to try, that the run
-  // should halt.
+  // Returns whether so many steps in a row have overflowed, with no lower scale left to try, that
+  // the run should halt.
   bool Diverged(const v1::ScalerState& state) const {
     return state.stuck_skips() >= spec_.halt_after();
   }
 
  private:
-  v1::LossScaleSpec spec_;  // Its policy is never `auto`.
+  v1::LossScaleSpec spec_;  // The constructor has replaced the policy `auto` with a real one.
 };
 
 }  // namespace lockstep

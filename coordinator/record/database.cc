@@ -50,8 +50,8 @@ absl::StatusOr<Database> Database::Open(const std::filesystem::path& file, bool 
   const std::filesystem::path absolute = std::filesystem::absolute(file);
   std::string uri = "file://" + absl::StrReplaceAll(absolute.string(),
                                                     {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}});
-  // To read, SQLite makes a log beside the file. Where it cannot, and there is none, no run is
-  // live.
+  // Even a reader creates a write-ahead log beside the file, which fails in a read-only folder. If
+  // no log is there, no coordinator is writing, so the file can be opened as immutable.
   if (!create && access(absolute.parent_path().c_str(), W_OK) != 0 &&
       access((absolute.string() + "-wal").c_str(), F_OK) != 0) {
     uri += "?immutable=1";
@@ -99,7 +99,8 @@ absl::Status Database::LastError() const {
   const std::string message = absl::StrCat(file_, ": ", sqlite3_errmsg(handle_.get()));
   if (code == SQLITE_NOTADB || code == SQLITE_CORRUPT)
     return BadInput(message, ". Restore it from a copy.");
-  return absl::UnavailableError(message);
+  // A full disk, an I/O error or a lock that another process holds may all pass.
+  return PassingError(message);
 }
 
 }  // namespace lockstep

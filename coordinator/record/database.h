@@ -1,4 +1,4 @@
-// The little of SQLite that the record needs, with statuses for errors.
+// A thin wrapper of the SQLite calls that the record needs, with statuses for errors.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +18,14 @@ struct sqlite3_stmt;
 
 namespace lockstep {
 
+// One connection. It is not thread-safe. An error is the job's if the file is damaged, and
+// otherwise a passing one.
 class Database {
  public:
   // A message is stored as a blob.
   using Value = std::variant<int64_t, std::string_view, const google::protobuf::MessageLite*>;
 
+  // One row of a result, valid only during the callback that receives it.
   class Row {
    public:
     Row(const Database& database, sqlite3_stmt* statement)

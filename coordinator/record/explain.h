@@ -1,4 +1,4 @@
-// All that is known of one step.
+// The answer to `lockstep explain`: a step's row, and the samples that its batch was made of.
 #pragma once
 
 #include "coordinator/record/record.h"

@@ -49,8 +49,6 @@ absl::StatusOr<Record> Record::OpenToRead(const RunFolder& folder) {
 }
 
 absl::Status Record::Write(const std::string& run_id, const Writes& writes) {
-  // All else comes with a change of the state.
-  if (!writes.state && !writes.membership) return absl::OkStatus();
   const auto put = [&](std::string_view name, const auto& value) {
     // An update in place writes fewer pages than a replacement.
     return value ? database_.Execute(

@@ -12,12 +12,12 @@
 
 namespace lockstep {
 
-// Other processes may read while one writes.
+// Other processes may read while one writes. A Record itself is not thread-safe.
 class Record {
  public:
   static constexpr int kFormatVersion = 1;
 
-  // All but the steps and the events. Its size does not grow with the run.
+  // Everything in the record but the steps and the events. Its size does not grow with the run.
   struct Header {
     std::string run_id;  // Empty if no run has begun.
     v1::ResolvedJob job;
@@ -30,7 +30,7 @@ class Record {
   static absl::StatusOr<Record> OpenToWrite(const RunFolder& folder);
   static absl::StatusOr<Record> OpenToRead(const RunFolder& folder);
 
-  // All or nothing, and durable when it returns.
+  // Stores all of `writes` or none, in one transaction that is synced before this returns.
   absl::Status Write(const std::string& run_id, const Writes& writes);
 
   absl::StatusOr<Header> ReadHeader() const;
@@ -38,7 +38,7 @@ class Record {
   absl::Status ForEachStepAfter(int64_t step,
                                 absl::FunctionRef<void(const v1::StepRecord&)> visit) const;
 
-  // Events are numbered from 1.
+  // Events are numbered from 1, so LastEvent() returns 0 if there is none.
   absl::StatusOr<int64_t> LastEvent() const { return ReadInteger("SELECT max(id) FROM events"); }
   absl::Status ForEachEventAfter(int64_t id,
                                  absl::FunctionRef<void(int64_t id, const v1::Event&)> visit) const;

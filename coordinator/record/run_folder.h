@@ -1,4 +1,4 @@
-// What lies where in a run folder.
+// The paths of the files in a run folder.
 #pragma once
 
 #include <filesystem>
@@ -12,7 +12,8 @@ struct RunFolder {
 
   std::filesystem::path record() const { return path / "record.sqlite"; }
   std::filesystem::path lock() const { return path / "coordinator.lock"; }
-  // While a coordinator runs: its pid, and the addresses that it listens on.
+  // This file exists while a coordinator runs, and has its pid and the addresses that it listens
+  // on.
   std::filesystem::path endpoints() const { return path / "endpoints.json"; }
 
   std::filesystem::path checkpoints(const v1::JobSpec& spec) const {

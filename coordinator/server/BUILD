@@ -1,6 +1,7 @@
 package(default_visibility = [
     "//bench:__subpackages__",
     "//bin:__subpackages__",
+    "//coordinator:__pkg__",
     "//tests:__subpackages__",
 ])
 
@@ -9,6 +10,8 @@ cc_library(
     srcs = ["metrics.cc"],
     hdrs = ["metrics.h"],
     deps = [
+        "//base:error",
+        "//base:mutex",
         "//base:net",
         "//coordinator/core",
         "//proto:operator",
@@ -17,13 +20,18 @@ cc_library(
 )
 
 cc_library(
-    name = "streams",
+    name = "rpc_server",
     srcs = [
         "operator_service.h",
-        "streams.cc",
+        "rpc_server.cc",
     ],
-    hdrs = ["streams.h"],
+    hdrs = [
+        "operator_handler.h",
+        "rpc_server.h",
+    ],
     deps = [
+        "//base:error",
+        "//base:mutex",
         "//base:net",
         "//coordinator/core",
         "//proto:coordinator",
@@ -46,7 +54,7 @@ cc_library(
     ],
     deps = [
         ":metrics",
-        ":streams",
+        ":rpc_server",
         "//base:command_line",
         "//base:error",
         "//base:exit_code",
@@ -59,8 +67,8 @@ cc_library(
         "//coordinator/core",
         "//coordinator/record",
         "//job:job_changes",
-        "//job:job_file",
         "//job:resolve",
+        "//models:parameters",
         "//proto:job",
         "//rpc:credentials",
         "//rpc:health",

@@ -9,16 +9,18 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
+#include "base/error.h"
 #include "base/log.h"
 #include "base/net.h"
 #include "base/status_macros.h"
 #include "checkpoint/manifest.h"
+#include "coordinator/core/effect_executor.h"
 #include "coordinator/record/explain.h"
 #include "coordinator/server/checkpoint_store.h"
 #include "coordinator/server/metrics.h"
 #include "coordinator/server/resume.h"
-#include "coordinator/server/streams.h"
-#include "job/job_file.h"
+#include "coordinator/server/rpc_server.h"
+#include "models/parameters.h"
 #include "nlohmann/json.hpp"
 
 namespace lockstep {
@@ -28,8 +30,8 @@ constexpr absl::Duration kTick = absl::Milliseconds(25);
 constexpr absl::Duration kPulsePeriod = absl::Milliseconds(250);
 constexpr absl::Duration kWriteRetryPause = absl::Seconds(1);
 
-// The time of day at start-up, carried on by a steady clock. Setting the system's trips no
-// deadline.
+// Returns the time of day at start-up plus the steady time since then, so that setting the system
+// clock trips no deadline.
 absl::Time Now() {
   const auto steady = [] {
     return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
@@ -38,7 +40,12 @@ absl::Time Now() {
   return origin + steady();
 }
 
-class Daemon final : private Desk {
+// Everything here runs on one thread. The daemon is its own target for the effects on the record,
+// the log and the checkpoint folders, and the RPC server takes those for the workers.
+class Daemon final : private OperatorHandler,
+                     private RecordWriter,
+                     private Reporter,
+                     private CheckpointFolders {
  public:
   Daemon(OpenedRun& opened, Health* health, const std::atomic<int>& signal)
       : opened_(opened),
@@ -48,12 +55,12 @@ class Daemon final : private Desk {
         metrics_(opened.setup.job.spec()),
         pruner_(opened.setup.checkpoint_root, opened.setup.run_id) {}
 
-  // The run is in the record before anyone can find the coordinator.
+  // The first batch stores the run before endpoints.json tells anyone where the coordinator is.
   absl::Status Listen(const CoordinatorOptions& options) {
-    ASSIGN_OR_RETURN(streams_, Streams::Listen(options.listen, options.credentials));
-    RETURN_IF_ERROR(CarryOutEffects());
+    ASSIGN_OR_RETURN(server_, RpcServer::Listen(options.listen, options.credentials));
+    RETURN_IF_ERROR(FinishBatch());
     ASSIGN_OR_RETURN(const HostPort metrics, metrics_.Serve(options.metrics_listen));
-    const std::string workers = streams_->address().ToString();
+    const std::string workers = server_->address().ToString();
     if (run_.exit()) return absl::OkStatus();
     Log(absl::StrCat("listening on ", workers, ", metrics at http://", metrics.ToString(),
                      "/metrics"));
@@ -62,25 +69,49 @@ class Daemon final : private Desk {
     return WriteFileAtomically(options.folder.endpoints(), endpoints.dump() + "\n");
   }
 
+  // The main loop. Each turn feeds the core one batch of inputs, and carries out their effects.
   absl::StatusOr<int> Serve() {
     while (!run_.exit()) {
-      const std::vector<Streams::Event> events =
-          backlog_.empty() ? Take(kTick) : std::exchange(backlog_, {});
-      events_taken_ = Now();
-      run_.Tick(events_taken_);
+      const std::vector<WorkerInput> inputs =
+          backlog_.empty() ? WaitForInputs() : std::exchange(backlog_, {});
+      batch_began_ = Now();
+      run_.Tick(batch_began_);
       if (signal_ != 0) run_.OnStopSignal();
-      for (const auto& [stream, message] : events) {
+      for (const auto& [stream, message] : inputs) {
         message ? run_.OnMessage(stream, *message) : run_.OnStreamClosed(stream);
       }
-      RETURN_IF_ERROR(CarryOutEffects());
-      streams_->Attend(*this);
-      RETURN_IF_ERROR(failure_);
+      RETURN_IF_ERROR(FinishBatch());
+      server_->AnswerOperators(*this);
+      RETURN_IF_ERROR(command_failure_);
     }
-    if (!run_.state().has_finish() || !said_ending_) Log(run_.exit()->message());
+    if (!logged_end_) Log(run_.exit()->message());
     return run_.exit()->outcome();
   }
 
  private:
+  absl::Status FinishBatch() {
+    std::erase_if(manifests_, [&](auto& entry) {
+      if (entry.second.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+      run_.OnManifestWritten(entry.first, entry.second.get());
+      return true;
+    });
+    return ExecuteEffects(
+        run_.TakeEffects(),
+        {.record = *this, .workers = *server_, .reporter = *this, .checkpoints = *this});
+  }
+
+  // Also shows signs of life. `lockstep train` takes a coordinator for hung if the lock file's time
+  // stops changing, and Kubernetes does so if the health service gets no pulse.
+  std::vector<WorkerInput> WaitForInputs() {
+    if (Now() - last_pulse_ >= kPulsePeriod) {
+      futimens(opened_.lock.get(), nullptr);
+      last_pulse_ = Now();
+      if (health_ != nullptr) health_->Pulse();
+      metrics_.Show(GetStatus());
+    }
+    return server_->TakeInputs(kTick);
+  }
+
   v1::RunStatus GetStatus() override {
     v1::RunStatus status = run_.Status();
     if (blocked_) status.set_state(v1::STATE_BLOCKED);
@@ -91,82 +122,68 @@ class Daemon final : private Desk {
     return lockstep::Explain(opened_.record, opened_.setup.job, step);
   }
 
+  // A command is a batch of its own, so that it is durable before the operator gets the answer.
   absl::StatusOr<v1::RunStatus> Command(v1::CommandRequest::Kind kind) override {
-    if (blocked_ || !failure_.ok())
-      return absl::UnavailableError("the record cannot be written, so no command can be taken");
+    if (blocked_ || !command_failure_.ok())
+      return PassingError("the record cannot be written, so no command can be taken");
     RETURN_IF_ERROR(run_.OnCommand(kind));
-    RETURN_IF_ERROR(failure_ = CarryOutEffects());
+    RETURN_IF_ERROR(command_failure_ = FinishBatch());
     return GetStatus();
   }
 
-  // Touching the lock file shows `lockstep train` that the coordinator has not hung.
-  std::vector<Streams::Event> Take(absl::Duration timeout) {
-    if (Now() - last_pulse_ >= kPulsePeriod) {
-      futimens(opened_.lock.get(), nullptr);
-      last_pulse_ = Now();
-      if (health_ != nullptr) health_->Pulse();
-      metrics_.Show(GetStatus());
-    }
-    return streams_->Take(timeout);
-  }
-
-  absl::Status CarryOutEffects() {
-    std::erase_if(manifests_, [&](auto& entry) {
-      if (entry.second.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
-      run_.OnManifestWritten(entry.first, entry.second.get());
-      return true;
-    });
-    Effects effects = run_.TakeEffects();
-    RETURN_IF_ERROR(WritePatiently(effects.writes));
-    for (const Send& send : effects.sends) streams_->Deliver(send);
-    for (const StreamId stream : effects.hang_ups) streams_->HangUp(stream);
-    if (effects.writes.step) metrics_.OnDecisionSent(*effects.writes.step, Now() - events_taken_);
-    if (effects.writes.state) metrics_.Show(GetStatus());
-    for (const v1::Event& event : effects.writes.events) {
-      if (event.kind() != v1::Event::KIND_JOIN) Log(event.message());
-      said_ending_ |= event.kind() == v1::Event::KIND_END;
-    }
-    for (const std::string& notice : effects.notices) Log(notice);
-    if (effects.prune) pruner_.Start(*effects.prune);
-    // On other threads, since shared storage may be slower than a step.
-    for (auto& [name, manifest] : effects.manifests)
-      manifests_.emplace_back(
-          name, std::async(std::launch::async, WriteManifest,
-                           opened_.setup.checkpoint_root + "/" + name, std::move(manifest)));
-    return absl::OkStatus();
-  }
-
-  // While the record cannot be written, the state machine stands still and nothing that it decided
-  // is sent. Heartbeats are answered, so that the workers keep their state.
-  absl::Status WritePatiently(const Writes& writes) {
+  // A passing error, such as a full disk, is retried for up to `faults.step_timeout`. Meanwhile the
+  // core gets no input, and nothing that it has decided is sent.
+  absl::Status Write(const Writes& writes) override {
     const auto write = [&] { return opened_.record.Write(opened_.setup.run_id, writes); };
     absl::Status status = write();
-    if (!absl::IsUnavailable(status)) return status;
+    if (ClassOf(status) != ErrorClass::kPassing) return status;
     Log(absl::StrCat("the run is paused, since the record cannot be written: ", status.message(),
                      ". Free some space there."));
     blocked_ = true;
-    const absl::Time deadline =
-        Now() + ToDuration(opened_.setup.job.spec().faults().step_timeout());
-    for (absl::Time retry = Now();
-         absl::IsUnavailable(status) && signal_ == 0 && Now() < deadline;) {
-      for (Streams::Event& event : Take(kTick)) {
-        if (!event.message || !event.message->has_heartbeat()) {
-          backlog_.push_back(std::move(event));
-          continue;
-        }
-        Send answer = {.to = {event.stream}};
-        answer.message.mutable_heartbeat();
-        streams_->Deliver(answer);
-      }
-      streams_->Attend(*this);
-      if (Now() - retry < kWriteRetryPause) continue;
+    const absl::Time deadline = Now() + Timeouts(opened_.setup.job.spec().faults()).step;
+    absl::Time last_try = Now();
+    while (ClassOf(status) == ErrorClass::kPassing && signal_ == 0 && Now() < deadline) {
+      ServeWhileBlocked();
+      if (Now() - last_try < kWriteRetryPause) continue;
       status = write();
-      retry = Now();
+      last_try = Now();
     }
     RETURN_IF_ERROR(status);
     blocked_ = false;
     Log("the record can be written again, and the run goes on");
     return absl::OkStatus();
+  }
+
+  // Answers heartbeats, so that the workers stay and keep their state. Other inputs wait.
+  void ServeWhileBlocked() {
+    for (WorkerInput& input : WaitForInputs()) {
+      if (!input.message || !input.message->has_heartbeat()) {
+        backlog_.push_back(std::move(input));
+        continue;
+      }
+      Send answer = {.to = {input.stream}};
+      answer.message.mutable_heartbeat();
+      server_->Deliver(answer);
+    }
+    server_->AnswerOperators(*this);
+  }
+
+  void Report(const Effects& effects) override {
+    if (effects.writes.step) metrics_.OnDecisionSent(*effects.writes.step, Now() - batch_began_);
+    if (effects.writes.state) metrics_.Show(GetStatus());
+    for (const v1::Event& event : effects.writes.events) {
+      if (event.kind() != v1::Event::KIND_JOIN) Log(event.message());
+      logged_end_ |= event.kind() == v1::Event::KIND_END;
+    }
+    for (const std::string& notice : effects.notices) Log(notice);
+  }
+
+  void StartPrune(const Prune& prune) override { pruner_.Start(prune); }
+
+  void StartManifestWrite(const ManifestWrite& write) override {
+    const std::string folder = opened_.setup.checkpoint_root + "/" + write.name;
+    manifests_.emplace_back(write.name,
+                            std::async(std::launch::async, WriteManifest, folder, write.manifest));
   }
 
   OpenedRun& opened_;
@@ -175,14 +192,15 @@ class Daemon final : private Desk {
   Run run_;
   Metrics metrics_;
   Pruner pruner_;
+  // The manifests that other threads are writing, each with the name of its checkpoint.
   std::list<std::pair<std::string, std::future<absl::Status>>> manifests_;
-  std::unique_ptr<Streams> streams_;
-  std::vector<Streams::Event> backlog_;
-  absl::Time events_taken_;
+  std::unique_ptr<RpcServer> server_;
+  std::vector<WorkerInput> backlog_;  // Inputs that arrived while the record was blocked.
+  absl::Time batch_began_;
   absl::Time last_pulse_;
-  bool blocked_ = false;
-  bool said_ending_ = false;
-  absl::Status failure_;  // Met while carrying out a command.
+  bool blocked_ = false;  // True while Write() is retrying.
+  bool logged_end_ = false;
+  absl::Status command_failure_;  // A command's write that failed, which ends the main loop.
 };
 
 }  // namespace
@@ -195,6 +213,8 @@ absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
   opened.setup.linger = options.linger;
   opened.setup.new_workers = options.new_workers;
   opened.setup.read_step = [&](int64_t step) { return opened.record.ReadStep(step); };
+  for (const Parameter& parameter : LogicalParameters(job.model()))
+    opened.setup.tensor_names.push_back(parameter.name);
 
   if (const int64_t step = opened.setup.state.head().decision().step(); step > 0) {
     Log(absl::StrCat("run ", opened.setup.run_id, ": the record has ", step, " of ",

@@ -1,4 +1,5 @@
-// Connects the state machine to the clock, the streams, the record and the metrics.
+// The coordinator's process. It connects the core to the clock, the RPC server, the record, the
+// checkpoint folders and the metrics.
 #pragma once
 
 #include <atomic>
@@ -12,6 +13,7 @@
 
 namespace lockstep {
 
+// These follow the flags of `lockstep-coordinator`, which docs/commands.md describes.
 struct CoordinatorOptions {
   v1::ResolvedJob job;
   RunFolder folder;
@@ -25,7 +27,8 @@ struct CoordinatorOptions {
   bool new_workers = false;
 };
 
-// Returns the exit code when the run ends or has drained. `signal` counts the signals to stop for.
+// Serves until the run ends, or until the drain after a stop signal is over, and returns the exit
+// code. `signal` is not 0 once such a signal has arrived.
 absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
                                    const std::atomic<int>& signal);
 

@@ -2,9 +2,10 @@
 
 #include <cmath>
 #include <deque>
-#include <mutex>
 
 #include "absl/strings/str_cat.h"
+#include "base/error.h"
+#include "base/mutex.h"
 #include "base/net.h"
 #include "coordinator/core/names.h"
 #include "prometheus/collectable.h"
@@ -19,7 +20,8 @@ using prometheus::MetricType;
 
 constexpr std::chrono::minutes kPeakWindow{1};
 
-// The families of one scrape. A name that ends in _total is a counter's.
+// Builds the metric families of one scrape. A name that ends in _total makes a counter, and any
+// other a gauge.
 class Page {
  public:
   void Add(std::string name, std::string help, double value) {
@@ -27,7 +29,7 @@ class Page {
     Sample({}, value);
   }
 
-  // A counter for each key from `first` to `last`.
+  // Adds one sample for each key from `first` to `last`, with `value_of(key)` as its label.
   template <typename Label>
   void AddCounts(std::string name, std::string help, const std::string& label, int first, int last,
                  const google::protobuf::Map<int32_t, int64_t>& counts, Label value_of) {
@@ -57,12 +59,13 @@ std::string NameOfNumber(int number) {
 
 }  // namespace
 
+// Holds what the next scrape shows. Collect() runs on the HTTP server's threads.
 class Metrics::Collector final : public prometheus::Collectable {
  public:
   explicit Collector(double clip_norm) : clip_norm(clip_norm) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     Page page;
     AddSteps(page);
     AddRun(page);
@@ -78,15 +81,15 @@ class Metrics::Collector final : public prometheus::Collectable {
   prometheus::Histogram decision_seconds{prometheus::Histogram::BucketBoundaries{
       1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5}};
 
-  mutable std::mutex mutex;  // Guards all below.
-  v1::RunStatus status;
-  v1::StepRecord applied;  // The last that this coordinator saw.
-  double finite_loss = 0;
-  // The norms in the window that no later one exceeds, so the first is the largest.
-  std::deque<std::pair<std::chrono::steady_clock::time_point, double>> peaks;
+  mutable Mutex mutex;
+  v1::RunStatus status ABSL_GUARDED_BY(mutex);
+  v1::StepRecord applied ABSL_GUARDED_BY(mutex);  // The last update that this coordinator saw.
+  double finite_loss ABSL_GUARDED_BY(mutex) = 0;
+  // The gradient norms of the last kPeakWindow that no later one exceeds. The first is the largest.
+  std::deque<std::pair<std::chrono::steady_clock::time_point, double>> peaks ABSL_GUARDED_BY(mutex);
 
  private:
-  void AddSteps(Page& page) const {
+  void AddSteps(Page& page) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     const v1::StepRecord& head = status.head();
     const v1::Totals& totals = status.totals();
     page.Add("step", "The last decided step.", head.decision().step());
@@ -111,7 +114,7 @@ class Metrics::Collector final : public prometheus::Collectable {
                    [](int rank) { return absl::StrCat(rank); });
   }
 
-  void AddRun(Page& page) const {
+  void AddRun(Page& page) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     page.Begin("state", "1 for the state that the run is in, and 0 for the others.");
     for (int state = 0; state < v1::STATE_NOT_RUNNING; ++state)
       page.Sample({{"state", NameOfNumber<v1::State>(state)}}, state == status.state() ? 1 : 0);
@@ -130,7 +133,7 @@ class Metrics::Collector final : public prometheus::Collectable {
                   rank < status.ranks_size() ? status.ranks(rank).compute_seconds() : 0);
   }
 
-  void AddRecovery(Page& page) const {
+  void AddRecovery(Page& page) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     const v1::Totals& totals = status.totals();
     page.Add("workers_needed", "The ranks of the layout.", status.workers_needed());
     page.Add("workers_connected", "Workers with an open stream, standbys included.",
@@ -163,9 +166,9 @@ absl::StatusOr<HostPort> Metrics::Serve(HostPort address) {
   try {
     server_ = std::make_unique<Server>(address.ToString());
   } catch (const std::exception&) {
-    return absl::UnavailableError(absl::StrCat(
+    return HostError(
         "cannot serve metrics on ", address.ToString(),
-        ": the port is taken, or the address is not this machine's. Change --metrics-listen."));
+        ": the port is taken, or the address is not this machine's. Change --metrics-listen.");
   }
   server_->RegisterCollectable(collector_);
   address.port = server_->GetListeningPorts().front();
@@ -173,7 +176,7 @@ absl::StatusOr<HostPort> Metrics::Serve(HostPort address) {
 }
 
 void Metrics::Show(v1::RunStatus status) {
-  const std::scoped_lock lock(collector_->mutex);
+  const MutexLock lock(collector_->mutex);
   if (status.head().decision().apply()) collector_->applied = status.head();
   if (std::isfinite(status.head().loss())) collector_->finite_loss = status.head().loss();
   collector_->status = std::move(status);
@@ -183,7 +186,7 @@ void Metrics::OnDecisionSent(const v1::StepRecord& step, absl::Duration since_la
   collector_->decision_seconds.Observe(absl::ToDoubleSeconds(since_last_vote));
   if (!step.decision().apply()) return;
   const auto now = std::chrono::steady_clock::now();
-  const std::scoped_lock lock(collector_->mutex);
+  const MutexLock lock(collector_->mutex);
   auto& peaks = collector_->peaks;
   while (!peaks.empty() && peaks.back().second <= step.grad_norm()) peaks.pop_back();
   peaks.emplace_back(now, step.grad_norm());

@@ -11,7 +11,8 @@
 namespace lockstep {
 
 // Every label value exists from the start, at 0, so that increase() sees the first event. Counters
-// show the record's totals, and so survive a restart. Scrapes come on other threads.
+// show the record's totals, and so survive a restart. Scrapes run on other threads, and see
+// what the daemon last passed in.
 class Metrics {
  public:
   explicit Metrics(const v1::JobSpec& spec);
@@ -20,6 +21,7 @@ class Metrics {
   // Serves /metrics, and returns the address with the port that was taken.
   absl::StatusOr<HostPort> Serve(HostPort address);
 
+  // Replaces the status that scrapes show.
   void Show(v1::RunStatus status);
   void OnDecisionSent(const v1::StepRecord& step, absl::Duration since_last_vote);
 

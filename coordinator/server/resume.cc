@@ -42,7 +42,8 @@ absl::StatusOr<Descriptor> Lock(const RunFolder& folder, absl::Duration timeout)
                   ": another coordinator is using this run folder. Stop it, or change --run-dir.");
 }
 
-// A run never silently starts again from step 1.
+// Sets up a run whose record is empty. Checkpoints without a record are refused unless `adopt` is
+// set, since a run must never silently start again from step 1.
 absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup) {
   setup.run_id = absl::StrFormat("%08x", std::random_device()());
   const fs::path root = setup.checkpoint_root;
@@ -89,8 +90,9 @@ absl::Status RefuseStaleRecord(const RunFolder& folder, const Record::Header& st
   return absl::OkStatus();
 }
 
-// A copy of a run folder has the same id and its own lock, and would prune the original's
-// checkpoints.
+// A copy of a run folder has the same run id and a lock of its own, so it would prune the
+// original's checkpoints in a shared `checkpoint.dir`. A file there names the run folder that owns
+// them.
 absl::Status ClaimSharedCheckpoints(const RunFolder& folder, const Run::Setup& setup) {
   std::error_code ignored;
   const fs::path claim = fs::path(setup.checkpoint_root) / (".owner-" + setup.run_id);
@@ -110,12 +112,14 @@ absl::Status ClaimSharedCheckpoints(const RunFolder& folder, const Run::Setup& s
   return owner.path == ours ? absl::OkStatus() : WriteFileAtomically(claim, ours.native());
 }
 
+// Sets up a run from its record, if the job's changes allow that. A run that failed or was stopped
+// loses its outcome here, and so goes on.
 absl::Status Resume(Record::Header stored, Run::Setup& setup) {
   const int64_t last_step = stored.state.head().decision().step();
   const std::optional<v1::Outcome> outcome =
       stored.state.has_finish() ? std::optional(stored.state.finish().outcome()) : std::nullopt;
   setup.run_id = stored.run_id;
-  // Before its first step a run is bound to nothing, so that a job that was refused can be mended.
+  // Before the first step any key may change, so that a job that the workers refused can be mended.
   if (last_step == 0 && stored.state.totals().steps() == 0) {
     if (stored.job.SerializeAsString() != setup.job.SerializeAsString()) {
       stored.state = {};

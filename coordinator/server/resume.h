@@ -1,4 +1,4 @@
-// What a coordinator finds in its run folder, and what it makes of that.
+// Opens a run folder, and decides whether the coordinator begins a run, resumes one or must refuse.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -9,9 +9,9 @@
 namespace lockstep {
 
 struct OpenedRun {
-  Descriptor lock;  // It lasts as long as the descriptor, and so never outlives the process.
+  Descriptor lock;  // Closing it releases the folder, so the lock never outlives the process.
   Record record;
-  Run::Setup setup;  // All but `read_step` and `new_workers`.
+  Run::Setup setup;  // The caller adds `tensor_names`, `read_step`, `new_workers` and `linger`.
 };
 
 // Locks the folder, and begins a run in it or resumes the one that is there. With `adopt`, a run

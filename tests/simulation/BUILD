@@ -5,6 +5,7 @@ cc_test(
         "*.h",
     ]),
     deps = [
+        "//base:error",
         "//base:random",
         "//base:testing",
         "//coordinator/core",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/testing.h"
 
 namespace lockstep::simulation {
@@ -9,7 +10,7 @@ namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(50);
 constexpr int kMostTicks = 20'000;
-// In ticks, for a heartbeat_timeout and a grace_period of 2s.
+// These four are in ticks, and suit a job whose heartbeat_timeout and grace_period are 2s.
 constexpr int kHeartbeatPeriod = 10;
 constexpr int kPatience = 30;
 constexpr int kGracePeriod = 40;
@@ -22,7 +23,7 @@ bool StaysFrozen(int& ticks) { return std::exchange(ticks, std::max(ticks - 1, 0
 bool Cluster::RunToTheEnd() {
   for (int tick = 0; tick < kMostTicks && !ended_ && !testing::Test::HasFailure(); ++tick) {
     now_ += kTick;
-    if (world_.Fault(1000)) {
+    if (world_.Fault(1000)) {  // The whole cluster loses power.
       KillCoordinator();
       std::ranges::for_each(slots_, Kill);
     }
@@ -52,11 +53,12 @@ void Cluster::RunWorker(Slot& slot) {
   if (slot.connection == nullptr && run_ && world_.OneIn(3)) {
     slot.connection = streams_[++last_stream_] = std::make_shared<Connection>();
     slot.silence = 0;
-    for (const v1::WorkerMessage& message : slot.worker->conversation().Open()) Send(slot, message);
+    for (const v1::WorkerMessage& message : slot.worker->conversation().Open())
+      SendUp(slot, message);
   }
   if (slot.connection != nullptr) Listen(slot);
   if (slot.worker == nullptr) return;
-  for (const v1::WorkerMessage& message : slot.worker->Work()) Send(slot, message);
+  for (const v1::WorkerMessage& message : slot.worker->Work()) SendUp(slot, message);
 }
 
 void Cluster::StrikeWorker(Slot& slot) {
@@ -66,7 +68,7 @@ void Cluster::StrikeWorker(Slot& slot) {
     slot.leaving = 0;
     v1::WorkerMessage message;
     message.mutable_leaving();
-    Send(slot, slot.worker->conversation().Say(message));
+    SendUp(slot, slot.worker->conversation().Say(message));
   }
   if (slot.connection == nullptr) return;
   Connection& connection = *slot.connection;
@@ -91,10 +93,10 @@ void Cluster::Listen(Slot& slot) {
   if (absl::ToUnixMillis(now_) / absl::ToInt64Milliseconds(kTick) % kHeartbeatPeriod != 0) return;
   v1::WorkerMessage heartbeat;
   heartbeat.mutable_heartbeat();
-  Send(slot, slot.worker->conversation().Say(heartbeat));
+  SendUp(slot, slot.worker->conversation().Say(heartbeat));
 }
 
-void Cluster::Send(Slot& slot, const v1::WorkerMessage& message) {
+void Cluster::SendUp(Slot& slot, const v1::WorkerMessage& message) {
   if (slot.connection != nullptr && !slot.connection->closed)
     slot.connection->up.push_back(message);
 }
@@ -124,46 +126,64 @@ void Cluster::RunCoordinator() {
     run_->OnStreamClosed(entry->first);
     streams_.erase(entry);
   }
-  if (!CarryOutEffects()) return KillCoordinator();
-  if (!run_->exit()) return;
-  ended_ = run_->state().has_finish();
+  FinishBatch();
+  if (!crashed_ && !run_->exit()) return;
+  ended_ = !crashed_ && run_->phase() == RunPhase::kEnded;
   KillCoordinator();
 }
 
-bool Cluster::CarryOutEffects() {
+void Cluster::FinishBatch() {
+  for (const std::string& name : std::exchange(manifests_, {}))
+    run_->OnManifestWritten(name, world_.Fault(20) ? PassingError("disk full") : absl::OkStatus());
   const Effects effects = run_->TakeEffects();
-  const auto dies = [&] {
-    return world_.Fault(effects.writes.state || !effects.manifests.empty() ? 150 : 2000);
-  };
-  if (dies()) return false;
-  CheckBeforeStoring(effects.writes);
-  world_.record.Write(effects.writes);
-  for (const auto& [to, message] : effects.sends) {
-    CheckBeforeSending(message);
-    for (const StreamId id : to) {
-      if (dies()) return false;
-      const auto found = streams_.find(id);
-      if (found == streams_.end() || found->second->closed) continue;
-      found->second->down.push_back(message);
-      found->second->closed = message.has_finish();
-    }
-  }
-  for (const StreamId id : effects.hang_ups) {
-    if (streams_.contains(id)) streams_[id]->closed = true;
-  }
-  if (effects.prune) {
-    std::erase_if(world_.shards, [&](const auto& entry) {
-      return !effects.prune->keep.contains(entry.first.substr(entry.first.rfind('/') + 1));
-    });
-  }
-  if (dies()) return false;
-  for (const auto& [name, manifest] : effects.manifests)
-    run_->OnManifestWritten(
-        name, world_.Fault(20) ? absl::UnavailableError("disk full") : absl::OkStatus());
-  return effects.manifests.empty() || CarryOutEffects();
+  // Most batches only answer heartbeats. The crashes are saved for those that change something.
+  crash_odds_ = effects.writes.empty() && effects.manifests.empty() ? 2000 : 150;
+  // The only error is that of a write that a crash prevented.
+  ExecuteEffects(effects,
+                 {.record = *this, .workers = *this, .reporter = *this, .checkpoints = *this})
+      .IgnoreError();
+  SurvivesToNextEffect();  // It may also crash after the last one.
 }
 
-// The scaler moves only with a new step, by the policy, from the newest state that it ever had.
+bool Cluster::SurvivesToNextEffect() {
+  crashed_ = crashed_ || world_.Fault(crash_odds_);
+  return !crashed_;
+}
+
+absl::Status Cluster::Write(const Writes& writes) {
+  if (!SurvivesToNextEffect()) return HostError("the coordinator crashed");
+  CheckBeforeStoring(writes);
+  return world_.record.Write(writes);
+}
+
+// A crash may leave some workers with a message, and others without.
+void Cluster::Deliver(const Send& send) {
+  if (!crashed_) CheckBeforeSending(send.message);
+  for (const StreamId id : send.to) {
+    if (!SurvivesToNextEffect()) return;
+    const auto found = streams_.find(id);
+    if (found == streams_.end() || found->second->closed) continue;
+    found->second->down.push_back(send.message);
+    found->second->closed = send.message.has_finish();
+  }
+}
+
+void Cluster::HangUp(StreamId stream) {
+  if (SurvivesToNextEffect() && streams_.contains(stream)) streams_[stream]->closed = true;
+}
+
+void Cluster::StartPrune(const Prune& prune) {
+  if (!SurvivesToNextEffect()) return;
+  std::erase_if(world_.shards, [&](const auto& entry) {
+    return !prune.keep.contains(entry.first.substr(entry.first.rfind('/') + 1));
+  });
+}
+
+void Cluster::StartManifestWrite(const ManifestWrite& write) {
+  if (SurvivesToNextEffect()) manifests_.push_back(write.name);
+}
+
+// The loss scaler may change only with a new step, by its policy, and from its newest state.
 void Cluster::CheckBeforeStoring(const Writes& writes) const {
   if (!writes.state) return;
   const Run::Setup& stored = world_.record.stored();
@@ -179,6 +199,7 @@ void Cluster::CheckBeforeStoring(const Writes& writes) const {
       << "the scaler went back";
 }
 
+// A decision to apply or to skip must be in the record before any worker can hear it.
 void Cluster::CheckBeforeSending(const v1::CoordinatorMessage& message) const {
   v1::Decision decision = message.decision();
   if (!decision.apply() && decision.reason() == v1::SKIP_REASON_NONE) return;
@@ -193,6 +214,8 @@ void Cluster::CheckBeforeSending(const v1::CoordinatorMessage& message) const {
 
 void Cluster::KillCoordinator() {
   run_.reset();
+  crashed_ = false;
+  manifests_.clear();
   for (const auto& [id, connection] : std::exchange(streams_, {})) connection->closed = true;
 }
 

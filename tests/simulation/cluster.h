@@ -1,47 +1,62 @@
-// The real state machine, model workers and a bad network, in one thread and on a false clock.
+// A simulated cluster, in one thread and on a simulated clock: the real core and effect executor,
+// model workers, and a network that delays, repeats and loses messages.
 #pragma once
 
 #include <deque>
 #include <memory>
 
+#include "coordinator/core/effect_executor.h"
 #include "tests/simulation/model_worker.h"
 
 namespace lockstep::simulation {
 
-// Whatever dies is restarted. Faults strike at random until the world has none left.
-class Cluster {
+// Faults strike at random until the world has none left, and any process that dies is restarted.
+// The cluster is the target of the coordinator's effects, and may crash it before any one of them.
+class Cluster final : private RecordWriter,
+                      private WorkerTransport,
+                      private Reporter,
+                      private CheckpointFolders {
  public:
   Cluster(World& world, int workers) : world_(world), slots_(workers) {}
 
-  // False if the run never ends.
+  // Returns false if the run never ends.
   bool RunToTheEnd();
 
  private:
-  // Each end learns in its own time, or never, that it has broken.
+  // One stream. If it breaks, each end learns that in its own time, or never.
   struct Connection {
-    std::deque<v1::WorkerMessage> up;
+    std::deque<v1::WorkerMessage> up;  // To the coordinator.
     std::deque<v1::CoordinatorMessage> down;
-    bool closed = false;      // Each end sees that once it has read all that is left.
+    bool closed = false;      // Each end sees the close once it has read all that is left.
     bool black_hole = false;  // Nothing more arrives.
   };
 
+  // The place of one worker, in which a new process is started when the last has died.
   struct Slot {
     std::unique_ptr<ModelWorker> worker;
     std::shared_ptr<Connection> connection;
-    int frozen = 0;  // These three are in ticks.
-    int silence = 0;
-    std::optional<int> leaving;
+    int frozen = 0;              // Ticks until the process runs again.
+    int silence = 0;             // Ticks since it heard from the coordinator.
+    std::optional<int> leaving;  // Ticks since it was signalled to stop.
   };
 
   void RunWorker(Slot& slot);
   void StrikeWorker(Slot& slot);
   void Listen(Slot& slot);
-  void Send(Slot& slot, const v1::WorkerMessage& message);
+  void SendUp(Slot& slot, const v1::WorkerMessage& message);
   static void Disconnect(Slot& slot);
   static void Kill(Slot& slot);
 
   void RunCoordinator();
-  bool CarryOutEffects();  // False if the coordinator dies on the way.
+  void FinishBatch();
+  // Returns whether the coordinator is still alive for its next effect.
+  bool SurvivesToNextEffect();
+  absl::Status Write(const Writes& writes) override;
+  void Deliver(const Send& send) override;
+  void HangUp(StreamId stream) override;
+  void Report(const Effects& /*effects*/) override {}  // The simulation keeps no log.
+  void StartPrune(const Prune& prune) override;
+  void StartManifestWrite(const ManifestWrite& write) override;
   void CheckBeforeStoring(const Writes& writes) const;
   void CheckBeforeSending(const v1::CoordinatorMessage& message) const;
   void KillCoordinator();
@@ -56,6 +71,9 @@ class Cluster {
 
   std::optional<Run> run_;
   int coordinator_frozen_ = 0;
+  int crash_odds_ = 0;                  // In this batch, a crash precedes one effect in so many.
+  bool crashed_ = false;                // The rest of this batch's effects are lost.
+  std::vector<std::string> manifests_;  // Those that are being written.
   std::map<StreamId, std::shared_ptr<Connection>> streams_;
   StreamId last_stream_ = 0;
   bool ended_ = false;

@@ -42,7 +42,7 @@ std::vector<v1::WorkerMessage> ModelWorker::Work() {
 
 void ModelWorker::Begin(v1::Assignment assignment) {
   assignment_ = std::move(assignment);
-  // Left to themselves, the ranks of each generation would choose another.
+  // Unless the assignment fixes the micro-batch, each generation chooses a different one.
   micro_ = assignment_.gpu_choices().micro();
   if (micro_ == 0) micro_ = static_cast<int>(conversation_.generation());
   EXPECT_TRUE(generation().rounds.emplace(assignment_.rank(), 0).second)

@@ -1,4 +1,5 @@
-// A worker with the real protocol, whose whole model is one hash of the updates that it has taken.
+// A simulated worker. It speaks the real protocol, and its whole model is one hash of the updates
+// that it has applied.
 #pragma once
 
 #include <cstdint>
@@ -18,16 +19,17 @@ struct Weights {
   int64_t updates = 0;
   int64_t last_step = 0;
 
-  // Requires that the decision is the next update.
+  // Fails the test unless the decision is the next update.
   void Apply(const v1::Decision& decision);
   bool operator==(const Weights&) const = default;
 };
 
-// What all the processes of one schedule share.
+// What the processes of one schedule share. A schedule is one simulated run, fixed by its seed.
 struct World {
   World(uint64_t seed, const std::string& job) : random(seed), record({job}) {}
 
   bool OneIn(int chances) { return random() % chances == 0; }
+  // Like OneIn(), but each fault uses up one of `faults_left`, so that every run can end.
   bool Fault(int chances) {
     const bool strikes = faults_left > 0 && OneIn(chances);
     if (strikes) --faults_left;
@@ -37,13 +39,13 @@ struct World {
   std::mt19937_64 random;
   int faults_left = 0;
   bool flaky_devices = false;  // A fault may also change a vote.
-  bool bad_host = false;       // One worker has yet to blame its host. A second might end the run.
-  int micro = 0;               // That of the first step that a rank heard decided.
+  bool bad_host = false;       // True until a worker has blamed its host. Two could end the run.
+  int micro = 0;               // The micro-batch of the first decided step, which must stay.
   MemoryRecord record;
   std::map<std::string, std::map<int, Weights>> shards;  // By folder, then rank.
 
   struct Generation {
-    std::map<int, int64_t> rounds;  // The last in which each rank has entered the collectives.
+    std::map<int, int64_t> rounds;  // By rank, the last round whose collectives it has entered.
     std::map<int64_t, std::string> decisions;  // By round, as the first rank heard them.
     bool broken = false;                       // A rank has closed its sockets.
   };
@@ -57,7 +59,7 @@ class ModelWorker {
 
   Conversation& conversation() { return conversation_; }
 
-  // Does one piece of work, as worker/daemon.cc would, and returns what it said.
+  // Does one piece of work, as worker/daemon.cc would, and returns the messages to send.
   std::vector<v1::WorkerMessage> Work();
 
  private:

@@ -1,4 +1,5 @@
-// The cluster and its workers check each step as it is taken. This checks how each schedule ends.
+// Runs many seeded schedules of faults, and checks how each ends. The cluster and its workers check
+// each step as it is taken.
 #include "base/testing.h"
 #include "coordinator/core/names.h"
 #include "tests/simulation/cluster.h"
@@ -31,7 +32,7 @@ std::string Rows(const World& world) {
   return rows;
 }
 
-// The final checkpoint holds, on every rank, just what the record's updates give.
+// Every shard of the final checkpoint must hold exactly what the record's updates add up to.
 void CheckEnding(World& world, int ranks) {
   const Run::Setup& stored = world.record.stored();
   ASSERT_EQ(stored.state.finish().outcome(), v1::OUTCOME_DONE) << stored.state.finish().message();

@@ -1,0 +1,197 @@
+#include "coordinator/core/checkpoint_tracker.h"
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "base/error.h"
+#include "checkpoint/names.h"
+#include "job/layout.h"
+
+namespace lockstep {
+namespace {
+
+constexpr absl::Duration kLongestRetryPause = absl::Seconds(30);
+
+}  // namespace
+
+CheckpointTracker::CheckpointTracker(const v1::ResolvedJob& job, std::string run_id,
+                                     std::string root, v1::CheckpointList committed,
+                                     const v1::RunState& stored)
+    : job_(job),
+      run_id_(std::move(run_id)),
+      root_(std::move(root)),
+      committed_(std::move(committed)),
+      pending_(stored.cursor().pending().begin(), stored.cursor().pending().end()),
+      last_ordered_(stored.cursor().last_ordered()),
+      saved_step_(stored.cursor().saved_step()),
+      last_commit_step_(stored.totals().checkpoint_step()),
+      last_commit_unix_micros_(stored.totals().checkpoint_unix_micros()) {}
+
+void CheckpointTracker::SaveTo(v1::RunState& state) const {
+  v1::Cursor& cursor = *state.mutable_cursor();
+  cursor.mutable_pending()->Assign(pending_.begin(), pending_.end());
+  if (last_ordered_.number() > 0) *cursor.mutable_last_ordered() = last_ordered_;
+  cursor.set_saved_step(saved_step_);
+  state.mutable_totals()->set_checkpoint_step(last_commit_step_);
+  state.mutable_totals()->set_checkpoint_unix_micros(last_commit_unix_micros_);
+}
+
+void CheckpointTracker::Adopt(const v1::Checkpoint& checkpoint, Effects& effects) {
+  AddToCommitted(checkpoint, effects);
+}
+
+absl::StatusOr<std::optional<v1::Checkpoint>> CheckpointTracker::ChooseToLoad() const {
+  if (committed_.checkpoints().empty()) return std::nullopt;
+  for (const v1::Checkpoint& checkpoint : std::views::reverse(committed_.checkpoints())) {
+    if (!damage_.contains(checkpoint.name())) return checkpoint;
+  }
+  return BadInput(
+      "every checkpoint is damaged, and the run will not start again from step 1. "
+      "Restore one from a copy, or use a new --run-dir. The newest: ",
+      damage_.at(committed_.checkpoints().rbegin()->name()));
+}
+
+void CheckpointTracker::BeginGeneration(const std::optional<v1::Checkpoint>& loaded) {
+  pending_.clear();
+  last_ordered_.Clear();
+  saved_step_ = loaded ? loaded->step() : 0;
+}
+
+void CheckpointTracker::EndGeneration() {
+  pending_.clear();
+  retry_ = {};
+}
+
+v1::CheckpointOrder CheckpointTracker::Begin(const v1::StepRecord& at, uint64_t generation,
+                                             Effects& effects) {
+  const int64_t step = at.decision().step();
+  const int64_t number = last_ordered_.number() + 1;
+  // A second try gets a folder of its own, since the first one's may still be being deleted.
+  const std::string suffix = last_ordered_.step() == step ? absl::StrCat("-", number) : "";
+  last_ordered_.set_number(number);
+  last_ordered_.set_name(CheckpointFolderName(step, run_id_, generation) + suffix);
+  last_ordered_.set_step(step);
+  last_ordered_.set_adam_count(at.decision().adam_count());
+  *last_ordered_.mutable_scaler() = at.scaler();
+  pending_.push_back(last_ordered_);
+  // A prune that this batch has already asked for must spare the new folder.
+  if (effects.prune) effects.prune->keep.insert(last_ordered_.name());
+
+  v1::CheckpointOrder order;
+  order.set_folder(FolderOf(last_ordered_.name()));
+  order.set_number(number);
+  return order;
+}
+
+std::optional<CheckpointTracker::Failure> CheckpointTracker::AddShard(
+    int rank, const v1::ShardReport& report, uint64_t generation, const v1::GpuChoices& gpu_choices,
+    Effects& effects) {
+  const auto checkpoint = std::ranges::find(pending_, report.number(), &v1::Checkpoint::number);
+  if (checkpoint == pending_.end()) return std::nullopt;
+  std::map<int, v1::ShardReport>& reports = reports_[checkpoint->name()];
+  if (!reports.emplace(rank, report).second ||
+      std::ssize(reports) < WorldSize(job_.spec().parallel()))
+    return std::nullopt;
+
+  v1::Manifest manifest;
+  for (const auto& [writer, shard] : reports) {
+    if (!shard.has_written())
+      return Failure{checkpoint->name(), PassingError("rank ", writer, ": ", shard.error())};
+    *manifest.add_shards() = shard.written();
+  }
+  manifest.set_run_id(run_id_);
+  manifest.set_generation(generation);
+  manifest.set_step(checkpoint->step());
+  manifest.set_adam_count(checkpoint->adam_count());
+  *manifest.mutable_scaler() = checkpoint->scaler();
+  if (gpu_choices.micro() > 0) *manifest.mutable_gpu_choices() = gpu_choices;
+  *manifest.mutable_job() = job_;
+  effects.manifests.push_back({checkpoint->name(), std::move(manifest)});
+  return std::nullopt;
+}
+
+void CheckpointTracker::Commit(const std::string& name, absl::Time wall_time, Effects& effects) {
+  const auto found = std::ranges::find(pending_, name, &v1::Checkpoint::name);
+  const v1::Checkpoint checkpoint = *found;
+  // Older pending checkpoints go too. A rank repeats only its last report to a new coordinator, so
+  // they might stay pending for ever.
+  pending_.erase(pending_.begin(), found + 1);
+  last_commit_step_ = checkpoint.step();
+  last_commit_unix_micros_ = absl::ToUnixMicros(wall_time);
+  AddToCommitted(checkpoint, effects);
+}
+
+void CheckpointTracker::Abandon(const std::string& name, Effects& effects) {
+  pending_.erase(std::ranges::find(pending_, name, &v1::Checkpoint::name));
+  PruneOthers(effects);
+}
+
+void CheckpointTracker::Supersede(int64_t step, Effects& effects) {
+  const auto& all = committed_.checkpoints();
+  ReplaceCommitted({all.begin(), std::ranges::lower_bound(all, step, {}, &v1::Checkpoint::step)},
+                   effects);
+}
+
+void CheckpointTracker::BackOff(std::string failure, absl::Time now) {
+  retry_.failure = std::move(failure);
+  retry_.not_before = now + retry_.pause;
+  retry_.pause = std::min(2 * retry_.pause, kLongestRetryPause);
+}
+
+const v1::Checkpoint* CheckpointTracker::FindPending(const std::string& name) const {
+  const auto found = std::ranges::find(pending_, name, &v1::Checkpoint::name);
+  return found == pending_.end() ? nullptr : &*found;
+}
+
+bool CheckpointTracker::IsWriting(int64_t step) const {
+  return last_ordered_.step() == step && FindPending(last_ordered_.name()) != nullptr;
+}
+
+std::optional<int> CheckpointTracker::RankStillWriting() const {
+  if (FindPending(last_ordered_.name()) == nullptr) return std::nullopt;
+  const auto found = reports_.find(last_ordered_.name());
+  for (int rank = 0; rank < WorldSize(job_.spec().parallel()); ++rank) {
+    if (found == reports_.end() || !found->second.contains(rank)) return rank;
+  }
+  return std::nullopt;
+}
+
+// Keeps the newest `checkpoint.keep` whole checkpoints. Any that are newer than `added` are
+// damaged, or the ranks would have loaded them. Those stay until catch-up reaches their step, and
+// do not count towards `keep`.
+void CheckpointTracker::AddToCommitted(const v1::Checkpoint& added, Effects& effects) {
+  std::vector<v1::Checkpoint> kept = {added};
+  int room = job_.spec().checkpoint().keep() - 1;
+  for (const v1::Checkpoint& other : std::views::reverse(committed_.checkpoints())) {
+    const bool whole_and_older = other.step() < added.step() && !damage_.contains(other.name());
+    if (other.step() > added.step() || (whole_and_older && room-- > 0)) kept.push_back(other);
+  }
+  std::ranges::sort(kept, {}, &v1::Checkpoint::step);
+  saved_step_ = added.step();
+  ReplaceCommitted(kept, effects);
+}
+
+void CheckpointTracker::ReplaceCommitted(const std::vector<v1::Checkpoint>& kept,
+                                         Effects& effects) {
+  const v1::CheckpointList before = committed_;
+  committed_.mutable_checkpoints()->Assign(kept.begin(), kept.end());
+  PruneOthers(effects);
+  for (const v1::Checkpoint& checkpoint : before.checkpoints()) {
+    if (!effects.prune->keep.contains(checkpoint.name()))
+      effects.prune->drop.push_back(checkpoint.name());
+  }
+}
+
+// Asks for the deletion of every folder that is neither committed nor pending.
+void CheckpointTracker::PruneOthers(Effects& effects) {
+  std::erase_if(reports_, [&](const auto& entry) { return FindPending(entry.first) == nullptr; });
+  if (!effects.prune) effects.prune.emplace();
+  std::set<std::string>& keep = effects.prune->keep;
+  keep.clear();
+  for (const v1::Checkpoint& checkpoint : committed_.checkpoints()) keep.insert(checkpoint.name());
+  for (const v1::Checkpoint& checkpoint : pending_) keep.insert(checkpoint.name());
+}
+
+}  // namespace lockstep

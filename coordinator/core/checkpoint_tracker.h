@@ -1,0 +1,112 @@
+// Tracks the run's checkpoints. It touches no file: the ranks write the shards, and manifests and
+// deletions are effects.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "coordinator/core/effects.h"
+
+namespace lockstep {
+
+// A checkpoint is pending from the moment that it is ordered. Each rank writes a shard and reports
+// it, and then the coordinator writes the manifest. If all that succeeds, the checkpoint is
+// committed, and otherwise it is abandoned. Only committed checkpoints are ever loaded.
+class CheckpointTracker {
+ public:
+  struct Failure {
+    std::string name;
+    absl::Status status;
+  };
+
+  // Restores the tracker from `committed` and `stored`. `job` must outlive the tracker. `root` is
+  // the folder that holds the checkpoints.
+  CheckpointTracker(const v1::ResolvedJob& job, std::string run_id, std::string root,
+                    v1::CheckpointList committed, const v1::RunState& stored);
+
+  // Writes the checkpoint fields of the cursor and of the totals.
+  void SaveTo(v1::RunState& state) const;
+  const v1::CheckpointList& committed() const { return committed_; }
+
+  std::string FolderOf(const std::string& name) const { return root_ + "/" + name; }
+
+  // Commits a checkpoint that an earlier run wrote.
+  void Adopt(const v1::Checkpoint& checkpoint, Effects& effects);
+
+  // Returns the newest checkpoint that is not known to be damaged, or nothing if the run has none.
+  // If all are damaged, that is the job's error: a run never silently starts again from step 1.
+  absl::StatusOr<std::optional<v1::Checkpoint>> ChooseToLoad() const;
+  // The mark is not stored, so that a restart tries a repaired checkpoint again. A damaged
+  // checkpoint is deleted only when another of its step or a later one is committed.
+  void MarkDamaged(const std::string& name, const std::string& why) { damage_[name] = why; }
+
+  void BeginGeneration(const std::optional<v1::Checkpoint>& loaded);
+  // Forgets the pending checkpoints. The next prune deletes what was written of them.
+  void EndGeneration();
+
+  // Begins a checkpoint of the state after the step `at`, and returns the order for the ranks.
+  v1::CheckpointOrder Begin(const v1::StepRecord& at, uint64_t generation, Effects& effects);
+
+  // Counts a rank's report once. With the last rank's report it asks for the manifest, or returns
+  // the failure if a rank could not write its shard.
+  std::optional<Failure> AddShard(int rank, const v1::ShardReport& report, uint64_t generation,
+                                  const v1::GpuChoices& gpu_choices, Effects& effects);
+
+  // Both require that `name` is pending, and both prune the folders that are no longer needed.
+  void Commit(const std::string& name, absl::Time wall_time, Effects& effects);
+  void Abandon(const std::string& name, Effects& effects);
+
+  // Drops the committed checkpoints of `step` and later, whose steps have left the history.
+  void Supersede(int64_t step, Effects& effects);
+
+  // Idle ranks wait for their checkpoint, so one that fails is tried again, with a growing pause.
+  // The failure is remembered until the ranks have moved on to another state.
+  void BackOff(std::string failure, absl::Time now);
+  void ForgetFailure() { retry_.failure.clear(); }
+  bool MayRetry(absl::Time now) const { return now >= retry_.not_before; }
+  const std::string& last_failure() const { return retry_.failure; }  // Empty if there is none.
+
+  // The step of the checkpoint that the current ranks loaded, or of the last that they committed.
+  int64_t saved_step() const { return saved_step_; }
+  bool any_pending() const { return !pending_.empty(); }
+  // Returns null if no such checkpoint is pending.
+  const v1::Checkpoint* FindPending(const std::string& name) const;
+  bool IsWriting(int64_t step) const;
+  // Returns a rank that has not reported its shard of the newest checkpoint, if that is pending.
+  std::optional<int> RankStillWriting() const;
+
+ private:
+  struct Retry {
+    std::string failure;
+    absl::Time not_before = absl::InfinitePast();
+    absl::Duration pause = absl::Seconds(1);
+  };
+
+  void AddToCommitted(const v1::Checkpoint& added, Effects& effects);
+  void ReplaceCommitted(const std::vector<v1::Checkpoint>& kept, Effects& effects);
+  void PruneOthers(Effects& effects);
+
+  const v1::ResolvedJob& job_;
+  const std::string run_id_;
+  const std::string root_;
+
+  // These are stored.
+  v1::CheckpointList committed_;
+  std::vector<v1::Checkpoint> pending_;  // The oldest is first.
+  v1::Checkpoint last_ordered_;          // In this generation. Its number is 0 if there is none.
+  int64_t saved_step_;
+  int64_t last_commit_step_;
+  int64_t last_commit_unix_micros_;
+
+  // These are not. Ranks repeat their last report to a new coordinator.
+  std::map<std::string, std::map<int, v1::ShardReport>> reports_;  // By name, and then by rank.
+  std::map<std::string, std::string> damage_;                      // The reason, by name.
+  Retry retry_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,137 @@
+#include "coordinator/core/event_log.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "coordinator/core/decide.h"
+#include "coordinator/core/names.h"
+
+namespace lockstep {
+namespace {
+
+void CopyEventCounts(const v1::Totals& from, v1::Totals& to) {
+  *to.mutable_events() = from.events();
+  *to.mutable_recoveries() = from.recoveries();
+}
+
+std::string DescribeMismatch(const v1::JobSpec& spec, const ReplayMismatched& mismatch) {
+  const bool nondeterministic = spec.has_deterministic() && !spec.deterministic();
+  return absl::StrCat(
+      "step ", mismatch.step, " did not repeat its recorded loss and norm, as is usual ",
+      nondeterministic ? "with deterministic: false" : "on other hardware or in another layout",
+      ". Steps ", mismatch.step, " to ", mismatch.last_superseded,
+      " are superseded, and computed anew with the newest loss scale.");
+}
+
+}  // namespace
+
+EventLog::EventLog(const v1::JobSpec& spec, const RunClock& clock, const Membership& members,
+                   const StepLog& steps, const v1::RunState& stored)
+    : spec_(spec), clock_(clock), members_(members), steps_(steps) {
+  CopyEventCounts(stored.totals(), totals_);
+  if (stored.has_last_loss()) last_loss_ = stored.last_loss();
+}
+
+void EventLog::SaveTo(v1::RunState& state) const {
+  CopyEventCounts(totals_, *state.mutable_totals());
+  if (last_loss_) *state.mutable_last_loss() = *last_loss_;
+}
+
+void EventLog::MoveTo(Effects& effects) {
+  effects.writes.events = std::exchange(events_, {});
+  effects.notices = std::exchange(notices_, {});
+}
+
+v1::Event& EventLog::Add(v1::Event::Kind kind, std::string message, v1::Cause cause) {
+  ++(*totals_.mutable_events())[kind];
+  v1::Event& event = events_.emplace_back();
+  event.set_kind(kind);
+  event.set_cause(cause);
+  event.set_unix_micros(absl::ToUnixMicros(clock_.wall_time()));
+  event.set_generation(members_.generation());
+  event.set_step(steps_.head().decision().step());
+  event.set_message(std::move(message));
+  return event;
+}
+
+void EventLog::AddLoss(const Member& member, v1::Cause cause, const std::string& how) {
+  std::string message = absl::StrCat(member.Name(), " ", how);
+  if (member.rank && cause != v1::CAUSE_DRAIN && member.progress.phase() != v1::PHASE_JOINING) {
+    absl::StrAppend(&message, ", last seen ", NameOf(member.progress.phase()), " at step ",
+                    member.progress.step());
+  }
+  v1::Event& event = Add(v1::Event::KIND_LOSS, std::move(message), cause);
+  *event.mutable_worker() = member.identity;
+  if (!member.rank) return;
+  event.set_rank(*member.rank);
+  last_loss_ = event;
+}
+
+void EventLog::AddRanksReady(const std::string& device, v1::Cause cause) {
+  last_loss_.reset();
+  const int workers = members_.world_size();
+  const std::string ready =
+      absl::StrCat(workers, workers == 1 ? " worker" : " workers", " ready on ", device);
+  if (cause == v1::CAUSE_NONE) {
+    Add(v1::Event::KIND_START, ready);
+    return;
+  }
+  const int64_t loaded = members_.loaded().step();
+  const std::string source =
+      loaded > 0 ? absl::StrCat("the checkpoint of step ", loaded) : "the initial weights";
+  AddRecovery(cause, steps_.updates_behind(), absl::StrCat(ready, ", from ", source));
+}
+
+void EventLog::AddRecovery(v1::Cause cause, int64_t steps_to_redo, const std::string& how) {
+  ++(*totals_.mutable_recoveries())[cause];
+  std::string message =
+      absl::StrFormat("going on after %s: %s, with %d steps to redo. The loss scale stays at %.10g",
+                      NameOf(cause), how, steps_to_redo, steps_.head().scaler().scale());
+  Add(v1::Event::KIND_RECOVERY, std::move(message), cause).set_steps_redone(steps_to_redo);
+}
+
+void EventLog::AddVerdict(const Verdict& verdict) {
+  if (const auto* mismatch = std::get_if<ReplayMismatched>(&verdict)) {
+    Add(v1::Event::KIND_MISMATCH, DescribeMismatch(spec_, *mismatch)).set_step(mismatch->step);
+  } else if (const auto* validated = std::get_if<Validated>(&verdict)) {
+    const v1::Validation& validation = validated->validation;
+    Add(v1::Event::KIND_VALIDATION,
+        absl::StrFormat("validation loss %.4f after step %d, over %d tokens", validation.loss(),
+                        validation.step(), validation.tokens()));
+    if (validation.tokens() == 0)
+      AddNotice("those batches of data.validation have no supervised token");
+  } else if (std::holds_alternative<StepReplayed>(verdict) && !steps_.catching_up()) {
+    Add(v1::Event::KIND_CAUGHT_UP,
+        absl::StrCat("caught up with step ", steps_.head().decision().step(),
+                     ", and every vote matched the record"));
+  }
+}
+
+void EventLog::AdviseOnSkip(const v1::Decision& decision) {
+  if (decision.reason() != v1::SKIP_REASON_NONFINITE_LOSS ||
+      spec_.precision() != v1::PRECISION_FP16 || std::exchange(suggested_bf16_, true))
+    return;
+  AddNotice(
+      absl::StrCat("the forward pass of step ", decision.step(),
+                   " overflowed, which no loss scale cures. If it goes on, try precision bf16."));
+}
+
+std::string DescribeCompletion(const v1::JobSpec& spec, const v1::StepRecord& last) {
+  if (spec.steps() == 0) return "done";  // `--evaluate` takes no step.
+  const v1::Decision& decision = last.decision();
+  return absl::StrCat("done: ", decision.step(), " steps, ",
+                      decision.step() - decision.adam_count(), " skipped");
+}
+
+std::string DescribeDivergence(const v1::JobSpec& spec, const v1::StepRecord& last) {
+  const bool fp16 = spec.precision() == v1::PRECISION_FP16;
+  return absl::StrCat("diverged at step ", last.decision().step(), ": ",
+                      last.scaler().stuck_skips(),
+                      " steps in a row were skipped at a loss scale of ", last.scaler().scale(),
+                      ", which cannot fall. The last was ", DescribeSkip(last),
+                      fp16 ? ". Try precision bf16, or a lower optimizer.lr."
+                           : ". Try a lower optimizer.lr, and check the weights.");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,168 @@
+#include "coordinator/core/membership.h"
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace lockstep {
+namespace {
+
+// These bound the size of the stored membership. A fenced worker that has been forgotten can come
+// back only as a standby, since its generation is over.
+constexpr size_t kMostJoinBytes = 512;
+constexpr int kMostFenced = 1024;
+
+// Gives each worker a local rank that is unique on its host. Workers that have one keep it, and the
+// others take the lowest free ones in the order of their pids.
+void AssignLocalRanks(const std::vector<Member*>& workers) {
+  std::map<std::string, std::set<int>> taken;
+  std::vector<Member*> newcomers;
+  for (Member* member : workers) {
+    const v1::Join& identity = member->identity;
+    if (!identity.has_local_rank() || !taken[identity.host()].insert(identity.local_rank()).second)
+      newcomers.push_back(member);
+  }
+  std::ranges::stable_sort(newcomers, {}, [](Member* one) { return one->identity.pid(); });
+  std::map<std::string, int> lowest_free;
+  for (Member* member : newcomers) {
+    int& next = lowest_free[member->identity.host()];
+    while (!taken[member->identity.host()].insert(next).second) ++next;
+    member->identity.set_local_rank(next);
+  }
+}
+
+}  // namespace
+
+std::string Member::Name() const {
+  return absl::StrCat(rank ? absl::StrCat("worker rank ", *rank) : "a worker", " (pid ",
+                      identity.pid(), " on ", identity.host(), ")");
+}
+
+Membership::Membership(int world_size, const v1::Membership& stored, absl::Time now)
+    : world_size_(world_size),
+      stored_(stored),
+      absent_(stored.ranks_size()),
+      rejoining_(!stored.ranks().empty()) {
+  for (const v1::Join& identity : stored.ranks())
+    GiveNextRank(members_[identity.incarnation()] = {.identity = identity, .last_heard = now});
+}
+
+const Member* Membership::FindByStream(StreamId stream) const {
+  const auto found = by_stream_.find(stream);
+  return found == by_stream_.end() ? nullptr : found->second;
+}
+
+const Member* Membership::FindByIncarnation(uint64_t incarnation) const {
+  const auto found = members_.find(incarnation);
+  return found == members_.end() ? nullptr : &found->second;
+}
+
+std::string Membership::ReasonToRefuse(const v1::Join& identity, const std::string& run_id) const {
+  if (!identity.run_id().empty() && identity.run_id() != run_id)
+    return absl::StrCat("it belongs to run ", identity.run_id(), ", and this is run ", run_id);
+  if (identity.ByteSizeLong() > kMostJoinBytes) return "its name is too long";
+  if (std::ranges::find(stored_.fenced(), identity.incarnation()) != stored_.fenced().end())
+    return "it was given up for lost, and is fenced";
+  return "";
+}
+
+const Member& Membership::Attach(StreamId stream, const v1::Join& identity, absl::Time now) {
+  Member& member = members_.try_emplace(identity.incarnation(), Member{identity}).first->second;
+  if (member.stream) {
+    by_stream_.erase(*member.stream);
+  } else if (member.rank) {
+    --absent_;
+  }
+  member.identity.set_attempt(identity.attempt());
+  member.stream = stream;
+  member.seen_closing = false;
+  member.last_heard = now;
+  by_stream_[stream] = &member;
+  return member;
+}
+
+void Membership::Detach(const Member& holder, absl::Time now) {
+  Member& member = Mutable(holder);
+  by_stream_.erase(*std::exchange(member.stream, std::nullopt));
+  member.seen_closing = true;
+  member.last_heard = now;
+  ++absent_;
+}
+
+void Membership::Remove(const Member& member) {
+  by_stream_.erase(*member.stream);
+  members_.erase(member.identity.incarnation());
+}
+
+void Membership::Fence(uint64_t incarnation) {
+  if (const Member* member = FindByIncarnation(incarnation)) Remove(*member);
+  if (stored_.fenced_size() >= kMostFenced)
+    stored_.mutable_fenced()->erase(stored_.fenced().begin());
+  stored_.add_fenced(incarnation);
+}
+
+int Membership::CountAvailable() const {
+  return static_cast<int>(
+      std::ranges::count(std::views::values(by_stream_), false, &Member::leaving));
+}
+
+void Membership::BeginGeneration(const std::optional<v1::Checkpoint>& load) {
+  std::vector<Member*> chosen;
+  for (const auto& [stream, member] : by_stream_) {
+    if (!member->leaving) chosen.push_back(member);
+  }
+  std::ranges::stable_partition(chosen, [](Member* one) { return one->identity.has_local_rank(); });
+  chosen.resize(world_size_);
+  AssignLocalRanks(chosen);
+  std::ranges::sort(chosen, {}, [](Member* one) {
+    return std::pair<std::string_view, int>(one->identity.host(), one->identity.local_rank());
+  });
+
+  stored_.set_generation(stored_.generation() + 1);
+  stored_.clear_loaded();
+  if (load) *stored_.mutable_loaded() = *load;
+  for (Member* member : chosen) {
+    GiveNextRank(*member);
+    *stored_.add_ranks() = member->identity;
+  }
+}
+
+void Membership::GiveNextRank(Member& member) {
+  member.rank = static_cast<int>(holders_.size());
+  member.progress.Clear();
+  holders_.push_back(&member);
+  ++on_host_[member.identity.host()];
+}
+
+void Membership::EndGeneration() {
+  for (const Member* holder : std::exchange(holders_, {})) {
+    Mutable(*holder).rank.reset();
+    if (!holder->stream) members_.erase(holder->identity.incarnation());
+  }
+  stored_.clear_ranks();
+  on_host_.clear();
+  absent_ = 0;
+  rejoining_ = false;
+}
+
+bool Membership::TakeAllRejoined() { return absent_ == 0 && std::exchange(rejoining_, false); }
+
+std::vector<const Member*> Membership::Everyone() const {
+  std::vector<const Member*> all;
+  all.reserve(members_.size());
+  for (const auto& [incarnation, member] : members_) all.push_back(&member);
+  return all;
+}
+
+std::vector<StreamId> StreamsOf(const std::vector<const Member*>& members) {
+  std::vector<StreamId> streams;
+  for (const Member* member : members) {
+    if (member->stream) streams.push_back(*member->stream);
+  }
+  return streams;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,115 @@
+// Which workers are connected, and which of them holds each rank.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "coordinator/core/effects.h"
+
+namespace lockstep {
+
+// One worker process. A member with a rank is that rank's holder, and one without is a standby.
+struct Member {
+  // Its `incarnation` identifies the process across streams and coordinators.
+  v1::Join identity;
+  // A holder stays a member without a stream, since it may reconnect. It is then called absent.
+  std::optional<StreamId> stream;
+  std::optional<int> rank;
+  // True if this coordinator saw the stream close. False for members restored from the record.
+  bool seen_closing = false;
+  // True if the worker is about to exit, because of a signal or because the run has ended.
+  bool leaving = false;
+  absl::Time last_heard;
+  v1::Heartbeat progress;      // Its last heartbeat in the current generation.
+  double compute_seconds = 0;  // As reported in its last vote.
+
+  // Returns, for example, "worker rank 1 (pid 4242 on node-7)".
+  std::string Name() const;
+};
+
+// A generation is one assignment of workers to all ranks. Any change of a holder ends it, and the
+// next has a higher number, by which messages of an older one are recognised.
+//
+// Pointers and references to a member are valid until that member is removed.
+class Membership {
+ public:
+  // Restores the holders of the stored generation as absent members, last heard `now`.
+  Membership(int world_size, const v1::Membership& stored, absl::Time now);
+
+  // The generation, its holders, the checkpoint that they loaded and the fenced workers.
+  const v1::Membership& stored() const { return stored_; }
+
+  // Both return null if there is no such member.
+  const Member* FindByStream(StreamId stream) const;
+  const Member* FindByIncarnation(uint64_t incarnation) const;
+
+  // Returns why a worker may not join the run `run_id`, or an empty string if it may.
+  std::string ReasonToRefuse(const v1::Join& identity, const std::string& run_id) const;
+  // Adds a member, or moves a known one to a new stream.
+  const Member& Attach(StreamId stream, const v1::Join& identity, absl::Time now);
+  // Makes a holder absent, because its stream has closed.
+  void Detach(const Member& holder, absl::Time now);
+  // Requires a member with no rank.
+  void Remove(const Member& member);
+  // Removes the worker if it is still a member, and refuses it from now on. It must hold no rank.
+  void Fence(uint64_t incarnation);
+
+  void MarkHeard(const Member& member, absl::Time now) { Mutable(member).last_heard = now; }
+  void MarkLeaving(const Member& member) { Mutable(member).leaving = true; }
+  void SetProgress(const Member& holder, const v1::Heartbeat& progress) {
+    Mutable(holder).progress = progress;
+  }
+  void SetComputeSeconds(const Member& holder, double seconds) {
+    Mutable(holder).compute_seconds = seconds;
+  }
+
+  // Returns how many workers are connected and not leaving.
+  int CountAvailable() const;
+  bool CanFillRanks() const {
+    return connected() >= world_size_ && CountAvailable() >= world_size_;
+  }
+
+  // Gives out every rank. Requires CanFillRanks(), and that the last generation has ended. Former
+  // holders are preferred to standbys, and keep their local ranks and so their GPUs. The workers of
+  // one host get neighbouring ranks.
+  void BeginGeneration(const std::optional<v1::Checkpoint>& load);
+  // Takes back every rank, and removes the holders that are absent.
+  void EndGeneration();
+
+  // Returns true once: when all holders that were restored from the record have reconnected.
+  bool TakeAllRejoined();
+
+  bool has_holders() const { return !holders_.empty(); }
+  uint64_t generation() const { return stored_.generation(); }
+  // The checkpoint that the generation began from. Its name is empty for the initial weights.
+  const v1::Checkpoint& loaded() const { return stored_.loaded(); }
+  int world_size() const { return world_size_; }
+  int connected() const { return static_cast<int>(by_stream_.size()); }
+  int absent() const { return absent_; }
+  int RanksOnHostOf(const Member& holder) const { return on_host_.at(holder.identity.host()); }
+
+  const std::vector<const Member*>& holders() const { return holders_; }  // Indexed by rank.
+  std::vector<const Member*> Everyone() const;
+
+ private:
+  Member& Mutable(const Member& member) { return members_.at(member.identity.incarnation()); }
+  void GiveNextRank(Member& member);
+
+  const int world_size_;
+  v1::Membership stored_;
+  std::map<uint64_t, Member> members_;  // By incarnation.
+  std::map<StreamId, Member*> by_stream_;
+  std::vector<const Member*> holders_;
+  std::map<std::string, int> on_host_;  // The number of holders on each host.
+  int absent_;
+  bool rejoining_;
+};
+
+// Returns the streams of those `members` that have one.
+std::vector<StreamId> StreamsOf(const std::vector<const Member*>& members);
+
+}  // namespace lockstep

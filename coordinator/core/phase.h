@@ -1,0 +1,38 @@
+// The phases of a run, and the reasons for which a run starts no further step.
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep {
+
+// A run is in exactly one phase, and only the Become...() functions of Run change it.
+//
+//   kWaitingForWorkers --> kLoading --> kIdle <--> kStepping
+//           ^                 |           |            |
+//           +-----------------+-----------+------------+   a failure or a drain
+//
+// Every phase may lead to kEnded. v1::Phase is something else: what one worker is busy with.
+enum class RunPhase : uint8_t {
+  // No generation exists, because too few workers are connected to hold every rank.
+  kWaitingForWorkers,
+  // Every rank has been assigned. The ranks connect to each other and load a checkpoint.
+  kLoading,
+  // The ranks have the run's state, and no round is open. A run stays here while it has a Hold.
+  kIdle,
+  // A round is open: the ranks have an order to compute, and the coordinator collects their votes.
+  kStepping,
+  // The run has an outcome. The coordinator stays only to tell the workers.
+  kEnded,
+};
+
+// Why the run opens no further round. A hold never interrupts the round that is open. Once that
+// round is settled, the ranks write a checkpoint and stay idle.
+enum class Hold : uint8_t {
+  kNone,
+  kAllStepsDone,
+  kDrain,  // A holder or the coordinator was signalled to stop.
+  kStopRequested,
+  kPauseRequested,
+};
+
+}  // namespace lockstep

@@ -1,0 +1,235 @@
+#include "coordinator/core/step_log.h"
+
+#include <set>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "coordinator/core/decide.h"
+
+namespace lockstep {
+namespace {
+
+bool RepeatsRecord(const v1::StepRecord& step, const v1::StepRecord& recorded) {
+  return step.decision().apply() && step.loss() == recorded.loss() &&
+         step.grad_norm() == recorded.grad_norm() && step.tokens() == recorded.tokens();
+}
+
+// Returns as much of the row of a checkpoint's step as the next step needs.
+v1::StepRecord RowOf(const v1::Checkpoint& checkpoint) {
+  v1::StepRecord step;
+  step.mutable_decision()->set_step(checkpoint.step());
+  step.mutable_decision()->set_adam_count(checkpoint.adam_count());
+  *step.mutable_scaler() = checkpoint.scaler();
+  return step;
+}
+
+// These two list the log's share of two stored messages, for restoring and for saving.
+void CopyStepFields(const v1::Cursor& from, v1::Cursor& to) {
+  if (from.has_at()) *to.mutable_at() = from.at();
+  if (from.has_expected()) *to.mutable_expected() = from.expected();
+  if (from.has_decision()) *to.mutable_decision() = from.decision();
+  if (from.has_order()) *to.mutable_order() = from.order();
+  if (from.has_gpu_choices()) *to.mutable_gpu_choices() = from.gpu_choices();
+  to.set_started(from.started());
+}
+
+void CopyStepFields(const v1::Totals& from, v1::Totals& to) {
+  to.set_steps(from.steps());
+  to.set_applied(from.applied());
+  to.set_tokens(from.tokens());
+  to.set_redone(from.redone());
+  *to.mutable_skipped() = from.skipped();
+  *to.mutable_origins() = from.origins();
+  to.set_applied_step(from.applied_step());
+  to.set_applied_unix_micros(from.applied_unix_micros());
+}
+
+}  // namespace
+
+StepLog::StepLog(const v1::JobSpec& spec, std::vector<std::string> tensor_names, StepReader read,
+                 const v1::RunState& stored, absl::Time wall_time)
+    : spec_(spec),
+      scaler_(spec.loss_scale(), spec.precision()),
+      tensor_names_(std::move(tensor_names)),
+      read_(std::move(read)),
+      head_(stored.has_head() ? stored.head() : BeforeFirstStep(scaler_)),
+      gpu_choices_(stored.gpu_choices()),
+      round_opened_(wall_time) {
+  CopyStepFields(stored.cursor(), cursor_);
+  CopyStepFields(stored.totals(), totals_);
+  if (stored.has_validation()) validation_ = stored.validation();
+}
+
+void StepLog::SaveTo(v1::RunState& state) const {
+  *state.mutable_head() = head_;
+  CopyStepFields(cursor_, *state.mutable_cursor());
+  CopyStepFields(totals_, *state.mutable_totals());
+  if (validation_) *state.mutable_validation() = *validation_;
+  if (gpu_choices_.ByteSizeLong() > 0) *state.mutable_gpu_choices() = gpu_choices_;
+}
+
+void StepLog::Adopt(const v1::Checkpoint& checkpoint) { head_ = RowOf(checkpoint); }
+
+absl::Status StepLog::BeginGeneration(const std::optional<v1::Checkpoint>& checkpoint) {
+  cursor_.Clear();
+  return MoveTo(checkpoint ? RowOf(*checkpoint) : BeforeFirstStep(scaler_));
+}
+
+void StepLog::MarkStarted(const v1::Ready& ready) {
+  cursor_.set_started(true);
+  if (ready.has_gpu_choices()) *cursor_.mutable_gpu_choices() = ready.gpu_choices();
+}
+
+const v1::Order& StepLog::OrderCheckpoint(const v1::CheckpointOrder& checkpoint) {
+  cursor_.mutable_order()->set_round(last_decision().round());
+  *cursor_.mutable_order()->mutable_checkpoint() = checkpoint;
+  return cursor_.order();
+}
+
+const v1::Order& StepLog::OrderNextRound(absl::Time wall_time) {
+  round_opened_ = wall_time;
+  cursor_.mutable_order()->set_round(last_decision().round());
+  *cursor_.mutable_order()->mutable_next() = NextRound();
+  return cursor_.order();
+}
+
+void StepLog::AttachCheckpoint(const v1::CheckpointOrder& checkpoint) {
+  *cursor_.mutable_decision()->mutable_checkpoint() = checkpoint;
+}
+
+void StepLog::AttachNextRound() { *cursor_.mutable_decision()->mutable_next() = NextRound(); }
+
+absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes, absl::Time wall_time,
+                                        Writes& writes) {
+  const v1::StepOrder round = *open_round();
+  const absl::Duration elapsed = wall_time - std::exchange(round_opened_, wall_time);
+  v1::StepRecord step = Decide(spec_, scaler_, at(), votes);
+  Verdict verdict;
+  if (round.validate()) {
+    verdict = SettleValidation(step, writes);
+  } else if (catching_up()) {
+    verdict = SettleReplay(step, writes);
+  } else {
+    step.set_seconds(absl::ToDoubleSeconds(elapsed));
+    if (step.decision().apply()) AddLargestNorms(votes, tensor_names_, step);
+    verdict = SettleNewStep(step, writes);
+  }
+
+  *cursor_.mutable_decision() = ToDecision(verdict);
+  cursor_.mutable_decision()->set_round(round.round());
+  cursor_.clear_order();
+  // After every verdict but a replay, the ranks stand at the head.
+  RETURN_IF_ERROR(
+      MoveTo(std::holds_alternative<StepReplayed>(verdict) ? cursor_.expected() : head_));
+
+  // A settled round binds the run to the choices of the ranks that computed it.
+  if (cursor_.has_gpu_choices()) gpu_choices_ = cursor_.gpu_choices();
+  if (last_decision().apply()) {
+    totals_.set_applied_step(last_decision().step());
+    totals_.set_applied_unix_micros(absl::ToUnixMicros(wall_time));
+  }
+  return verdict;
+}
+
+Verdict StepLog::SettleValidation(const v1::StepRecord& tally, Writes& writes) {
+  v1::Validation& validation = validation_.emplace();
+  validation.set_step(position());
+  validation.set_loss(tally.loss());
+  validation.set_tokens(tally.tokens());
+  writes.validation = validation;
+  return Validated{validation};
+}
+
+Verdict StepLog::SettleNewStep(const v1::StepRecord& step, Writes& writes) {
+  const bool first_time = step.decision().step() > totals_.steps();
+  if (first_time) AddToTotals(step);
+  writes.step = head_ = step;
+  return StepDecided{step.decision(), first_time};
+}
+
+Verdict StepLog::SettleReplay(const v1::StepRecord& step, Writes& writes) {
+  if (RepeatsRecord(step, cursor_.expected())) {
+    totals_.set_redone(totals_.redone() + 1);
+    return StepReplayed{cursor_.expected().decision()};
+  }
+  const ReplayMismatched mismatch = {.step = position() + 1,
+                                     .last_superseded = head_.decision().step()};
+  writes.supersede_from = mismatch.step;
+  if (validation_ && validation_->step() > position()) validation_.reset();
+  // The head goes back, but the loss scaler does not: an older scale may be one that overflowed.
+  const v1::ScalerState newest = head_.scaler();
+  head_ = at();
+  *head_.mutable_scaler() = newest;
+  return mismatch;
+}
+
+absl::Status StepLog::MoveTo(v1::StepRecord step) {
+  cursor_.clear_expected();
+  while (step.decision().step() < head_.decision().step()) {
+    ASSIGN_OR_RETURN(v1::StepRecord next, read_(step.decision().step() + 1));
+    if (next.decision().apply()) {
+      *cursor_.mutable_expected() = std::move(next);
+      break;
+    }
+    step = std::move(next);
+  }
+  *cursor_.mutable_at() = catching_up() ? step : head_;
+  // The cursor is stored with every step, and nothing reads these lists from it.
+  cursor_.mutable_at()->clear_origins();
+  cursor_.mutable_at()->clear_largest();
+  return absl::OkStatus();
+}
+
+int64_t StepLog::updates_behind() const {
+  return head_.decision().adam_count() - at().decision().adam_count();
+}
+
+const v1::StepOrder* StepLog::open_round() const {
+  if (cursor_.decision().has_next()) return &cursor_.decision().next();
+  return cursor_.order().has_next() ? &cursor_.order().next() : nullptr;
+}
+
+bool StepLog::ValidationDue() const {
+  const int64_t period = spec_.validation().every_steps();
+  const bool validated = validation_ && validation_->step() == position();
+  if (spec_.data().validation().empty() || catching_up() || validated) return false;
+  return position() >= spec_.steps() || (period > 0 && position() > 0 && position() % period == 0);
+}
+
+v1::StepOrder StepLog::NextRound() const {
+  v1::StepOrder order;
+  order.set_round(last_decision().round() + 1);
+  if (ValidationDue()) {
+    order.set_step(position());
+    order.set_validate(true);
+    return order;
+  }
+  order.set_step(position() + 1);
+  order.set_loss_scale(catching_up() ? cursor_.expected().decision().loss_scale()
+                                     : head_.scaler().scale());
+  // An audit also precedes each planned checkpoint, which would otherwise preserve a corruption.
+  const auto due = [&](int64_t period) { return period > 0 && order.step() % period == 0; };
+  const int64_t period = spec_.audit().every_steps();
+  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) ||
+                                 order.step() == spec_.steps()));
+  // A drill that flips a bit under ZeRO is audited at once, because the next step's all-gather
+  // would overwrite the bit or spread it to every copy.
+  for (const v1::Drill& drill : spec_.inject()) {
+    if (drill.value() == v1::Drill::VALUE_FLIP && drill.step() == order.step() &&
+        spec_.parallel().zero() > 0)
+      order.set_audit(true);
+  }
+  return order;
+}
+
+void StepLog::AddToTotals(const v1::StepRecord& step) {
+  totals_.set_steps(step.decision().step());
+  totals_.set_tokens(totals_.tokens() + step.tokens());
+  if (step.decision().apply()) return totals_.set_applied(totals_.applied() + 1);
+  ++(*totals_.mutable_skipped())[step.decision().reason()];
+  std::set<int> ranks;
+  for (const v1::Origin& origin : step.origins()) ranks.insert(origin.rank());
+  for (const int rank : ranks) ++(*totals_.mutable_origins())[rank];
+}
+
+}  // namespace lockstep
