@@ -55,7 +55,8 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   RETURN_IF_ERROR(line.Parse());
   ASSIGN_OR_RETURN(const v1::ResolvedJob job, ResolveJob(job_file, overrides));
   const std::unique_ptr<Device> device = cpu::NewDevice(cpu::UsableCores());
-  ASSIGN_OR_RETURN(const std::unique_ptr<Trainer> trainer, Trainer::Create(job, ArchitectureOf(job.model()), 0, *device));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Trainer> trainer,
+                   Trainer::Create(job, ArchitectureOf(job.model()), 0, *device));
   RETURN_IF_ERROR(trainer->JoinGroups(Groups()));
   RETURN_IF_ERROR(trainer->LoadInitialWeights());
   Solo solo(job.spec(), *trainer);

@@ -97,7 +97,8 @@ absl::StatusOr<std::unique_ptr<ObservedRank>> ObservedRank::Create(const v1::Res
     return BadInput("this is for one worker. Leave `parallel` out of the job.");
   auto rank = std::make_unique<ObservedRank>();
   rank->device_ = std::make_unique<ObservedDevice>(device, rank->observer_);
-  ASSIGN_OR_RETURN(rank->trainer_, Trainer::Create(job, ArchitectureOf(job.model()), 0, *rank->device_));
+  ASSIGN_OR_RETURN(rank->trainer_,
+                   Trainer::Create(job, ArchitectureOf(job.model()), 0, *rank->device_));
   RETURN_IF_ERROR(rank->trainer_->JoinGroups(Groups()));
   return rank;
 }

@@ -1,4 +1,7 @@
-package(default_visibility = ["//tests:__subpackages__", "//worker:__pkg__"])
+package(default_visibility = [
+    "//tests:__subpackages__",
+    "//worker:__pkg__",
+])
 
 cc_library(
     name = "local_ranks",
@@ -23,15 +26,18 @@ cc_test(
 
 cc_library(
     name = "local_job",
+    testonly = True,
     srcs = ["local_job.cc"],
     hdrs = ["local_job.h"],
-    testonly = True,
     deps = ["//worker:without_cuda"],
 )
 
 cc_test(
     name = "ranks_test",
     size = "medium",
-    srcs = ["parameter_groups_test.cc", "ranks_test.cc"],
+    srcs = [
+        "parameter_groups_test.cc",
+        "ranks_test.cc",
+    ],
     deps = [],
 )

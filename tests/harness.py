@@ -16,6 +16,8 @@ from safetensors.numpy import load_file
 from tests.reference_case import differences
 
 REFERENCE = Path(__file__).parent / "reference"
+# The reference cases that test_families.py and the CUDA tests run in every precision and layout.
+FAMILIES = ["llama"]
 PROGRAMS = Path(os.environ["LOCKSTEP_BIN"])
 PORTS_GIVEN_OUT = set()
 

@@ -105,11 +105,12 @@ TEST_P(ParameterGroups, BlocksOfDifferentSizesTrainAsOnOneRank) {
   ExpectClose(many.Gather(Role::kMaster), one.Gather(Role::kMaster));
 }
 
-INSTANTIATE_TEST_SUITE_P(Layouts, ParameterGroups,
-                         testing::Combine(testing::Values(0, 1),
-                                          testing::Values("{tensor: 2}", "{data: 3, zero: 2}",
-                                                          "{pipeline: 2, data: 2, zero: 1}",
-                                                          "{tensor: 2, data: 2, zero: 3, recompute: true}")));
+INSTANTIATE_TEST_SUITE_P(
+    Layouts, ParameterGroups,
+    testing::Combine(testing::Values(0, 1),
+                     testing::Values("{tensor: 2}", "{data: 3, zero: 2}",
+                                     "{pipeline: 2, data: 2, zero: 1}",
+                                     "{tensor: 2, data: 2, zero: 3, recompute: true}")));
 
 }  // namespace
 }  // namespace lockstep

@@ -17,10 +17,9 @@ class Ranks : public testing::TestWithParam<std::string> {
   ~Ranks() override { files_.Heal(); }
 
   LocalJob& Start(const std::string& setting) {
-    return job_.emplace(kOddGpt2,
-                        std::vector<std::string>{"parallel={tensor: 2, data: 2}",
-                                                 "optimizer.clip_norm=0.01",
-                                                 "precision=" + GetParam(), setting});
+    return job_.emplace(kOddGpt2, std::vector<std::string>{"parallel={tensor: 2, data: 2}",
+                                                           "optimizer.clip_norm=0.01",
+                                                           "precision=" + GetParam(), setting});
   }
 
   // Has rank 0 begin its shard. If the folder's name has "hung" in it, the storage hangs.
@@ -30,7 +29,8 @@ class Ranks : public testing::TestWithParam<std::string> {
     v1::CheckpointOrder order;
     order.set_folder(folder);
     CHECK_OK(job_->trainer(0).StartCheckpoint(
-        files_.storage(), order, [report](const v1::ShardReport& done) { report->set_value(done); }));
+        files_.storage(), order,
+        [report](const v1::ShardReport& done) { report->set_value(done); }));
     return report->get_future();
   }
 
@@ -62,7 +62,8 @@ TEST_P(Ranks, AnInfOnAnyOneRankChangesNoBitOnAny) {
               absl::StrCat("gradient_overflow, first seen on rank ", culprit, " in ",
                            job.job().spec().inject(culprit).tensor()));
     EXPECT_EQ(job.last().origins_size(), 1);
-    for (int rank = 0; rank < kRanks; ++rank) EXPECT_TRUE(job.StateOf(rank) == before[rank]) << rank;
+    for (int rank = 0; rank < kRanks; ++rank)
+      EXPECT_TRUE(job.StateOf(rank) == before[rank]) << rank;
   }
 }
 

@@ -22,9 +22,9 @@ class Batches {
   // Opens the data files, and fails if they have changed since the job was resolved.
   absl::Status Open(const v1::ResolvedJob& job);
 
-  // Reads the rank's samples of a step, and queues their upload. Which samples they are depends only
-  // on the step and the job, so a recovery has no position to restore. The stream must have finished
-  // the step before.
+  // Reads the rank's samples of a step, and queues their upload. Which samples they are depends
+  // only on the step and the job, so a recovery has no position to restore. The stream must have
+  // finished the step before.
   absl::Status Load(int64_t step, double loss_scale, Stream& stream);
 
   int micro_batches() const { return static_cast<int>(share_.count * length_ / micro_tokens_); }

@@ -44,8 +44,8 @@ absl::StatusOr<Groups> ConnectGroups(const Backend& backend, int rank, const std
                                             {position.last_stage() ? 1 : 0, 2}));
   }
   const int sharers = RanksPerKvHead(backend.job.model().kv_heads(), position.tensor.size);
-  ASSIGN_OR_RETURN(groups.kv, connect(absl::StrCat("kv-", t / sharers, "-", d, "-", p),
-                                      {t % sharers, sharers}));
+  ASSIGN_OR_RETURN(
+      groups.kv, connect(absl::StrCat("kv-", t / sharers, "-", d, "-", p), {t % sharers, sharers}));
   return groups;
 }
 

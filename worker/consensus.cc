@@ -52,9 +52,9 @@ v1::DeviceOffer ToMessage(const Offer& offer) {
   return message;
 }
 
-// Returns for each rank the index in its offer of the first GPU that no other has taken, or 0 if all are.
-// Workers in containers of their own may see the same GPUs, and each believe itself the first.
-// Those that already hold a GPU choose first, and then those with the least choice.
+// Returns for each rank the index in its offer of the first GPU that no other has taken, or 0 if
+// all are. Workers in containers of their own may see the same GPUs, and each believe itself the
+// first. Those that already hold a GPU choose first, and then those with the least choice.
 std::vector<int> ShareOutGpus(const std::vector<v1::DeviceOffer>& offers) {
   std::vector<int> ranks(offers.size()), places(offers.size());
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -72,8 +72,8 @@ std::vector<int> ShareOutGpus(const std::vector<v1::DeviceOffer>& offers) {
   return places;
 }
 
-// Returns why attention must be chunked, or nothing if fused attention is to be tried. `job` has the
-// micro-batch that would go with fused attention.
+// Returns why attention must be chunked, or nothing if fused attention is to be tried. `job` has
+// the micro-batch that would go with fused attention.
 std::string WhyChunked(const v1::Assignment& assignment, const v1::ResolvedJob& job,
                        const Hardware& fused, int64_t memory) {
   if (fused.fused->architecture == 0) return "a worker is of a release that has no other";
@@ -120,7 +120,8 @@ bool TriesGeluEpilogues(const v1::Assignment& assignment, int architecture) {
          (architecture / 10 == 9 || architecture / 10 == 10);
 }
 
-v1::DevicePlan DecideForGpus(const v1::Assignment& assignment, const std::vector<v1::DeviceOffer>& offers) {
+v1::DevicePlan DecideForGpus(const v1::Assignment& assignment,
+                             const std::vector<v1::DeviceOffer>& offers) {
   v1::DevicePlan plan;
   const std::vector<int> places = ShareOutGpus(offers);
   plan.mutable_cards()->Assign(places.begin(), places.end());
@@ -142,8 +143,7 @@ v1::DevicePlan DecideForGpus(const v1::Assignment& assignment, const std::vector
   plan.set_tries_gelu_epilogues(TriesGeluEpilogues(assignment, architecture));
   const v1::ResolvedJob& job = assignment.job();
   plan.set_fits_free_memory(architecture > 0 && job.micro_is_auto() &&
-                                      !job.first_gpu_arithmetic() &&
-                                      assignment.gpu_choices().micro() == 0);
+                            !job.first_gpu_arithmetic() && assignment.gpu_choices().micro() == 0);
   FitMemory(assignment, memory, plan);
   return plan;
 }
@@ -179,18 +179,19 @@ int WantedMicroOnGpus(const v1::Assignment& assignment) {
 }
 
 absl::StatusOr<v1::DevicePlan> Agree(const v1::Assignment& assignment, const Offer& offer,
-                                Rendezvous& rendezvous) {
+                                     Rendezvous& rendezvous) {
   const auto decide = [&](const std::vector<std::string>& entries) -> absl::StatusOr<std::string> {
     ASSIGN_OR_RETURN(const v1::DevicePlan decided, Decide(assignment, offer, entries));
     return Encode(decided);
   };
-  ASSIGN_OR_RETURN(const std::string entry,
-                   AskFirstRank(assignment, "device", Encode(ToMessage(offer)), rendezvous, decide));
+  ASSIGN_OR_RETURN(
+      const std::string entry,
+      AskFirstRank(assignment, "device", Encode(ToMessage(offer)), rendezvous, decide));
   return DecodePlan(entry);
 }
 
 absl::StatusOr<v1::DevicePlan> FitFreeMemory(const v1::Assignment& assignment, v1::DevicePlan plan,
-                                        const cuda::Gpu& gpu, Rendezvous& rendezvous) {
+                                             const cuda::Gpu& gpu, Rendezvous& rendezvous) {
   if (!plan.fits_free_memory()) return plan;
   ASSIGN_OR_RETURN(const int64_t free, gpu.FreeMemoryBytes());
   v1::FreeMemory own;
@@ -205,8 +206,9 @@ absl::StatusOr<v1::DevicePlan> FitFreeMemory(const v1::Assignment& assignment, v
     FitMemory(assignment, least / plan.most_sharers(), plan);
     return Encode(plan);
   };
-  ASSIGN_OR_RETURN(const std::string entry,
-                   AskFirstRank(assignment, "free-memory", own.SerializeAsString(), rendezvous, decide));
+  ASSIGN_OR_RETURN(
+      const std::string entry,
+      AskFirstRank(assignment, "free-memory", own.SerializeAsString(), rendezvous, decide));
   return DecodePlan(entry);
 }
 

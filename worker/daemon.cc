@@ -113,8 +113,9 @@ class Worker {
 
   absl::Status Save(const v1::CheckpointOrder& order) {
     link_.SetProgress(step_, v1::PHASE_CHECKPOINTING);
-    return trainer_->StartCheckpoint(
-        LocalStorage(), order, [this](const v1::ShardReport& report) { link_.ReportShard(report); });
+    return trainer_->StartCheckpoint(LocalStorage(), order, [this](const v1::ShardReport& report) {
+      link_.ReportShard(report);
+    });
   }
 
   // Tells the coordinator whose fault a failure is, which decides what it does next.

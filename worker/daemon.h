@@ -15,12 +15,13 @@ struct WorkerOptions {
   HostPort coordinator;
   ClientCredentials credentials;
   absl::Duration connect_timeout;
-  // Where peers reach this host. If empty, it is that of the interface that leads to the coordinator.
+  // Where peers reach this host. If empty, it is that of the interface that leads to the
+  // coordinator.
   std::string address;
 };
 
-// Returns how the worker's part in the run ended. `signals` counts the stop signals that the process
-// has caught.
+// Returns how the worker's part in the run ended. `signals` counts the stop signals that the
+// process has caught.
 v1::Finish RunWorker(const WorkerOptions& options, const std::atomic<int>& signals);
 
 }  // namespace lockstep

@@ -11,13 +11,14 @@
 namespace lockstep {
 namespace {
 
-// Returns why a probe refused its fast path, or nothing if it passed. Any other failure is an error,
-// which names `way_out`: the job's setting that turns the fast path off.
+// Returns why a probe refused its fast path, or nothing if it passed. Any other failure is an
+// error, which names `way_out`: the job's setting that turns the fast path off.
 absl::StatusOr<std::string> ObstacleIn(const absl::Status& probed, std::string_view what,
                                        std::string_view way_out) {
   if (probed.ok()) return "";
   if (!IsUnsupported(probed)) {
-    return WithContext(probed, absl::StrCat("in the probe of fused ", what, ", which `", way_out, "` leaves out"));
+    return WithContext(
+        probed, absl::StrCat("in the probe of fused ", what, ", which `", way_out, "` leaves out"));
   }
   Log(absl::StrCat("this worker cannot fuse ", what, ": ", probed.message()));
   return std::string(probed.message());
@@ -46,11 +47,12 @@ absl::StatusOr<v1::Obstacles> Probe(const v1::Assignment& assignment, const v1::
 }  // namespace
 
 absl::StatusOr<FastPathChoice> ChooseFastPaths(const v1::Assignment& assignment,
-                                               const v1::DevicePlan& plan, bool probed, cuda::Gpu& gpu,
-                                               Rendezvous& rendezvous) {
+                                               const v1::DevicePlan& plan, bool probed,
+                                               cuda::Gpu& gpu, Rendezvous& rendezvous) {
   v1::Obstacles obstacles;
   if (plan.fused_micro() > 0 || plan.tries_gelu_epilogues()) {
-    ASSIGN_OR_RETURN(const v1::Obstacles own, probed ? v1::Obstacles() : Probe(assignment, plan, gpu));
+    ASSIGN_OR_RETURN(const v1::Obstacles own,
+                     probed ? v1::Obstacles() : Probe(assignment, plan, gpu));
     ASSIGN_OR_RETURN(obstacles, FirstObstacles(assignment, own, rendezvous));
   }
   const bool fused = plan.fused_micro() > 0 && obstacles.attention().empty();

@@ -17,7 +17,7 @@ struct FastPathChoice {
 // take the same paths, so that a step's bits do not depend on which worker has which rank.
 // `probed` says that this GPU has already passed those probes, in an earlier generation.
 absl::StatusOr<FastPathChoice> ChooseFastPaths(const v1::Assignment& assignment,
-                                               const v1::DevicePlan& plan, bool probed, cuda::Gpu& gpu,
-                                               Rendezvous& rendezvous);
+                                               const v1::DevicePlan& plan, bool probed,
+                                               cuda::Gpu& gpu, Rendezvous& rendezvous);
 
 }  // namespace lockstep

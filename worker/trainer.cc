@@ -105,7 +105,8 @@ absl::Status Trainer::LoadInitialWeights() {
 
 absl::Status Trainer::LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step) {
   RETURN_IF_ERROR(LoadFrozenWeights());
-  return loader_.LoadCheckpoint(storage, folder, step, {rank_, WorldSize(spec_.parallel())}, *stream_);
+  return loader_.LoadCheckpoint(storage, folder, step, {rank_, WorldSize(spec_.parallel())},
+                                *stream_);
 }
 
 // Checkpoints leave frozen weights out. A model with none does not need its first weights again.

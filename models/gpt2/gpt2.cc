@@ -78,18 +78,17 @@ BlockConfig DescribeBlock(const v1::ModelConfig& model, int layer) {
 }
 
 Architecture Describe(const v1::ModelConfig& model) {
-  Architecture architecture = {
-      .vocabulary = model.vocabulary(),
-      .width = model.width(),
-      .heads = model.heads(),
-      .kv_heads = model.heads(),
-      .head_width = model.width() / model.heads(),
-      .embedding = {.name = "transformer.wte",
-                    .positions = {{"transformer.wpe", model.positions()}},
-                    .deviation = model.initializer_range()},
-      .head = {.norm = LayerNorm("transformer.ln_f", model),
-               .name = "lm_head",
-               .tied = model.tied_head()}};
+  Architecture architecture = {.vocabulary = model.vocabulary(),
+                               .width = model.width(),
+                               .heads = model.heads(),
+                               .kv_heads = model.heads(),
+                               .head_width = model.width() / model.heads(),
+                               .embedding = {.name = "transformer.wte",
+                                             .positions = {{"transformer.wpe", model.positions()}},
+                                             .deviation = model.initializer_range()},
+                               .head = {.norm = LayerNorm("transformer.ln_f", model),
+                                        .name = "lm_head",
+                                        .tied = model.tied_head()}};
   for (int layer = 0; layer < model.layers(); ++layer)
     architecture.blocks.push_back(DescribeBlock(model, layer));
   return architecture;

@@ -50,7 +50,8 @@ class LayerBuilder {
   // Comes before the layers of each of the table's units.
   void BeginUnit() { needs_.saved_bytes.emplace_back(); }
 
-  // Finds parameters of a layer's shape in the table, by name. An empty list gives an absent handle.
+  // Finds parameters of a layer's shape in the table, by name. An empty list gives an absent
+  // handle.
   ParameterHandle Bind(const Parameters& parameters) const;
 
   // A row for each token of a micro-batch: in model precision, and in fp32.

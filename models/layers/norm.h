@@ -17,7 +17,8 @@ class Norm {
   // Scratch, in which the caller puts the gradient of Output() before it calls Backward.
   Tensor OutputGradient(const Pass& pass) const { return pass[d_y_]; }
 
-  // Writes to `d_x` the gradient of `x`, plus `d_residual` if that is given. They may be one tensor.
+  // Writes to `d_x` the gradient of `x`, plus `d_residual` if that is given. They may be one
+  // tensor.
   void Backward(const Pass& pass, Tensor x, Tensor d_residual, Tensor d_x) const;
 
  private:

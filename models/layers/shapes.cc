@@ -35,9 +35,9 @@ Parameter Replicated(std::string name, const std::vector<int64_t>& shape, Axis t
 }
 
 Parameter VocabularyTable(const std::string& name, const Architecture& model, Axis tensor) {
-  Parameter table = Declare(name + ".weight", {model.vocabulary, model.width},
-                            {{ShareOf(model.vocabulary, tensor), {0, model.width}}},
-                            model.embedding.deviation);
+  Parameter table =
+      Declare(name + ".weight", {model.vocabulary, model.width},
+              {{ShareOf(model.vocabulary, tensor), {0, model.width}}}, model.embedding.deviation);
   table.rows = PaddedVocabularyShare(model, tensor);
   return table;
 }
@@ -118,7 +118,8 @@ LinearShape LinearShape::RowParallel(const LinearConfig& config, int64_t inputs,
   shape.weight = {
       config.format == LinearConfig::kConv1D
           ? Declare(name + ".weight", {inputs, outputs}, {{share, {0, outputs}}}, config.deviation)
-          : Declare(name + ".weight", {outputs, inputs}, {{{0, outputs}, share}}, config.deviation)};
+          : Declare(name + ".weight", {outputs, inputs}, {{{0, outputs}, share}},
+                    config.deviation)};
   if (config.bias) shape.bias = {Replicated(name + ".bias", {outputs}, tensor)};
   return shape;
 }
@@ -184,7 +185,8 @@ Parameters BlockParameters(const Architecture& model, const BlockConfig& block, 
       mlp.down.bias,
   });
   if (block.biases_last)
-    std::ranges::stable_partition(all, [](const Parameter& p) { return !p.name.ends_with(".bias"); });
+    std::ranges::stable_partition(all,
+                                  [](const Parameter& p) { return !p.name.ends_with(".bias"); });
   return all;
 }
 

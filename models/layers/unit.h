@@ -14,8 +14,8 @@ class Unit {
   virtual ~Unit() = default;
 
   // First adds `residual` to `x` in place. Then writes `y`, and returns what is still to be added
-  // to that. The result refers to the pass's saved tensors and weights, and is valid while they are.
-  // The embedding has no `x`, and the head has no `y`.
+  // to that. The result refers to the pass's saved tensors and weights, and is valid while they
+  // are. The embedding has no `x`, and the head has no `y`.
   virtual Residual Forward(const Pass& pass, Residual residual, Tensor x, Tensor y) const = 0;
 
   // The same, with no backward pass to follow. The head writes the losses.

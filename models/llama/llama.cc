@@ -54,9 +54,9 @@ void RefuseOtherLayers(ConfigReader& config, const Variation& variation, int lay
   config.OneOf("use_sliding_window", {false});
   config.OneOf("layer_types", {std::vector<std::string>(layers, "full_attention")});
   config.OneOf("hidden_act", {"silu", "swish"});
-  config.OneOf("architectures",
-               {json::array({variation.class_prefix + "ForCausalLM"}),
-                json::array({variation.class_prefix + "Model"}), json::array({"LLaMAForCausalLM"})});
+  config.OneOf("architectures", {json::array({variation.class_prefix + "ForCausalLM"}),
+                                 json::array({variation.class_prefix + "Model"}),
+                                 json::array({"LLaMAForCausalLM"})});
   for (const char* key :
        {"attn_logit_softcapping", "final_logit_softcapping", "attention_multiplier",
         "embedding_multiplier", "residual_multiplier", "logits_scaling", "clip_qkv",

@@ -17,28 +17,6 @@ def run(tmp_path):
     return Run(tmp_path / "run", CASE / "job.json")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "{}",
-        "{tensor: 2, pipeline: 2, data: 2, zero: 1}",
-        "{tensor: 4}",
-        "{tensor: 4, data: 2, zero: 3, recompute: true}",
-    ],
-)
-def test_every_layout_matches_pytorch(run, precision, layout):
-    """With tensor 4, two ranks share each KV head."""
-    run.train(
-        f"precision={precision}",
-        f"parallel={layout}",
-        "loss_scale.initial=1024",
-        "audit.every_steps=3",
-    )
-    assert_matches_case(run, CASE, precision)
-    assert not run.recoveries()
-
-
 def test_the_padding_token_learns_nothing_as_an_input(run, tmp_path):
     file = shutil.copytree(CASE / "model", tmp_path / "model") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"pad_token_id": ord(" ")}))

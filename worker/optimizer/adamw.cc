@@ -10,7 +10,8 @@ constexpr Role kSecondMoment = SlotRole(1);
 
 std::vector<std::string> AdamW::Slots() const { return {"m", "v"}; }
 
-void AdamW::QueueUpdate(const v1::Decision& decision, const ModelState& state, Stream& stream) const {
+void AdamW::QueueUpdate(const v1::Decision& decision, const ModelState& state,
+                        Stream& stream) const {
   for (int unit = 0; unit < state.units(); ++unit) {
     const std::vector<op::Segment>& segments = state.InShard(Role::kMaster, unit).segments;
     if (segments.empty()) continue;  // The unit is frozen, or this shard is all padding.

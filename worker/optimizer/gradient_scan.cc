@@ -17,8 +17,8 @@ GradientScan::GradientScan(const ModelState& state, Scope scope, int passes, Mem
   plan.Add(host_sums_, DType::kF64, passes, cols, Use::kHost);
 }
 
-// Some units are scanned in one pass only, and their other rows must be 0. op::Fill has no fp64, but
-// two fp32 zeros have the same bits.
+// Some units are scanned in one pass only, and their other rows must be 0. op::Fill has no fp64,
+// but two fp32 zeros have the same bits.
 void GradientScan::QueueReset(Stream& stream) const {
   if (sums_.rows() > 1)
     stream.Run(op::Fill{Tensor(sums_.data(), DType::kF32, 1, 2 * sums_.size()), 0});

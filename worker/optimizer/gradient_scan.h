@@ -38,7 +38,8 @@ class GradientScan {
 
  private:
   const ModelState::Contents& ContentsOf(int unit) const {
-    return scope_ == Scope::kWhole ? state_.InWhole(Role::kGradients, unit) : state_.InShard(Role::kGradients, unit);
+    return scope_ == Scope::kWhole ? state_.InWhole(Role::kGradients, unit)
+                                   : state_.InShard(Role::kGradients, unit);
   }
   double SumOf(size_t index) const;
   std::vector<size_t> FirstNonfinite() const;

@@ -58,7 +58,8 @@ absl::StatusOr<uint32_t> Audit::Checksum(std::span<const Role> roles, int unit, 
   absl::crc32c_t crc{0};
   for (const Role role : roles) {
     for (int64_t done = 0; done < segment.size;) {
-      const Tensor rest = state_.Kept(role, unit).Elements(segment.offset + done, segment.size - done);
+      const Tensor rest =
+          state_.Kept(role, unit).Elements(segment.offset + done, segment.size - done);
       ASSIGN_OR_RETURN(const Tensor staged, Download(rest, stream));
       const std::span<char> bytes = HostValues<char>(staged);
       crc = absl::ExtendCrc32c(crc, {bytes.data(), bytes.size()});

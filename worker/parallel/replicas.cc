@@ -133,8 +133,8 @@ void Replicas::Finish() {
 }
 
 // Tensor-parallel ranks that hold copies of a tensor each summed its gradient in a data-parallel
-// group of their own. With three replicas or more, NCCL's rings may add in different orders, and the
-// copies would drift apart. So all take the first rank's gradient, as its sum with zeros.
+// group of their own. With three replicas or more, NCCL's rings may add in different orders, and
+// the copies would drift apart. So all take the first rank's gradient, as its sum with zeros.
 void Replicas::TakeFirstCopies(int unit) {
   const Axis tensor = state_.position().tensor;
   const auto& [parameters, segments] = state_.InShard(Role::kGradients, unit);

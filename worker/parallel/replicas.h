@@ -24,8 +24,9 @@ class Replicas {
   // After an update only the shards of the weights are current, so each step gathers them anew.
   void BeginStep();
 
-  // Each step overwrites the gradients that it computes, and padding and unused positions keep these
-  // zeros. This waits for the first step, so that a rank that only evaluates never touches the pages.
+  // Each step overwrites the gradients that it computes, and padding and unused positions keep
+  // these zeros. This waits for the first step, so that a rank that only evaluates never touches
+  // the pages.
   void ZeroGradientsOnce();
 
   // Makes the compute stream wait for the weights of `unit`, and starts to gather those of `next`,
@@ -46,7 +47,8 @@ class Replicas {
   // Whether any gradient has terms from other ranks. If not, Finish() need not be called.
   bool ChangesGradients() const;
 
-  // Whatever is queued on the compute stream afterwards sees the step's final gradient in the shards.
+  // Whatever is queued on the compute stream afterwards sees the step's final gradient in the
+  // shards.
   void Finish();
 
   absl::Duration blocked() const { return traffic_->blocked(); }

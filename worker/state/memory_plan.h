@@ -13,7 +13,15 @@
 namespace lockstep {
 
 // What a tensor is for. The last is in host memory, and all others are on the device.
-enum class Use : uint8_t { kWeights, kGradients, kMaster, kOptimizer, kActivations, kBuffers, kHost };
+enum class Use : uint8_t {
+  kWeights,
+  kGradients,
+  kMaster,
+  kOptimizer,
+  kActivations,
+  kBuffers,
+  kHost
+};
 
 // How many bytes a rank needs, by use.
 class Inventory {
@@ -33,8 +41,8 @@ class Inventory {
   std::array<int64_t, 7> bytes_ = {};
 };
 
-// Each part of the trainer lists its tensors here as it is built. `lockstep plan` reads the same list
-// without allocating it, so its figures are exact.
+// Each part of the trainer lists its tensors here as it is built. `lockstep plan` reads the same
+// list without allocating it, so its figures are exact.
 class MemoryPlan {
  public:
   // Allocate() will point `tensor` at its memory, so it must not move before then.

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.harness import PROGRAMS, REFERENCE, assert_matches_case, lockstep
+from tests.harness import FAMILIES, PROGRAMS, REFERENCE, assert_matches_case, lockstep
 
 BOTH = "parallel={tensor: 2, data: 2}"
 GPT2_BLOCKS = json.loads((REFERENCE / "gpt2/model/config.json").read_text())["n_layer"]
@@ -41,6 +41,7 @@ def test_sharded_layouts_match(train, layout):
     assert_matches_case(run, REFERENCE / "gpt2", "fp16")
 
 
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     ("precision", "layout"),
     [
@@ -51,7 +52,7 @@ def test_sharded_layouts_match(train, layout):
         ("bf16", "{tensor: 2, pipeline: 2, data: 2, zero: 1}"),
     ],
 )
-def test_llama_matches(train, precision, layout):
+def test_each_family_matches(train, family, precision, layout):
     settings = [
         f"precision={precision}",
         f"parallel={layout}",
@@ -60,9 +61,9 @@ def test_llama_matches(train, precision, layout):
         "data.validation=../words.txt",
         "validation.batches=1",
     ]
-    run = train(*settings, case="llama", gpus=8)
+    run = train(*settings, case=family, gpus=8)
     assert ("with fused attention" in run.result.stderr) == (precision != "fp32")
-    assert_matches_case(run, REFERENCE / "llama", precision)
+    assert_matches_case(run, REFERENCE / family, precision)
     assert run.history()[-1]["validation_loss"] < run.history()[0]["loss"]
 
 
