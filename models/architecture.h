@@ -34,8 +34,17 @@ struct LinearConfig {
   double deviation = 0;  // Of random initial weights.
 };
 
+// An RMS norm of each query head and each key head, before any rotation. All query heads share one
+// gain, NAME.weight, and all key heads share another.
+struct QkNormConfig {
+  std::string query_name;
+  std::string key_name;
+  double epsilon = 0;
+};
+
 struct AttentionConfig {
   LinearConfig qkv;
+  std::optional<QkNormConfig> qk_norm;
   LinearConfig out;
   // Rotary positions, in radians a position for each pair of elements in a head. Empty for none.
   std::vector<double> rope_frequencies;

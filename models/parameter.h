@@ -29,8 +29,9 @@ struct Slice {
 // The tensor-parallel ranks that each compute one term of a parameter's gradient, and so must add
 // their terms. The sum over data-parallel replicas comes on top of this, for every parameter.
 enum class ReductionGroup : uint8_t {
-  kNone,    // The rank computes the whole gradient of its local matrix.
-  kKvHead,  // The ranks that share one KV head.
+  kNone,         // The rank computes the whole gradient of its local matrix.
+  kKvHead,       // The ranks that share one KV head.
+  kTensorGroup,  // All of them.
 };
 
 struct Parameter {

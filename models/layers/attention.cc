@@ -41,10 +41,18 @@ Attention::Attention(const AttentionConfig& config, const AttentionShape& shape,
       log_sum_exp_(builder.Save(builder.Statistics(shape.heads))),
       d_attended_(builder.Scratch(kRowInputGradient, attended_.shape)) {
   if (!config.rope_frequencies.empty()) angles_ = RotaryAngles(config.rope_frequencies, builder);
+  if (config.qk_norm) {
+    qk_norm_ = {.query_gain = builder.Bind(shape.query_gain),
+                .key_gain = builder.Bind(shape.key_gain),
+                .epsilon = static_cast<float>(config.qk_norm->epsilon),
+                .input = builder.Save(qkv_.shape),
+                .statistics = builder.Save(builder.Statistics(heads_ + kv_heads_))};
+  }
 }
 
 Tensor Attention::Forward(const Pass& pass, Tensor x, Tensor y) const {
-  qkv_linear_.Forward(pass, x, pass[qkv_]);
+  qkv_linear_.Forward(pass, x, pass[qk_norm_ ? qk_norm_->input : qkv_]);
+  if (qk_norm_) pass.stream.Run(QkNormOp(pass));
   Rotate(pass, pass[qkv_], /*backward=*/false);
   pass.stream.Run(AttentionOp(pass));
   return out_linear_.Forward(pass, pass[attended_], y);
@@ -55,6 +63,13 @@ void Attention::Backward(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) con
   pass.stream.Run(out_linear_.BackwardOp(pass, pass[attended_], d_y, pass[d_attended_]));
   pass.stream.Run(op::AttentionBackward{AttentionOp(pass), pass[d_attended_], d_qkv});
   Rotate(pass, d_qkv, /*backward=*/true);
+  if (qk_norm_) {
+    pass.stream.Run(op::HeadNormBackward{.forward = QkNormOp(pass),
+                                         .gradient = d_qkv,
+                                         .d_query_gain = pass.Gradient(qk_norm_->query_gain),
+                                         .d_key_gain = pass.Gradient(qk_norm_->key_gain),
+                                         .write = pass.write});
+  }
   qkv_linear_.Backward(pass, x, d_x);
 }
 
@@ -64,6 +79,17 @@ op::Attention Attention::AttentionOp(const Pass& pass) const {
           .heads = heads_,
           .y = pass[attended_],
           .log_sum_exp = pass[log_sum_exp_]};
+}
+
+op::HeadNorm Attention::QkNormOp(const Pass& pass) const {
+  return {.qkv = pass[qk_norm_->input],
+          .heads = heads_,
+          .kv_heads = kv_heads_,
+          .query_gain = pass.Weight(qk_norm_->query_gain),
+          .key_gain = pass.Weight(qk_norm_->key_gain),
+          .epsilon = qk_norm_->epsilon,
+          .y = pass[qkv_],
+          .statistics = pass[qk_norm_->statistics]};
 }
 
 // Queries and keys turn, and values do not.

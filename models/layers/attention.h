@@ -17,9 +17,18 @@ class Attention {
   void Backward(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const;
 
  private:
+  struct QkNorm {
+    ParameterHandle query_gain;
+    ParameterHandle key_gain;
+    float epsilon = 0;
+    TensorHandle input;
+    TensorHandle statistics;
+  };
+
   Attention(const AttentionConfig& config, const AttentionShape& shape, LayerBuilder& builder);
 
   op::Attention AttentionOp(const Pass& pass) const;
+  op::HeadNorm QkNormOp(const Pass& pass) const;
   // Does nothing in a model without rotary positions.
   void Rotate(const Pass& pass, Tensor qkv, bool backward) const;
 
@@ -28,11 +37,12 @@ class Attention {
   const int64_t kv_heads_;
   const ColumnParallelLinear qkv_linear_;
   const RowParallelLinear out_linear_;
-  const TensorHandle qkv_;  // As attention reads it, after any rotation.
+  const TensorHandle qkv_;  // As attention reads it, after any norm and rotation.
   const TensorHandle attended_;
   const TensorHandle log_sum_exp_;
   const TensorHandle d_attended_;
   std::optional<TensorHandle> angles_;
+  std::optional<QkNorm> qk_norm_;
 };
 
 }  // namespace lockstep

@@ -34,6 +34,13 @@ Parameter Replicated(std::string name, const std::vector<int64_t>& shape, Axis t
   return parameter;
 }
 
+// Every rank holds the gain, but applies it only to its own heads.
+Parameter HeadGain(const std::string& name, const Architecture& model, Axis tensor) {
+  Parameter gain = Replicated(name + ".weight", {model.head_width}, tensor, /*mean=*/1);
+  if (tensor.size > 1) gain.reduction = ReductionGroup::kTensorGroup;
+  return gain;
+}
+
 Parameter VocabularyTable(const std::string& name, const Architecture& model, Axis tensor) {
   Parameter table =
       Declare(name + ".weight", {model.vocabulary, model.width},
@@ -133,6 +140,10 @@ AttentionShape::AttentionShape(const AttentionConfig& config, const Architecture
   qkv = LinearShape::ColumnParallel(config.qkv, model.width, {query, key_or_value, key_or_value},
                                     tensor);
   out = LinearShape::RowParallel(config.out, query.outputs, model.width, tensor);
+  if (config.qk_norm) {
+    query_gain = {HeadGain(config.qk_norm->query_name, model, tensor)};
+    key_gain = {HeadGain(config.qk_norm->key_name, model, tensor)};
+  }
 }
 
 MlpShape::MlpShape(const MlpConfig& config, int64_t model_width, Axis tensor) {
@@ -177,6 +188,8 @@ Parameters BlockParameters(const Architecture& model, const BlockConfig& block, 
       attention.qkv.bias,
       attention.out.weight,
       attention.out.bias,
+      attention.query_gain,
+      attention.key_gain,
       mlp_norm.gain,
       mlp_norm.shift,
       mlp.up.weight,

@@ -59,6 +59,8 @@ struct AttentionShape {
   int64_t heads;  // These two are the rank's own.
   int64_t kv_heads;
   LinearShape qkv;
+  Parameters query_gain;  // These two are [head width].
+  Parameters key_gain;
   LinearShape out;
 };
 

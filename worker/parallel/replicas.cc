@@ -80,6 +80,8 @@ void Replicas::SumWithinTensorGroup(int unit) {
   for (const Parameter& parameter : state_.table()[unit].trained.parameters) {
     if (parameter.reduction == ReductionGroup::kKvHead)
       groups_.kv->AllReduce(compute_, GradientOf(parameter, unit));
+    if (parameter.reduction == ReductionGroup::kTensorGroup)
+      groups_.tensor->AllReduce(compute_, GradientOf(parameter, unit));
   }
 }
 
