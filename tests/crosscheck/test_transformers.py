@@ -55,6 +55,11 @@ LLAMA3 = {
             {"tensor": 2, "data": 3, "zero": 2},
         ),
         ({"model_type": "qwen2", "tie_word_embeddings": True}, {"tensor": 2}),
+        ({"model_type": "qwen3"}, {"tensor": 6}),
+        (
+            {"model_type": "qwen3", "head_dim": 14, "attention_bias": True},
+            {"tensor": 2, "data": 3, "zero": 3},
+        ),
         ({"model_type": "mistral", "sliding_window": 70, "pad_token_id": 32}, {}),
     ],
 )
