@@ -17,11 +17,25 @@ cc_library(
     deps = ["@deps//:abseil"],
 )
 
+cc_test(
+    name = "error_test",
+    size = "small",
+    srcs = ["error_test.cc"],
+    deps = [
+        ":error",
+        ":exit_code",
+        ":testing",
+    ],
+)
+
 cc_library(
     name = "exit_code",
     srcs = ["exit_code.cc"],
     hdrs = ["exit_code.h"],
-    deps = [":log"],
+    deps = [
+        ":error",
+        ":log",
+    ],
 )
 
 cc_library(
@@ -75,6 +89,7 @@ cc_library(
     testonly = True,
     hdrs = ["testing.h"],
     deps = [
+        ":error",
         ":status_macros",
         "@deps//:gtest_main",
     ],

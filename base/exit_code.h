@@ -7,12 +7,13 @@ namespace lockstep {
 
 inline constexpr int kExitDone = 0;
 inline constexpr int kExitFailure = 1;   // A restart may cure it.
-inline constexpr int kExitBadInput = 2;  // Bad usage, job, model or data.
+inline constexpr int kExitBadInput = 2;  // Bad usage, job, model or data, or a damaged file.
 inline constexpr int kExitDiverged = 3;
 
+// Picks the exit code by the class of the error (base/error.h), and never by its status code.
 int ExitCodeOf(const absl::Status& status);
 
-// For the last line of main(): logs the error, if there is one, and returns the exit code.
+// Logs the error, if there is one, and returns the exit code. It is the last call in main().
 int Conclude(const absl::StatusOr<int>& exit_code);
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "absl/log/check.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -27,11 +28,13 @@
 
 namespace lockstep {
 
-// Matches a status that exits with 2 and whose message contains `text`.
-inline auto IsBadInput(const std::string& text) {
-  return testing::AllOf(testing::Property(&absl::Status::code, absl::StatusCode::kInvalidArgument),
+// Matches a status of this class whose message contains `text`.
+inline auto IsError(ErrorClass error_class, const std::string& text) {
+  return testing::AllOf(testing::ResultOf("class", ClassOf, error_class),
                         testing::Property(&absl::Status::message, testing::HasSubstr(text)));
 }
+
+inline auto IsBadInput(const std::string& text) { return IsError(ErrorClass::kJob, text); }
 
 // A new empty folder, removed with its contents on destruction.
 class ScratchFolder {

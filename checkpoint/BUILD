@@ -8,6 +8,22 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "export",
+    srcs = ["export.cc"],
+    hdrs = ["export.h"],
+    deps = [
+        ":manifest",
+        "//base:error",
+        "//base:json",
+        "//base:log",
+        "//base:status_macros",
+        "//proto:record",
+        "//storage",
+        "//storage:file",
+    ],
+)
+
+cc_library(
     name = "manifest",
     srcs = ["manifest.cc"],
     hdrs = ["manifest.h"],
@@ -18,6 +34,7 @@ cc_library(
         "//base:status_macros",
         "//job:layout",
         "//proto:record",
+        "//storage",
     ],
 )
 
@@ -31,6 +48,7 @@ cc_library(
         "//base:json",
         "//base:status_macros",
         "//proto:job",
+        "//storage:file",
     ],
 )
 
@@ -48,7 +66,7 @@ cc_library(
         "//base:error",
         "//base:json",
         "//base:status_macros",
-        "//storage:file",
+        "//storage",
     ],
 )
 
@@ -61,6 +79,7 @@ cc_library(
         "//base:error",
         "//base:status_macros",
         "//models:parameters",
+        "//storage",
     ],
 )
 
@@ -73,5 +92,8 @@ cc_test(
         ":safetensors",
         ":tensor_store",
         "//base:testing",
+        "//storage:crash_scenario",
+        "//storage:faulty_file_system",
+        "//storage:file",
     ],
 )

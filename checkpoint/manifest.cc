@@ -16,33 +16,48 @@ namespace json = google::protobuf::json;
 
 constexpr int64_t kMaxManifestBytes = 64 << 20;
 
-// A manifest starts with this: the brace, and then the checksum of all the bytes that follow.
+// Returns the first bytes of a manifest: the opening brace, and the checksum of all the rest.
 std::string Opening(std::string_view rest) {
   return absl::StrFormat("{\n \"crc32c\": \"%08x\",",
                          static_cast<uint32_t>(absl::ComputeCrc32c(rest)));
 }
 
-absl::Status CheckShard(const fs::path& folder, const v1::Shard& shard) {
-  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(folder / shard.file()));
-  if (file.size() != shard.bytes()) {
-    return BadInput(file.path().string(), ": is damaged: it has ", file.size(),
-                    " bytes, and was written with ", shard.bytes(), ".");
-  }
-  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(file));
-  if (crc32c == shard.crc32c()) return absl::OkStatus();
-  return BadInput(file.path().string(), ": is damaged: its checksum differs from the manifest's.");
+bool MatchesItsChecksum(std::string_view text) {
+  const size_t opening_bytes = Opening("").size();
+  return text.size() >= opening_bytes && text.starts_with(Opening(text.substr(opening_bytes)));
 }
 
-absl::Status AddPieces(const fs::path& path, TensorStore& store) {
-  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries, safetensors::ReadHeader(file));
-  for (const safetensors::Entry& entry : entries) {
+template <typename... Parts>
+absl::Status Damaged(const fs::path& path, const Parts&... how) {
+  return CorruptionError(path.string(), ": is damaged: ", how...);
+}
+
+absl::Status CheckShard(Storage& storage, const fs::path& folder, const v1::Shard& shard) {
+  const fs::path path = folder / shard.file();
+  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, OpenExpected(storage, path));
+  if (file->size() != shard.bytes()) {
+    return Damaged(path, "it has ", file->size(), " bytes, and was written with ", shard.bytes(),
+                   ".");
+  }
+  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(*file));
+  if (crc32c == shard.crc32c()) return absl::OkStatus();
+  return Damaged(path, "its checksum differs from the manifest's.");
+}
+
+absl::Status AddPieces(Storage& storage, const fs::path& path, TensorStore& store) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, OpenExpected(storage, path));
+  const absl::StatusOr<std::vector<safetensors::Entry>> entries = safetensors::ReadHeader(*file);
+  // A malformed header would be bad input in a user's file, but Lockstep wrote this one.
+  if (ClassOf(entries.status()) == ErrorClass::kJob)
+    return CorruptionError(entries.status().message());
+  RETURN_IF_ERROR(entries.status());
+  for (const safetensors::Entry& entry : *entries) {
     const std::vector<std::string> parts = absl::StrSplit(entry.name, absl::ByAnyChar("@,"));
     uint32_t row = 0;
     uint32_t col = 0;
     if (parts.size() != 3 || !absl::SimpleAtoi(parts[1], &row) ||
         !absl::SimpleAtoi(parts[2], &col) || entry.shape.size() != 2 || entry.dtype != "F32") {
-      return BadInput(path.string(), ": is damaged: ", entry.name, " is not a piece of a tensor.");
+      return Damaged(path, entry.name, " is not a piece of a tensor.");
     }
     store.Add(parts[0], row, col, path, entry);
   }
@@ -59,53 +74,73 @@ std::string PieceName(std::string_view role, std::string_view parameter, const B
   return absl::StrCat(StoredName(role, parameter), "@", box.rows.first, ",", box.cols.first);
 }
 
-absl::Status WriteManifest(const fs::path& folder, v1::Manifest manifest) {
+absl::Status WriteManifest(Storage& storage, const fs::path& folder, v1::Manifest manifest) {
+  for (const v1::Shard& shard : manifest.shards()) {
+    const fs::path path = folder / shard.file();
+    ASSIGN_OR_RETURN(const std::optional<int64_t> size, storage.Size(path));
+    if (size != shard.bytes()) {
+      return HostError(path.string(), ": a worker wrote ", shard.bytes(), " bytes, but this host ",
+                       size ? absl::StrCat("sees ", *size) : "sees no such file",
+                       ". Put checkpoint.dir on storage that every host shares.");
+    }
+  }
   manifest.set_format_version(kCheckpointFormatVersion);
   std::string text;
   RETURN_IF_ERROR(json::MessageToJsonString(manifest, &text,
                                             {.add_whitespace = true,
                                              .always_print_fields_with_no_presence = true,
                                              .preserve_proto_field_names = true}));
-  text.erase(0, 1);
-  return WriteFileAtomically(folder / kManifestName, Opening(text) + text);
+  text.erase(0, 1);  // Opening() brings its own brace.
+  return WriteObject(storage, folder / kManifestName, Opening(text) + text);
 }
 
-absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& folder) {
+absl::StatusOr<v1::Manifest> ReadManifest(Storage& storage, const fs::path& folder) {
   const fs::path path = folder / kManifestName;
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxManifestBytes));
+  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, OpenExpected(storage, path));
+  ASSIGN_OR_RETURN(const std::string text, ReadAll(*file, kMaxManifestBytes));
   v1::Manifest manifest;
   const absl::Status parsed =
       json::JsonStringToMessage(text, &manifest, {.ignore_unknown_fields = true});
+  const bool intact = MatchesItsChecksum(text);
   if (manifest.format_version() > kCheckpointFormatVersion) {
-    return BadInput(path.string(), ": has format version ", manifest.format_version(),
-                    ", and this Lockstep reads up to ", kCheckpointFormatVersion,
-                    ". Use a newer one.");
+    const std::string too_new =
+        absl::StrCat("has format version ", manifest.format_version(),
+                     ", and this Lockstep reads up to ", kCheckpointFormatVersion, ".");
+    // One flipped bit can raise the version, and the checkpoint before should then be used.
+    if (!intact) return Damaged(path, "it does not match its checksum. It ", too_new);
+    return BadInput(path.string(), ": ", too_new, " Use a newer one.");
   }
   if (!parsed.ok() || manifest.format_version() < 1)
-    return BadInput(path.string(), ": is damaged. ", parsed.message());
-  if (!text.starts_with(
-          Opening(std::string_view(text).substr(std::min(Opening("").size(), text.size())))))
-    return BadInput(path.string(), ": is damaged: it does not match its checksum.");
+    return CorruptionError(path.string(), ": is damaged. ", parsed.message());
+  if (!intact) return Damaged(path, "it does not match its checksum.");
   return manifest;
 }
 
-absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(const fs::path& folder, Axis reader) {
-  ASSIGN_OR_RETURN(v1::Manifest manifest, ReadManifest(folder));
-  for (int turn = reader.index; turn < manifest.shards_size(); turn += reader.size)
-    RETURN_IF_ERROR(CheckShard(folder, manifest.shards(turn)));
+absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(Storage& storage, const fs::path& folder,
+                                                 Axis reader) {
+  ASSIGN_OR_RETURN(v1::Manifest manifest, ReadManifest(storage, folder));
+  for (int shard = reader.index; shard < manifest.shards_size(); shard += reader.size)
+    RETURN_IF_ERROR(CheckShard(storage, folder, manifest.shards(shard)));
   return manifest;
 }
 
-absl::StatusOr<TensorStore> OpenShards(const fs::path& folder, const v1::Manifest& manifest) {
-  TensorStore store;
+absl::StatusOr<TensorStore> OpenShards(Storage& storage, const fs::path& folder,
+                                       const v1::Manifest& manifest) {
+  TensorStore store(storage);
   for (const v1::Shard& shard : manifest.shards()) {
-    absl::Status added = AddPieces(folder / shard.file(), store);
-    if (added.ok()) continue;
-    // The rank that checks this shard may report later. The cause must not depend on who is first.
-    RETURN_IF_ERROR(CheckShard(folder, shard));
-    return added;
+    const absl::Status added = AddPieces(storage, folder / shard.file(), store);
+    // Another rank checks this shard, and may report before or after this one. Repeating its check
+    // here gives the user the same message whichever rank is first.
+    if (ClassOf(added) == ErrorClass::kCorruption)
+      RETURN_IF_ERROR(CheckShard(storage, folder, shard));
+    RETURN_IF_ERROR(added);
   }
   return store;
+}
+
+absl::Status DeleteCheckpoint(Storage& storage, const fs::path& folder) {
+  RETURN_IF_ERROR(storage.Remove(folder / kManifestName));
+  return storage.RemoveFolder(folder);
 }
 
 }  // namespace lockstep

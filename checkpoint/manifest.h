@@ -12,34 +12,46 @@
 #include "checkpoint/tensor_store.h"
 #include "job/layout.h"
 #include "proto/record.pb.h"
+#include "storage/storage.h"
 
 namespace lockstep {
 
 inline constexpr int kCheckpointFormatVersion = 1;
 
-// The three fp32 tensors that are stored for each parameter.
+// A role names one of the fp32 tensors that are stored for each parameter.
 inline constexpr std::string_view kMasterRole = "master";
 inline constexpr std::string_view kFirstMomentRole = "m";
 inline constexpr std::string_view kSecondMomentRole = "v";
 
-// "master/transformer.wte.weight"
+// Returns the name of a whole stored tensor, such as "master/transformer.wte.weight".
 std::string StoredName(std::string_view role, std::string_view parameter);
 
-// The name in a shard of the piece that is `box` of that tensor: "master/lm_head.weight@130,0".
+// Returns the name that a shard gives to the piece `box` of that tensor, such as
+// "master/lm_head.weight@130,0".
 std::string PieceName(std::string_view role, std::string_view parameter, const Box& box);
 
-// Makes the folder a checkpoint. Its shards must already be durable.
-absl::Status WriteManifest(const std::filesystem::path& folder, v1::Manifest manifest);
+// Makes the folder a checkpoint. The shards must have been committed: if `storage` does not show
+// each at its full size, no manifest is written.
+absl::Status WriteManifest(Storage& storage, const std::filesystem::path& folder,
+                           v1::Manifest manifest);
 
-absl::StatusOr<v1::Manifest> ReadManifest(const std::filesystem::path& folder);
+// The three readers below return kCorruption only if the storage answered, and a file was missing
+// or not as it was written. After an error of any other class the checkpoint may well be whole. A
+// checkpoint from a newer release is kJob.
 
-// Also reads the shards through, and names the first that is not as the manifest says. Several
-// readers may share that work: each takes its turns.
-absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(const std::filesystem::path& folder,
+absl::StatusOr<v1::Manifest> ReadManifest(Storage& storage, const std::filesystem::path& folder);
+
+// Reads the manifest, and checks the size and checksum of each shard against it. Several readers
+// can share that work: reader i of n checks shards i, i + n, and so on.
+absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(Storage& storage,
+                                                 const std::filesystem::path& folder,
                                                  Axis reader = {});
 
-// The checkpoint's tensors, under their StoredName.
-absl::StatusOr<TensorStore> OpenShards(const std::filesystem::path& folder,
+// Reads the shards' headers, and returns the checkpoint's tensors under their StoredName().
+absl::StatusOr<TensorStore> OpenShards(Storage& storage, const std::filesystem::path& folder,
                                        const v1::Manifest& manifest);
+
+// Removes the folder, in such an order that no crash leaves a manifest without its shards.
+absl::Status DeleteCheckpoint(Storage& storage, const std::filesystem::path& folder);
 
 }  // namespace lockstep

@@ -1,36 +1,168 @@
 #include "checkpoint/manifest.h"
 
 #include "absl/crc/crc32c.h"
+#include "absl/strings/str_replace.h"
 #include "base/testing.h"
+#include "storage/crash_scenario.h"
+#include "storage/faulty_file_system.h"
 
 namespace lockstep {
 namespace {
 
-// Every rank opens every shard, but only one reads it through.
-TEST(Checkpoint, EveryRankGivesTheSameCauseForADamagedShard) {
-  const safetensors::Entry piece[] = {{"master/w@0,0", "F32", {1, 4}}};
-  const std::string whole = safetensors::MakeHeader(piece) + std::string(16, '\0');
-  const std::string cut = whole.substr(0, whole.size() - 1);
-  std::string flipped = whole;
-  flipped[8] ^= 1;  // The header's opening brace.
+namespace fs = std::filesystem;
 
-  for (const std::string& damaged : {cut, flipped}) {
-    const ScratchFolder folder;
-    v1::Manifest manifest;
-    for (const char* name : {"rank-00000.safetensors", "rank-00001.safetensors"}) {
-      v1::Shard& shard = *manifest.add_shards();
-      shard.set_file(name);
-      shard.set_bytes(std::ssize(whole));
-      shard.set_crc32c(static_cast<uint32_t>(absl::ComputeCrc32c(whole)));
-      folder.Write(name, manifest.shards_size() == 1 ? whole : damaged);
-    }
-    ASSERT_OK(WriteManifest(folder.path(), manifest));
+constexpr char kFolder[] = "/checkpoints/step-7";
+constexpr const char* kShards[] = {"rank-00000.safetensors", "rank-00001.safetensors"};
 
-    const absl::Status checked = ReadWholeCheckpoint(folder.path(), {1, 2}).status();
-    EXPECT_THAT(checked, IsBadInput("rank-00001.safetensors: is damaged"));
-    EXPECT_OK(ReadWholeCheckpoint(folder.path(), {0, 2}).status());
-    EXPECT_EQ(OpenShards(folder.path(), manifest).status(), checked);
+fs::path PathOf(std::string_view file) { return fs::path(kFolder) / file; }
+
+// Rank r holds row r of a 2x2 tensor.
+std::string ShardBytes(int rank) {
+  const safetensors::Entry piece[] = {
+      {PieceName(kMasterRole, "w", {{rank, 1}, {0, 2}}), "F32", {1, 2}}};
+  const float row[] = {rank * 2 + 1.0F, rank * 2 + 2.0F};
+  return safetensors::MakeHeader(piece) + safetensors::Encode("F32", row);
+}
+
+v1::Manifest TheManifest() {
+  v1::Manifest manifest;
+  for (int rank = 0; rank < 2; ++rank) {
+    v1::Shard& shard = *manifest.add_shards();
+    shard.set_file(kShards[rank]);
+    shard.set_bytes(std::ssize(ShardBytes(rank)));
+    shard.set_crc32c(static_cast<uint32_t>(absl::ComputeCrc32c(ShardBytes(rank))));
   }
+  return manifest;
+}
+
+absl::Status Save(Storage& storage) {
+  for (int rank = 0; rank < 2; ++rank)
+    RETURN_IF_ERROR(WriteObject(storage, PathOf(kShards[rank]), ShardBytes(rank)));
+  return WriteManifest(storage, kFolder, TheManifest());
+}
+
+// Goes through every reader, and expects the saved values if they all succeed.
+absl::Status Load(Storage& storage) {
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadWholeCheckpoint(storage, kFolder));
+  ASSIGN_OR_RETURN(const TensorStore store, OpenShards(storage, kFolder, manifest));
+  float values[4] = {};
+  RETURN_IF_ERROR(store.Read(StoredName(kMasterRole, "w"), {{0, 2}, {0, 2}}, values, 2));
+  EXPECT_THAT(values, testing::ElementsAre(1, 2, 3, 4));
+  return absl::OkStatus();
+}
+
+bool HasManifest(Storage& storage) { return storage.Exists(PathOf(kManifestName)).value(); }
+
+TEST(Checkpoint, ACrashWhileSavingLeavesAWholeCheckpointOrNone) {
+  CrashAtEveryCall({.prepare = [](Storage&) { return absl::OkStatus(); },
+                    .act = Save,
+                    .check =
+                        [](Storage& storage, bool saved) {
+                          if (!saved && !HasManifest(storage)) return;
+                          EXPECT_OK(Load(storage));
+                        }});
+}
+
+TEST(Checkpoint, ACrashWhileDeletingLeavesAWholeCheckpointOrNone) {
+  CrashAtEveryCall({.prepare = Save,
+                    .act = [](Storage& storage) { return DeleteCheckpoint(storage, kFolder); },
+                    .check =
+                        [](Storage& storage, bool deleted) {
+                          if (!HasManifest(storage)) return;
+                          EXPECT_FALSE(deleted);
+                          EXPECT_OK(Load(storage));
+                        }});
+}
+
+class SavedCheckpoint : public testing::Test {
+ protected:
+  SavedCheckpoint() { CHECK_OK(Save(storage_)); }
+
+  std::string Contents(std::string_view file) {
+    return ReadAll(*storage_.Open(PathOf(file)).value(), 1 << 20).value();
+  }
+  void Replace(std::string_view file, const std::string& contents) {
+    CHECK_OK(WriteObject(storage_, PathOf(file), contents));
+  }
+
+  FaultyFileSystem files_;
+  Storage& storage_ = files_.storage();
+};
+
+TEST_F(SavedCheckpoint, NoFailedCallIsTakenForCorruption) {
+  for (const ErrorClass error_class : {ErrorClass::kPassing, ErrorClass::kHost}) {
+    for (int call = 0;; ++call) {
+      files_.Heal();
+      files_.Fail({.skip = call, .count = 1}, error_class);
+      const absl::Status loaded = Load(storage_);
+      if (files_.calls_struck() == 0) {
+        EXPECT_OK(loaded);
+        EXPECT_GT(call, 0);
+        break;
+      }
+      EXPECT_THAT(loaded, IsError(error_class, kFolder)) << "call " << call;
+    }
+  }
+}
+
+TEST_F(SavedCheckpoint, AnyFlippedBitCutOrMissingFileIsCorruptionThatNamesTheFile) {
+  for (const char* file : {kManifestName, kShards[1]}) {
+    const auto corrupt = IsError(ErrorClass::kCorruption, file);
+    const std::string whole = Contents(file);
+    for (size_t at = 0; at < whole.size(); ++at) {
+      std::string flipped = whole;
+      flipped[at] ^= 2;  // Among other things, this turns format version 1 into 3.
+      for (const std::string& damaged : {flipped, whole.substr(0, at)}) {
+        Replace(file, damaged);
+        ASSERT_THAT(Load(storage_), corrupt) << "byte " << at;
+      }
+    }
+    ASSERT_OK(storage_.Remove(PathOf(file)));
+    EXPECT_THAT(Load(storage_), corrupt);
+    Replace(file, whole);
+  }
+}
+
+TEST_F(SavedCheckpoint, OneFromANewerReleaseIsRefusedAndNotCalledDamaged) {
+  const std::string text = Contents(kManifestName);
+  const std::string rest = absl::StrReplaceAll(
+      text.substr(text.find(',') + 1), {{"\"format_version\": 1", "\"format_version\": 2"}});
+  Replace(kManifestName, absl::StrFormat("{\n \"crc32c\": \"%08x\",%s",
+                                         static_cast<uint32_t>(absl::ComputeCrc32c(rest)), rest));
+  EXPECT_THAT(Load(storage_), IsBadInput("has format version 2"));
+}
+
+// Every rank opens every shard, but only one reads it through.
+TEST_F(SavedCheckpoint, EveryRankGivesTheSameCauseForADamagedShard) {
+  const std::string whole = Contents(kShards[1]);
+  std::string flipped = whole;
+  flipped[8] ^= 1;  // This is the header's opening brace.
+  for (const std::string& damaged : {whole.substr(0, whole.size() - 1), flipped}) {
+    Replace(kShards[1], damaged);
+    const absl::Status checked = ReadWholeCheckpoint(storage_, kFolder, {1, 2}).status();
+    EXPECT_THAT(checked, IsError(ErrorClass::kCorruption, "rank-00001.safetensors: is damaged"));
+    EXPECT_OK(ReadWholeCheckpoint(storage_, kFolder, {0, 2}).status());
+    EXPECT_EQ(OpenShards(storage_, kFolder, TheManifest()).status(), checked);
+  }
+}
+
+TEST_F(SavedCheckpoint, AShardThatShrinksAfterItsHeaderWasReadIsCorruption) {
+  ASSERT_OK_AND_ASSIGN(const TensorStore store, OpenShards(storage_, kFolder, TheManifest()));
+  Replace(kShards[0], "short");
+  float values[2] = {};
+  EXPECT_THAT(store.Read("master/w", {{0, 1}, {0, 2}}, values, 2),
+              IsError(ErrorClass::kCorruption, kShards[0]));
+}
+
+TEST(Checkpoint, GetsNoManifestWhileAShardIsMissingOrShort) {
+  FaultyFileSystem files;
+  Storage& storage = files.storage();
+  ASSERT_OK(WriteObject(storage, PathOf(kShards[0]), ShardBytes(0)));
+  EXPECT_THAT(WriteManifest(storage, kFolder, TheManifest()),
+              IsError(ErrorClass::kHost, "sees no such file"));
+  ASSERT_OK(WriteObject(storage, PathOf(kShards[1]), "short"));
+  EXPECT_THAT(WriteManifest(storage, kFolder, TheManifest()), IsError(ErrorClass::kHost, "sees 5"));
+  EXPECT_FALSE(HasManifest(storage));
 }
 
 }  // namespace

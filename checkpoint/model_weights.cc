@@ -12,6 +12,8 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/status_macros.h"
+#include "storage/file.h"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
@@ -46,21 +48,20 @@ constexpr char kHead[] = "lm_head.weight";
 absl::StatusOr<std::vector<fs::path>> FindWeightFiles(const fs::path& folder) {
   std::set<fs::path> found;
   fs::path other_format;
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = absl::AsciiStrToLower(entry.path().filename().string());
+  // Storage::List would hide a half-written file, and take a missing folder for an empty one.
+  ASSIGN_OR_RETURN(const std::vector<std::string> entries, LocalFileSystem().List(folder));
+  for (const std::string& entry : entries) {
+    const std::string name = absl::AsciiStrToLower(entry);
     if (name.starts_with('.')) continue;
     if (name.ends_with(".safetensors") || name == "model.safetensors.index.json")
-      found.insert(entry.path());
+      found.insert(folder / entry);
     for (const char* end :
          {".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx", ".npz"}) {
-      if (name.ends_with(end) && name != "training_args.bin") other_format = entry.path();
+      if (name.ends_with(end) && name != "training_args.bin") other_format = folder / entry;
     }
     if (name.find(".safetensors.") != std::string::npos)
-      other_format = entry.path();  // Half downloaded.
+      other_format = folder / entry;  // It is an unfinished download.
   }
-  if (error)
-    return BadInput(folder.string(), ": cannot be listed: ", error.message(), ". Check the path.");
   if (const fs::path one = folder / "model.safetensors"; found.contains(one))
     return std::vector{one};
   if (const fs::path index = folder / "model.safetensors.index.json"; found.contains(index))
@@ -86,7 +87,7 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
   // A tied pair may be stored under either name, or both.
   shapes[kHead] = shapes[embedding];
 
-  TensorStore store;
+  TensorStore store(LocalStorage());
   for (const fs::path& path : files) {
     ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
     ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries, safetensors::ReadHeader(file));

@@ -11,8 +11,9 @@
 
 namespace lockstep {
 
-// The folder's safetensors files: model.safetensors, or those of its index, or else all there are.
-// None means random weights, so a folder with weights in some other format is refused.
+// Returns the folder's weight files: model.safetensors, or those that its index names, or else
+// every safetensors file. An empty result means that training starts from random weights, so a
+// folder whose weights are in some other format is refused.
 absl::StatusOr<std::vector<std::filesystem::path>> FindWeightFiles(
     const std::filesystem::path& folder);
 

@@ -1,4 +1,4 @@
-// What a checkpoint's folder is called.
+// The names of a checkpoint's folder and of its manifest.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,8 @@ namespace lockstep {
 
 inline constexpr char kManifestName[] = "manifest.json";
 
-// With the run and the generation in its name, no other writer can reach a checkpoint's files.
+// The name includes the run and the generation, so that a worker of another run, or a stale worker
+// of this one, never writes into the same folder.
 inline std::string CheckpointFolderName(int64_t step, std::string_view run_id,
                                         uint64_t generation) {
   return absl::StrFormat("step-%08d-%s-g%d", step, run_id, generation);
@@ -27,7 +28,8 @@ struct CheckpointLabel {
   uint64_t generation = 0;
 };
 
-// The name may end in the number of a second try. A user's copy, such as NAME.bak, does not parse.
+// A name may also end in -N, if the step's first checkpoint failed and was tried again. A user's
+// copy, such as NAME.bak, does not parse, and so is never pruned.
 inline std::optional<CheckpointLabel> ParseCheckpointFolderName(std::string_view name) {
   const std::vector<std::string_view> parts = absl::StrSplit(name, '-');
   CheckpointLabel label;

@@ -19,7 +19,7 @@ static_assert(std::endian::native == std::endian::little);
 constexpr uint64_t kMaxHeaderBytes = 16 << 20;
 constexpr char kRemedy[] = ". Download or save it again.";
 
-// A list of whole numbers from 0 to 2^62.
+// Returns the value at `key`, if it is a list of whole numbers from 0 to 2^62.
 std::optional<std::vector<int64_t>> Counts(const json& tensor, const char* key) {
   if (!tensor.contains(key) || !tensor[key].is_array()) return std::nullopt;
   std::vector<int64_t> counts;
@@ -31,7 +31,7 @@ std::optional<std::vector<int64_t>> Counts(const json& tensor, const char* key) 
   return counts;
 }
 
-// In double, so that a huge shape cannot wrap around to the right size.
+// The product is taken in double, so that a huge shape cannot wrap around to the right size.
 double BytesOf(const Entry& entry) {
   double bytes = FloatBytes(entry.dtype);
   for (const int64_t extent : entry.shape) bytes *= extent;
@@ -47,7 +47,7 @@ void WithType(std::string_view dtype, Visit visit) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Entry>> ReadHeader(const InputFile& file) {
+absl::StatusOr<std::vector<Entry>> ReadHeader(const ObjectReader& file) {
   const std::string path = file.path();
   char prefix[8] = {};
   if (file.size() < std::ssize(prefix))

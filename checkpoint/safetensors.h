@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "storage/file.h"
+#include "storage/storage.h"
 
 namespace lockstep::safetensors {
 
@@ -16,20 +16,21 @@ struct Entry {
   std::string name;
   std::string dtype;  // Such as "F32".
   std::vector<int64_t> shape;
-  int64_t offset = 0;  // Of its first byte in the file.
+  int64_t offset = 0;  // Where the tensor's first byte lies in the file.
 };
 
-// Checks that each tensor lies within the file, overlaps no other, and has the bytes that its
-// shape needs.
-absl::StatusOr<std::vector<Entry>> ReadHeader(const InputFile& file);
+// Returns the file's tensors, after checking that each lies within the file, overlaps no other, and
+// has the bytes that its shape needs. A malformed file is bad input, and a failed read is not.
+absl::StatusOr<std::vector<Entry>> ReadHeader(const ObjectReader& file);
 
-// All that comes before the data of these tensors, which follow in this order. Ignores `offset`.
+// Returns the bytes that precede the data in a file of these tensors. The caller then appends the
+// tensors' data in the same order. Entry::offset is ignored.
 std::string MakeHeader(std::span<const Entry> entries);
 
-// The bytes of one element of F32, F16 or BF16, and 0 for the types that cannot hold weights.
+// Returns the size of one element of F32, F16 or BF16, and 0 for any other type.
 int64_t FloatBytes(std::string_view dtype);
 
-// Between fp32 and one of those three types. Rounds to nearest even.
+// These convert between fp32 and one of those three types. Encode rounds to nearest even.
 void Decode(std::string_view dtype, std::string_view bytes, std::span<float> values);
 std::string Encode(std::string_view dtype, std::span<const float> values);
 

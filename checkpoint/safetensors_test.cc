@@ -4,6 +4,8 @@
 
 #include "base/testing.h"
 #include "checkpoint/tensor_store.h"
+#include "storage/file.h"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
@@ -53,11 +55,11 @@ TEST(TensorStore, ReadsABoxAcrossPiecesOfAnyType) {
                             safetensors::Encode("BF16", std::vector<float>{1, 2, 4, 5}) +
                             safetensors::Encode("F16", std::vector<float>{3, 6}));
   ASSERT_OK_AND_ASSIGN(const auto stored, safetensors::ReadHeader(InputFile::Open(path).value()));
-  TensorStore store;
+  TensorStore store(LocalStorage());
   std::vector<float> out(4);
   store.Add("t", 0, 0, path, stored[0]);
   EXPECT_THAT(store.Read("t", {{0, 2}, {1, 2}}, out.data(), 2),
-              IsBadInput("do not make up the whole"));
+              IsError(ErrorClass::kCorruption, "do not make up the whole"));
   store.Add("t", 0, 2, path, stored[1]);
   EXPECT_OK(store.Read("t", {{0, 2}, {1, 2}}, out.data(), 2));
   EXPECT_THAT(out, testing::ElementsAre(2, 3, 5, 6));

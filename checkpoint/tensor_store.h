@@ -9,15 +9,20 @@
 #include "absl/status/status.h"
 #include "checkpoint/safetensors.h"
 #include "models/parameters.h"
+#include "storage/storage.h"
 
 namespace lockstep {
 
-// In a model folder each tensor is one piece; in a checkpoint it has a piece from each rank that
-// owned some of it. Either way a reader asks for the box that it needs, and reads nothing else.
+// In a model folder each tensor is one piece. In a checkpoint it has a piece from each rank that
+// owned some of it. Either way a reader asks for the box (a rectangle of the tensor) that it needs,
+// and nothing else is read. The const methods are thread-safe.
 class TensorStore {
  public:
-  // `entry`, of one or two dimensions, is the part of tensor `name` whose corner is (row, col).
-  // The pieces of a tensor do not overlap.
+  // `storage` holds the files, and must outlive the store.
+  explicit TensorStore(Storage& storage) : storage_(&storage) {}
+
+  // Adds `entry`, of one or two dimensions, as the piece of tensor `name` whose top left corner is
+  // at (row, col). The pieces of a tensor must not overlap.
   void Add(const std::string& name, int64_t row, int64_t col, const std::filesystem::path& file,
            const safetensors::Entry& entry);
 
@@ -25,17 +30,19 @@ class TensorStore {
 
   bool Has(const std::string& name) const { return pieces_.contains(name); }
 
-  // Writes the box as fp32, with rows `stride` apart. Fails if the pieces do not cover it.
+  // Reads the box into `out` as fp32, with rows `stride` elements apart. It is corruption if the
+  // pieces do not cover the box, or if a file has gone or shrunk since its pieces were added.
   absl::Status Read(const std::string& name, const Box& box, float* out, int64_t stride) const;
 
  private:
   struct Stored {
     Box box;
-    std::filesystem::path file;  // Opened for each read: there may be thousands.
+    std::filesystem::path file;  // It is opened for each read, since there may be thousands.
     std::string dtype;
     int64_t offset;
   };
 
+  Storage* storage_;
   std::multimap<std::string, Stored> pieces_;
 };
 

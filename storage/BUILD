@@ -13,20 +13,79 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "file",
+    name = "storage",
     srcs = [
         "crc32c.cc",
         "crc32c.h",
+        "storage.cc",
+    ],
+    hdrs = ["storage.h"],
+    deps = [
+        "//base:error",
+        "//base:status_macros",
+    ],
+)
+
+cc_library(
+    name = "file_storage",
+    srcs = [
+        "file_error.cc",
+        "file_storage.cc",
+    ],
+    hdrs = [
+        "file_error.h",
+        "file_storage.h",
+        "file_system.h",
+    ],
+    deps = [
+        ":storage",
+        "//base:error",
+        "//base:status_macros",
+    ],
+)
+
+cc_library(
+    name = "file",
+    srcs = [
         "file.cc",
+        "local_storage.cc",
         "mapped_file.cc",
     ],
     hdrs = [
         "file.h",
+        "local_storage.h",
         "mapped_file.h",
     ],
     deps = [
+        ":file_storage",
+        ":storage",
         "//base:error",
         "//base:status_macros",
+    ],
+)
+
+cc_library(
+    name = "faulty_file_system",
+    testonly = True,
+    srcs = ["faulty_file_system.cc"],
+    hdrs = ["faulty_file_system.h"],
+    deps = [
+        ":file_storage",
+        "//base:error",
+        "//base:mutex",
+        "//base:status_macros",
+    ],
+)
+
+cc_library(
+    name = "crash_scenario",
+    testonly = True,
+    srcs = ["crash_scenario.cc"],
+    hdrs = ["crash_scenario.h"],
+    deps = [
+        ":faulty_file_system",
+        ":storage",
+        "//base:testing",
     ],
 )
 
@@ -46,7 +105,10 @@ cc_test(
     name = "storage_test",
     size = "small",
     srcs = glob(["*_test.cc"]),
+    tags = ["tsan"],
     deps = [
+        ":crash_scenario",
+        ":faulty_file_system",
         ":file",
         "//base:testing",
     ],

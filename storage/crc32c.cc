@@ -9,7 +9,8 @@
 namespace lockstep {
 namespace {
 
-// The prebuilt abseil is compiled for any x86 CPU, and so works from tables.
+// Uses the CPU's CRC instruction, on a whole number of 8-byte words. The prebuilt abseil cannot:
+// it is compiled for any x86 CPU, and so falls back on slower lookup tables.
 [[gnu::target("sse4.2")]] uint32_t ExtendByWords(uint32_t crc, std::string_view bytes) {
   uint64_t state = ~crc;
   for (uint64_t word = 0; !bytes.empty(); bytes.remove_prefix(sizeof word)) {

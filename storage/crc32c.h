@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// The CRC-32C of the bytes that gave `crc`, followed by these. That of no bytes is 0.
+// Extends `crc`, the CRC-32C of some earlier bytes, to cover `bytes` too. Start from 0.
 uint32_t ExtendCrc(uint32_t crc, std::string_view bytes);
 
 }  // namespace lockstep

@@ -1,9 +1,9 @@
-// Reading files, and writing them so that a crash leaves either all of a file or none of it.
+// Local files that are not checkpoints: the job file, data, keys and reports. Checkpoints go
+// through storage/storage.h.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,10 +11,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "storage/storage.h"
 
 namespace lockstep {
 
-// Owns a file descriptor.
+// Owns a file descriptor, or holds -1.
 class Descriptor {
  public:
   explicit Descriptor(int fd = -1) : fd_(fd) {}
@@ -33,18 +34,18 @@ class Descriptor {
 
 // A regular file, open for reading. Reads are thread-safe. They copy rather than map, so a file
 // that is cut while in use gives an error, and its pages do not count as the process's memory.
-class InputFile {
+class InputFile final : public ObjectReader {
  public:
-  // A path that is missing, unreadable or not a regular file is bad input.
+  // A path that is missing, forbidden or not a regular file is bad input. A failure of the disk or
+  // the mount is not: see storage/file_error.h.
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
 
-  const std::filesystem::path& path() const { return path_; }
-  int64_t size() const { return size_; }
+  const std::filesystem::path& path() const override { return path_; }
+  int64_t size() const override { return size_; }
+  absl::Status Read(int64_t offset, std::span<char> out) const override;
 
+  // The file keeps ownership of the descriptor.
   int descriptor() const { return fd_.get(); }
-
-  // Fills all of `out`, or fails.
-  absl::Status Read(int64_t offset, std::span<char> out) const;
 
  private:
   InputFile(std::filesystem::path path, Descriptor fd, int64_t size)
@@ -55,41 +56,13 @@ class InputFile {
   int64_t size_;
 };
 
-// A file that appears under its name only on Commit(): write, sync, rename, sync the folder.
-class OutputFile {
- public:
-  static absl::StatusOr<OutputFile> Create(const std::filesystem::path& path);
-
-  OutputFile(OutputFile&&) = default;
-  OutputFile& operator=(OutputFile&&) = delete;
-  ~OutputFile();  // Removes what was written, unless it was committed.
-
-  absl::Status Append(std::string_view bytes);
-  absl::Status Commit();
-
-  int64_t size() const { return size_; }
-  uint32_t crc32c() const { return crc32c_; }
-
- private:
-  OutputFile(std::filesystem::path path, Descriptor fd)
-      : path_(std::move(path)), fd_(std::move(fd)) {}
-
-  std::filesystem::path path_;
-  Descriptor fd_;
-  int64_t size_ = 0;
-  uint32_t crc32c_ = 0;
-};
-
 // Reads a whole file. One that is larger than `max_bytes` is bad input.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, int64_t max_bytes);
 
+// Replaces a file, so that a crash leaves the old contents or the new. Its folder must exist.
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view contents);
 
 // Creates a folder and any missing ones above it, durably.
 absl::Status CreateFolders(const std::filesystem::path& path);
-
-// `inspect` also sees the file, a mebibyte at a time, and may end the reading.
-using ChunkInspector = std::function<absl::Status(int64_t offset, std::string_view bytes)>;
-absl::StatusOr<uint32_t> Crc32cOf(const InputFile& file, const ChunkInspector& inspect = {});
 
 }  // namespace lockstep

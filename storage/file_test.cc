@@ -1,41 +1,60 @@
 #include "storage/file.h"
 
+#include <sys/resource.h>
 #include <sys/stat.h>
 
-#include "absl/crc/crc32c.h"
+#include <cerrno>
+
 #include "base/testing.h"
+#include "storage/file_error.h"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
 
-TEST(OutputFile, AppearsOnlyOnCommitWithItsChecksum) {
-  const ScratchFolder folder;
-  const auto path = folder.path() / "a";
-  ASSERT_OK_AND_ASSIGN(OutputFile file, OutputFile::Create(path));
-  ASSERT_OK(file.Append("1234"));
-  ASSERT_OK(file.Append("56789"));
-  EXPECT_FALSE(std::filesystem::exists(path));
-  ASSERT_OK(file.Commit());
-  EXPECT_EQ(file.crc32c(), 0xE3069283);  // The check value of CRC-32C.
-  ASSERT_OK_AND_ASSIGN(const InputFile written, InputFile::Open(path));
-  EXPECT_EQ(Crc32cOf(written).value(), 0xE3069283);
-}
-
-TEST(OutputFile, HasAbseilsChecksumHoweverItsBytesAreCut) {
-  const ScratchFolder folder;
-  ASSERT_OK_AND_ASSIGN(OutputFile file, OutputFile::Create(folder.path() / "a"));
-  std::string all;
-  for (int size = 0; size < 40; ++size) {
-    for (int i = 0; i < size; ++i) all.push_back(static_cast<char>(all.size() * 37));
-    ASSERT_OK(file.Append(std::string_view(all).substr(all.size() - size)));
-    EXPECT_EQ(absl::crc32c_t{file.crc32c()}, absl::ComputeCrc32c(all)) << size;
+TEST(FileError, OnlyAWrongPathIsTheJobs) {
+  for (const int number : {ENOENT, ENOTDIR, EACCES, ELOOP, ENAMETOOLONG}) {
+    EXPECT_THAT(LookupError(number, "a", "be read"), IsBadInput("a: cannot be read: "));
+    EXPECT_THAT(IoError(number, "a", "create"), IsError(ErrorClass::kHost, "a: cannot create: "));
   }
+  for (const int number : {EIO, ESTALE, EMFILE, ENFILE, ENOMEM, ENOSPC, EDQUOT, ETIMEDOUT}) {
+    EXPECT_EQ(ClassOf(LookupError(number, "a", "be read")), ErrorClass::kPassing) << number;
+    EXPECT_EQ(ClassOf(IoError(number, "a", "write")), ErrorClass::kPassing) << number;
+  }
+  EXPECT_EQ(ClassOf(IoError(EROFS, "a", "create")), ErrorClass::kHost);
 }
 
-TEST(OutputFile, LeavesNothingWhenAbandoned) {
+TEST(InputFile, RunningOutOfDescriptorsIsNotBadInput) {
   const ScratchFolder folder;
-  ASSERT_OK(OutputFile::Create(folder.path() / "a")->Append("half"));
-  EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
+  const auto path = folder.Write("a", "x");
+  rlimit usual = {};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &usual), 0);
+  const rlimit none = {0, usual.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
+  const absl::Status opened = InputFile::Open(path).status();
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &usual), 0);
+  EXPECT_THAT(opened, IsError(ErrorClass::kPassing, "Too many open files"));
+}
+
+TEST(WriteFileAtomically, MakesNoFolderAndLeavesNothingWhenItFails) {
+  const ScratchFolder folder;
+  EXPECT_THAT(WriteFileAtomically(folder.path() / "gone/a", "x"),
+              IsError(ErrorClass::kHost, "No such file"));
+  ASSERT_OK(CreateFolders(folder.path() / "folder/"));
+  EXPECT_THAT(WriteFileAtomically(folder.path() / "folder", "x"),
+              IsError(ErrorClass::kHost, "Is a directory"));
+  EXPECT_THAT(LocalFileSystem().List(folder.path()).value(), testing::ElementsAre("folder"));
+}
+
+TEST(LocalStorage, RemovingAFolderDoesNotFollowItsLinks) {
+  const ScratchFolder folder;
+  const auto kept = folder.Write("elsewhere/a", "x");
+  const auto doomed = folder.Write("doomed/b", "x").parent_path();
+  std::filesystem::create_directory_symlink(kept.parent_path(), doomed / "link");
+  std::filesystem::create_symlink("nowhere", doomed / "dangling");
+  ASSERT_OK(LocalStorage().RemoveFolder(doomed));
+  EXPECT_FALSE(std::filesystem::exists(doomed));
+  EXPECT_TRUE(std::filesystem::exists(kept));
 }
 
 TEST(ReadFile, RefusesWhatIsNotASmallRegularFile) {
@@ -52,7 +71,7 @@ TEST(InputFile, ReportsAFileThatWasCutWhileOpen) {
   ASSERT_OK_AND_ASSIGN(const InputFile file, InputFile::Open(folder.Write("a", "0123")));
   std::filesystem::resize_file(file.path(), 2);
   std::string out(4, '\0');
-  EXPECT_TRUE(absl::IsDataLoss(file.Read(0, out)));
+  EXPECT_THAT(file.Read(0, out), IsError(ErrorClass::kPassing, "cut while in use"));
 }
 
 }  // namespace

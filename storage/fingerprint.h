@@ -7,13 +7,15 @@
 
 namespace lockstep {
 
-// Reads the whole file.
+// Returns the file's path, size, modification time and CRC-32C. It reads the whole file.
 absl::StatusOr<v1::Fingerprint> FingerprintOf(const InputFile& file,
                                               const ChunkInspector& inspect = {});
 
-// Reads the file again only if its time has changed. Any difference is bad input.
+// Opens the fingerprinted file. If its size or its checksum differs, the error is FileChanged().
+// The checksum is computed again only if the modification time has changed.
 absl::StatusOr<InputFile> OpenUnchanged(const v1::Fingerprint& fingerprint);
 
+// Returns the job's error for an input file that is no longer what the run began with.
 absl::Status FileChanged(const std::string& path);
 
 }  // namespace lockstep

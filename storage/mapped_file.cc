@@ -20,14 +20,16 @@ absl::StatusOr<MappedFile> MappedFile::Open(const std::filesystem::path& path) {
 }
 
 absl::Status MappedFile::Read(int64_t offset, std::span<char> out) const {
-  // To touch a page that has been cut off is fatal, and a plain read names that fault.
+  // Touching a mapped page beyond the end of a file that has shrunk raises SIGBUS. A plain read
+  // returns an error instead.
   struct stat now = {};
   const int64_t end = offset + std::ssize(out);
   if (bytes_ == nullptr || fstat(file_.descriptor(), &now) != 0 ||
       end > std::min<int64_t>(now.st_size, size()))
     return file_.Read(offset, out);
   std::copy_n(bytes_.get() + offset, out.size(), out.data());
-  // A fault also maps the pages around it, and a page table goes only with all of its stretch.
+  // Drop the pages from this process again. A page fault also maps the pages around it, and the
+  // kernel frees a page table only when all 2 MiB that it covers are dropped, hence the margins.
   constexpr int64_t kStretch = 2 << 20;
   const int64_t first = std::max<int64_t>(offset / kStretch - 1, 0) * kStretch;
   madvise(bytes_.get() + first, std::min(end + kStretch, size()) - first, MADV_DONTNEED);

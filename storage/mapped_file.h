@@ -7,6 +7,7 @@
 
 namespace lockstep {
 
+// Reads are thread-safe.
 class MappedFile {
  public:
   static absl::StatusOr<MappedFile> Open(const std::filesystem::path& path);
@@ -21,8 +22,8 @@ class MappedFile {
       : file_(std::move(file)), bytes_(std::move(bytes)) {}
 
   InputFile file_;
-  std::shared_ptr<char>
-      bytes_;  // Null where the address space or the file system allows no mapping.
+  // The mapping. It is null if the address space or the file system allows none.
+  std::shared_ptr<char> bytes_;
 };
 
 }  // namespace lockstep

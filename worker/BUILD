@@ -31,6 +31,7 @@ cc_library(
         "//base:status_macros",
         "//job:job_file",
         "//proto:control",
+        "//storage:file",
         "//worker/optimizer",
         "//worker/parallel:audit",
         "//worker/parallel:executor",

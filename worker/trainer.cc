@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
+#include "storage/local_storage.h"
 #include "worker/optimizer/adamw.h"
 #include "worker/state/initial_weights.h"
 
@@ -71,7 +72,8 @@ absl::Status Trainer::LoadInitialWeights() {
 }
 
 absl::Status Trainer::LoadCheckpoint(const std::string& folder, int64_t step) {
-  return loader_.LoadCheckpoint(folder, step, {rank_, WorldSize(spec_.parallel())}, *stream_);
+  return loader_.LoadCheckpoint(LocalStorage(), folder, step, {rank_, WorldSize(spec_.parallel())},
+                                *stream_);
 }
 
 // Returns the rank's own time for them.
@@ -159,7 +161,8 @@ void Trainer::Apply(const v1::Decision& decision) {
 
 absl::Status Trainer::StartCheckpoint(const v1::CheckpointOrder& order,
                                       std::function<void(const v1::ShardReport&)> report) {
-  return writer_.Start(absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_), *stream_,
+  return writer_.Start(LocalStorage(),
+                       absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_), *stream_,
                        timeout_,
                        [number = order.number(),
                         report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {

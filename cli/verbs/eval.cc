@@ -11,7 +11,7 @@
 #include "cli/launcher/supervisor.h"
 #include "cli/launcher/tokenize.h"
 #include "cli/render/views.h"
-#include "cli/verbs/model_folder.h"
+#include "cli/verbs/export_run.h"
 #include "cli/verbs/verbs.h"
 #include "job/job_file.h"
 

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
-#include "cli/verbs/model_folder.h"
+#include "cli/verbs/export_run.h"
 #include "cli/verbs/verbs.h"
 
 namespace lockstep {
@@ -21,7 +21,8 @@ absl::StatusOr<int> Export(const CommandLine& line) {
   ExportOptions options = {*type};
   ASSIGN_OR_RETURN(options.file_bytes, line.GetSize("file-size", options.file_bytes));
   const std::filesystem::path out = line.argument(1);
-  if (!line.Has("force") && HoldsModel(out))
+  ASSIGN_OR_RETURN(const bool holds_model, HoldsModel(out));
+  if (holds_model && !line.Has("force"))
     return BadInput(out.string(),
                     ": already holds a model. Name another folder, or replace it with --force.");
   ASSIGN_OR_RETURN(const int64_t step, ExportModel(line.argument(0), out, options));

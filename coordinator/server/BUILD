@@ -36,8 +36,6 @@ cc_library(
 cc_library(
     name = "main",
     srcs = [
-        "checkpoint_store.cc",
-        "checkpoint_store.h",
         "daemon.cc",
         "daemon.h",
         "main.cc",
@@ -45,6 +43,7 @@ cc_library(
         "resume.h",
     ],
     deps = [
+        ":checkpoint_store",
         ":metrics",
         ":streams",
         "//base:command_line",
@@ -66,5 +65,31 @@ cc_library(
         "//rpc:health",
         "//storage:file",
         "@deps//:json",
+    ],
+)
+
+cc_library(
+    name = "checkpoint_store",
+    srcs = ["checkpoint_store.cc"],
+    hdrs = ["checkpoint_store.h"],
+    deps = [
+        "//base:error",
+        "//base:log",
+        "//base:status_macros",
+        "//checkpoint:manifest",
+        "//checkpoint:names",
+        "//coordinator/core",
+        "//storage",
+    ],
+)
+
+cc_test(
+    name = "checkpoint_store_test",
+    size = "small",
+    srcs = ["checkpoint_store_test.cc"],
+    deps = [
+        ":checkpoint_store",
+        "//base:testing",
+        "//storage:faulty_file_system",
     ],
 )

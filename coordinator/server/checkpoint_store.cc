@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "base/error.h"
 #include "base/log.h"
+#include "base/status_macros.h"
+#include "checkpoint/manifest.h"
 #include "checkpoint/names.h"
 
 namespace lockstep {
@@ -11,31 +14,23 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<std::string> NamesIn(const fs::path& root) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(root, error); !error && entry != fs::directory_iterator();
-       entry.increment(error))
-    names.push_back(entry->path().filename());
-  return names;
-}
-
-// The manifest goes first, so that what a crash leaves is not taken for a checkpoint.
-void Delete(const fs::path& folder) {
-  std::error_code error;
-  fs::remove(folder / kManifestName, error);
-  fs::remove_all(folder, error);
-  if (error) Log(absl::StrCat("cannot remove ", folder.string(), ": ", error.message()));
+void LogIfFailed(const absl::Status& pruning) {
+  if (!pruning.ok()) Log(absl::StrCat("cannot remove an old checkpoint: ", pruning.message()));
 }
 
 }  // namespace
 
-std::vector<std::string> ListCheckpoints(const fs::path& root) {
-  std::vector<std::string> names = NamesIn(root);
-  std::erase_if(names, [&](const std::string& name) {
-    std::error_code ignored;
-    return !ParseCheckpointFolderName(name) || !fs::exists(root / name / kManifestName, ignored);
-  });
+absl::StatusOr<std::vector<std::string>> ListCheckpoints(Storage& storage, const fs::path& root) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> entries, storage.List(root));
+  std::vector<std::string> names;
+  for (const std::string& name : entries) {
+    if (!ParseCheckpointFolderName(name)) continue;
+    const absl::StatusOr<bool> committed = storage.Exists(root / name / kManifestName);
+    // A folder that this process may not enter is another user's.
+    if (ClassOf(committed.status()) == ErrorClass::kJob) continue;
+    RETURN_IF_ERROR(committed.status());
+    if (*committed) names.push_back(name);
+  }
   std::ranges::sort(names, std::greater(), [](const std::string& name) {
     const CheckpointLabel label = *ParseCheckpointFolderName(name);
     return std::pair(label.step, label.generation);
@@ -48,13 +43,17 @@ void Pruner::Start(const Prune& prune) {
     return entry.second.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   });
   std::vector<std::string> doomed = prune.drop;
-  for (const std::string& name : NamesIn(root_)) {
+  const absl::StatusOr<std::vector<std::string>> names = storage_.List(root_);
+  LogIfFailed(names.status());
+  for (const std::string& name : names.value_or(std::vector<std::string>())) {
     const std::optional<CheckpointLabel> label = ParseCheckpointFolderName(name);
     if (label && label->run_id == run_id_ && !prune.keep.contains(name)) doomed.push_back(name);
   }
   for (const std::string& name : doomed) {
-    if (!deleting_.contains(name))
-      deleting_[name] = std::async(std::launch::async, Delete, root_ / name);
+    if (deleting_.contains(name)) continue;
+    deleting_[name] = std::async(std::launch::async, [this, name] {
+      LogIfFailed(DeleteCheckpoint(storage_, root_ / name));
+    });
   }
 }
 

@@ -20,6 +20,7 @@
 #include "coordinator/server/streams.h"
 #include "job/job_file.h"
 #include "nlohmann/json.hpp"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
@@ -46,7 +47,7 @@ class Daemon final : private Desk {
         signal_(signal),
         run_(opened.setup, Now()),
         metrics_(opened.setup.job.spec()),
-        pruner_(opened.setup.checkpoint_root, opened.setup.run_id) {}
+        pruner_(LocalStorage(), opened.setup.checkpoint_root, opened.setup.run_id) {}
 
   // The run is in the record before anyone can find the coordinator.
   absl::Status Listen(const CoordinatorOptions& options) {
@@ -131,7 +132,7 @@ class Daemon final : private Desk {
     // On other threads, since shared storage may be slower than a step.
     for (auto& [name, manifest] : effects.manifests)
       manifests_.emplace_back(
-          name, std::async(std::launch::async, WriteManifest,
+          name, std::async(std::launch::async, WriteManifest, std::ref(LocalStorage()),
                            opened_.setup.checkpoint_root + "/" + name, std::move(manifest)));
     return absl::OkStatus();
   }

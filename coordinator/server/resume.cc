@@ -15,6 +15,7 @@
 #include "checkpoint/manifest.h"
 #include "coordinator/server/checkpoint_store.h"
 #include "job/job_changes.h"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
@@ -46,7 +47,7 @@ absl::StatusOr<Descriptor> Lock(const RunFolder& folder, absl::Duration timeout)
 absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup) {
   setup.run_id = absl::StrFormat("%08x", std::random_device()());
   const fs::path root = setup.checkpoint_root;
-  const std::vector<std::string> names = ListCheckpoints(root);
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListCheckpoints(LocalStorage(), root));
   if (names.empty() && !adopt) return absl::OkStatus();
   if (!adopt) {
     return BadInput(root.string(), ": holds checkpoints, but ", folder.path.string(),
@@ -55,7 +56,7 @@ absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup
                     setup.job.spec().checkpoint().dir().empty() ? "--run-dir." : "checkpoint.dir.");
   }
   for (const std::string& name : names) {
-    const absl::StatusOr<v1::Manifest> manifest = ReadWholeCheckpoint(root / name);
+    const absl::StatusOr<v1::Manifest> manifest = ReadWholeCheckpoint(LocalStorage(), root / name);
     if (!manifest.ok()) {
       Log(manifest.status().message());
       continue;
@@ -79,7 +80,8 @@ absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup
 // A record that was put back from a copy would prune the checkpoints that it does not know.
 absl::Status RefuseStaleRecord(const RunFolder& folder, const Record::Header& stored,
                                const fs::path& root) {
-  for (const std::string& name : ListCheckpoints(root)) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListCheckpoints(LocalStorage(), root));
+  for (const std::string& name : names) {
     const CheckpointLabel label = *ParseCheckpointFolderName(name);
     if (label.run_id != stored.run_id || label.step <= stored.state.totals().steps()) continue;
     return BadInput(
@@ -134,8 +136,9 @@ absl::Status Resume(Record::Header stored, Run::Setup& setup) {
   if (outcome == v1::OUTCOME_DONE && setup.job.spec().steps() == last_step) {
     // The run is done for as long as it has its final checkpoint.
     const auto& all = stored.checkpoints.checkpoints();
-    over = !all.empty() &&
-           ReadWholeCheckpoint(fs::path(setup.checkpoint_root) / all.rbegin()->name()).ok();
+    over = !all.empty() && ReadWholeCheckpoint(LocalStorage(), fs::path(setup.checkpoint_root) /
+                                                                   all.rbegin()->name())
+                               .ok();
   }
   if (outcome && !over) {
     stored.state.clear_finish();

@@ -1,12 +1,15 @@
-// libFuzzer's entry to each parser that we wrote. LOCKSTEP_PARSER says which.
+// The libFuzzer target for Lockstep's own parsers. LOCKSTEP_PARSER selects one. Whatever the bytes,
+// a parser must either accept them or refuse them as bad input.
 #include <cstdlib>
 #include <fstream>
 
 #include "absl/log/check.h"
+#include "base/error.h"
 #include "checkpoint/safetensors.h"
 #include "data/corpus.h"
 #include "job/job_file.h"
 #include "models/model_config.h"
+#include "storage/file.h"
 
 namespace lockstep {
 namespace {
@@ -20,7 +23,7 @@ std::filesystem::path Write(std::string_view name, std::string_view bytes) {
   return path;
 }
 
-// All that passes inspection must then be readable.
+// A data file that passes inspection must then be readable from end to end.
 absl::Status ReadData(const std::filesystem::path& path) {
   const absl::StatusOr<v1::Fingerprint> file = InspectDataFile(path, kVocabulary);
   if (!file.ok()) return file.status();
@@ -53,6 +56,6 @@ absl::Status Parse(std::string_view parser, std::string_view bytes) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const absl::Status status =
       lockstep::Parse(std::getenv("LOCKSTEP_PARSER"), {reinterpret_cast<const char*>(data), size});
-  CHECK(status.ok() || absl::IsInvalidArgument(status)) << status;
+  CHECK(status.ok() || lockstep::ClassOf(status) == lockstep::ErrorClass::kJob) << status;
   return 0;
 }

@@ -59,9 +59,11 @@ cc_library(
         ":downloader",
         ":model_state",
         ":state_loader",
+        "//base:error",
+        "//base:mutex",
         "//base:status_macros",
         "//proto:control",
-        "//storage:file",
+        "//storage",
     ],
 )
 
@@ -71,7 +73,23 @@ cc_library(
     hdrs = ["state_loader.h"],
     deps = [
         ":model_state",
+        "//base:error",
         "//base:status_macros",
         "//checkpoint:manifest",
+        "//storage",
+    ],
+)
+
+cc_test(
+    name = "shard_writer_test",
+    size = "small",
+    srcs = ["shard_writer_test.cc"],
+    tags = ["tsan"],
+    deps = [
+        ":shard_writer",
+        ":state_loader",
+        "//base:testing",
+        "//checkpoint:manifest",
+        "//storage:faulty_file_system",
     ],
 )

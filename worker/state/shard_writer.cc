@@ -3,24 +3,25 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 #include "worker/state/state_loader.h"
 
 namespace lockstep {
 namespace {
 
-// Small enough to stay in cache from its copy to its checksum and its write.
+// A buffer of this size stays in the CPU's cache while it is filled, checksummed and written.
 constexpr size_t kWriteBytes = 256 << 10;
 
 absl::Status TooSlow(const std::filesystem::path& file) {
-  return absl::UnavailableError(file.string() +
-                                ": was given up, since its storage held an update back for half of "
-                                "faults.step_timeout. Set checkpoint.copy to true");
+  return PassingError(file.string(),
+                      ": was given up, since its storage held an update back for half of "
+                      "faults.step_timeout. Set checkpoint.copy to true");
 }
 
-absl::StatusOr<v1::Shard> Commit(absl::StatusOr<OutputFile> out,
+absl::StatusOr<v1::Shard> Commit(absl::StatusOr<std::unique_ptr<ObjectWriter>> written,
                                  const std::filesystem::path& file) {
-  RETURN_IF_ERROR(out.status());
+  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectWriter> out, std::move(written));
   RETURN_IF_ERROR(out->Commit());
   v1::Shard shard;
   shard.set_file(file.filename().string());
@@ -48,8 +49,8 @@ ShardWriter::ShardWriter(const ModelState& state, bool on_host, bool from_a_copy
   }
 }
 
-absl::Status ShardWriter::Start(std::filesystem::path file, Stream& stream, absl::Duration timeout,
-                                Done done) {
+absl::Status ShardWriter::Start(Storage& storage, std::filesystem::path file, Stream& stream,
+                                absl::Duration timeout, Done done) {
   if (thread_.joinable()) thread_.join();
   for (Part& part : parts_) {
     const Tensor shard = state_.Shard(part.role, part.unit);
@@ -62,38 +63,44 @@ absl::Status ShardWriter::Start(std::filesystem::path file, Stream& stream, absl
     }
   }
   RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout));
-  reading_state_ = !from_a_copy_;
-  given_up_ = false;
-  thread_ = std::jthread(
-      [this, file = std::move(file), done = std::move(done)](const std::stop_token& stop) {
-        absl::StatusOr<OutputFile> written = Write(file, stop);
-        {
-          const std::scoped_lock lock(mutex_);
-          reading_state_ = false;
-        }
-        released_.notify_all();
-        const absl::StatusOr<v1::Shard> shard = Commit(std::move(written), file);
-        if (!stop.stop_requested()) done(shard);
-      });
+  {
+    const MutexLock lock(mutex_);
+    reading_state_ = !from_a_copy_;
+    given_up_ = false;
+  }
+  thread_ = std::jthread([this, &storage, file = std::move(file),
+                          done = std::move(done)](const std::stop_token& stop) {
+    absl::StatusOr<std::unique_ptr<ObjectWriter>> written = Write(storage, file, stop);
+    {
+      const MutexLock lock(mutex_);
+      reading_state_ = false;
+    }
+    reading_ended_.NotifyAll();
+    const absl::StatusOr<v1::Shard> shard = Commit(std::move(written), file);
+    if (!stop.stop_requested()) done(shard);
+  });
   return absl::OkStatus();
 }
 
 bool ShardWriter::reading_state() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return reading_state_;
 }
 
 void ShardWriter::Release(absl::Duration patience) {
-  std::unique_lock lock(mutex_);
-  if (released_.wait_for(lock, absl::ToChronoNanoseconds(patience),
-                         [&] { return !reading_state_; }))
-    return;
+  // The cap keeps the deadline of an all but endless patience from overflowing.
+  const auto deadline = std::chrono::steady_clock::now() +
+                        absl::ToChronoNanoseconds(std::min(patience, absl::Hours(1'000'000)));
+  const MutexLock lock(mutex_);
+  while (reading_state_ && reading_ended_.WaitUntil(mutex_, deadline)) {
+  }
+  if (!reading_state_) return;
   reading_state_ = false;
   given_up_ = true;
 }
 
-absl::StatusOr<OutputFile> ShardWriter::Write(const std::filesystem::path& file,
-                                              const std::stop_token& stop) const {
+absl::StatusOr<std::unique_ptr<ObjectWriter>> ShardWriter::Write(
+    Storage& storage, const std::filesystem::path& file, const std::stop_token& stop) const {
   std::vector<safetensors::Entry> entries;
   for (const Part& part : parts_) {
     for (const auto& [parameter, box, offset] : part.pieces)
@@ -101,8 +108,7 @@ absl::StatusOr<OutputFile> ShardWriter::Write(const std::filesystem::path& file,
                          "F32",
                          {box.rows.count, box.cols.count}});
   }
-  RETURN_IF_ERROR(CreateFolders(file.parent_path()));
-  ASSIGN_OR_RETURN(OutputFile out, OutputFile::Create(file));
+  ASSIGN_OR_RETURN(std::unique_ptr<ObjectWriter> out, storage.Create(file));
   std::string bytes = safetensors::MakeHeader(entries);
   for (const Part& part : parts_) {
     for (const auto& [parameter, box, offset] : part.pieces) {
@@ -110,18 +116,18 @@ absl::StatusOr<OutputFile> ShardWriter::Write(const std::filesystem::path& file,
         const std::span<char> values =
             HostValues<char>(part.host.Elements(offset + row * parameter->cols, box.cols.count));
         {
-          const std::scoped_lock lock(mutex_);
+          const MutexLock lock(mutex_);
           if (given_up_) return TooSlow(file);
           bytes.append(values.data(), values.size());
         }
         if (bytes.size() < kWriteBytes) continue;
         if (stop.stop_requested()) return absl::CancelledError();
-        RETURN_IF_ERROR(out.Append(bytes));
+        RETURN_IF_ERROR(out->Append(bytes));
         bytes.clear();
       }
     }
   }
-  RETURN_IF_ERROR(out.Append(bytes));
+  RETURN_IF_ERROR(out->Append(bytes));
   return out;
 }
 

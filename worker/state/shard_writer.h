@@ -1,11 +1,10 @@
 // Writes a rank's shard of a checkpoint while training goes on.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <filesystem>
 #include <functional>
-#include <mutex>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <thread>
@@ -13,17 +12,20 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "base/mutex.h"
 #include "proto/control.pb.h"
-#include "storage/file.h"
+#include "storage/storage.h"
 #include "worker/state/downloader.h"
 #include "worker/state/model_state.h"
 
 namespace lockstep {
 
-// It writes the master weights and moments that the rank owns. They change only in an update, so on
-// the host it needs no copy of them: it reads them in place, beside the next step's passes.
+// A shard holds the master weights and moments that the rank owns. They change only in an update,
+// so when they are in host memory the writer needs no copy: it reads them in place, during the next
+// step's forward and backward passes.
 //
-// It must be destroyed before the plan. That abandons a shard that is being written.
+// Only the training thread calls the writer. Destroy it before the memory plan. The destructor
+// abandons a shard that is being written, and waits for any storage call that is under way.
 class ShardWriter {
  public:
   using Done = std::function<void(const absl::StatusOr<v1::Shard>&)>;
@@ -31,17 +33,22 @@ class ShardWriter {
   // `on_host` is Device::IsHost(). Where it is false, the shard is always written from a copy.
   ShardWriter(const ModelState& state, bool on_host, bool from_a_copy, MemoryPlan& plan);
 
-  // Waits for the shard before, and then for the stream. Another thread writes the shard and calls
-  // `done`. Only the device's errors are returned.
-  absl::Status Start(std::filesystem::path file, Stream& stream, absl::Duration timeout, Done done);
+  // Waits for the previous shard and for the stream, and starts a thread that writes `file`. That
+  // thread calls `done`, with the committed shard or with the storage's error. Start() itself
+  // returns only the device's errors. `storage` must outlive the writer.
+  absl::Status Start(Storage& storage, std::filesystem::path file, Stream& stream,
+                     absl::Duration timeout, Done done);
 
-  // Whether it is still reading the state in place. That ends before the file is synced.
+  // Says whether the thread is still reading the state in place. That ends before the commit.
   bool reading_state() const;
-  // Call this before the state changes. If the reading outlasts `patience`, the shard fails.
+
+  // Returns once the state may change, so call it before every update. If the reading outlasts
+  // `patience`, the shard fails rather than hold up training.
   void Release(absl::Duration patience);
 
  private:
-  // One shard of a flat buffer. Its pieces' offsets are from its start.
+  // A part is what this rank updates of one unit's flat buffer, for one role. The offsets of its
+  // pieces count from the start of `host`, which is that memory itself or a copy of it.
   struct Part {
     Role role;
     std::string_view role_name;
@@ -50,20 +57,24 @@ class ShardWriter {
     Tensor host;
   };
 
-  absl::StatusOr<OutputFile> Write(const std::filesystem::path& file,
-                                   const std::stop_token& stop) const;
+  // Appends the whole shard, and returns the object without committing it.
+  absl::StatusOr<std::unique_ptr<ObjectWriter>> Write(Storage& storage,
+                                                      const std::filesystem::path& file,
+                                                      const std::stop_token& stop) const;
 
   const ModelState& state_;
   const bool from_a_copy_;
   std::deque<Part> parts_;
-  std::optional<Downloader> downloader_;  // Only where the device is not the host.
+  std::optional<Downloader> downloader_;  // It is set only if the device is not the host.
 
-  mutable std::mutex mutex_;  // Guards the next two, and is held to read the state in place.
-  bool reading_state_ = false;
-  bool given_up_ = false;
-  std::condition_variable released_;
+  // The writing thread also holds this mutex while it copies a row of the state, but never during
+  // a storage call. So once Release() has set `given_up_`, no read can race with the update.
+  mutable Mutex mutex_;
+  bool reading_state_ ABSL_GUARDED_BY(mutex_) = false;
+  bool given_up_ ABSL_GUARDED_BY(mutex_) = false;
+  CondVar reading_ended_;
 
-  std::jthread thread_;
+  std::jthread thread_;  // It is the last member, so that it is joined before the others go.
 };
 
 }  // namespace lockstep

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "base/error.h"
 #include "base/status_macros.h"
 
 namespace lockstep {
@@ -11,17 +11,12 @@ namespace {
 
 constexpr int64_t kStagingElements = 1 << 18;
 
-absl::Status AsDamage(const absl::Status& status) {
-  return status.ok() ? status : absl::DataLossError(status.message());
-}
-
-absl::StatusOr<TensorStore> OpenChecked(const std::filesystem::path& folder, int64_t step,
-                                        Axis rank) {
-  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadWholeCheckpoint(folder, rank));
+absl::StatusOr<TensorStore> OpenChecked(Storage& storage, const std::filesystem::path& folder,
+                                        int64_t step, Axis rank) {
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadWholeCheckpoint(storage, folder, rank));
   if (manifest.step() != step)
-    return absl::DataLossError(
-        absl::StrCat(folder.string(), ": holds step ", manifest.step(), ", not ", step, "."));
-  return OpenShards(folder, manifest);
+    return CorruptionError(folder.string(), ": holds step ", manifest.step(), ", not ", step, ".");
+  return OpenShards(storage, folder, manifest);
 }
 
 }  // namespace
@@ -51,13 +46,12 @@ absl::Status StateLoader::Load(Role role, const TensorSource& source, Stream& st
   return stream.status();
 }
 
-absl::Status StateLoader::LoadCheckpoint(const std::filesystem::path& folder, int64_t step,
-                                         Axis rank, Stream& stream) const {
-  const absl::StatusOr<TensorStore> store = OpenChecked(folder, step, rank);
-  RETURN_IF_ERROR(AsDamage(store.status()));
+absl::Status StateLoader::LoadCheckpoint(Storage& storage, const std::filesystem::path& folder,
+                                         int64_t step, Axis rank, Stream& stream) const {
+  ASSIGN_OR_RETURN(const TensorStore store, OpenChecked(storage, folder, step, rank));
   for (const auto& stored : kStoredRoles) {
     const auto read = [&](const Parameter& parameter, const Box& box, float* out, int64_t stride) {
-      return AsDamage(store->Read(StoredName(stored.second, parameter.name), box, out, stride));
+      return store.Read(StoredName(stored.second, parameter.name), box, out, stride);
     };
     RETURN_IF_ERROR(Load(stored.first, read, stream));
   }

@@ -9,32 +9,35 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "checkpoint/manifest.h"
+#include "storage/storage.h"
 #include "worker/state/model_state.h"
 
 namespace lockstep {
 
+// These are the roles that a checkpoint stores, each with its name there.
 inline constexpr std::pair<Role, std::string_view> kStoredRoles[] = {
     {Role::kMaster, kMasterRole},
     {Role::kFirstMoment, kFirstMomentRole},
     {Role::kSecondMoment, kSecondMomentRole}};
 
-// Writes a box of a parameter's logical tensor, with rows `stride` apart.
+// Fills `out` with a box of a parameter's whole tensor, with rows `stride` elements apart.
 using TensorSource =
     std::function<absl::Status(const Parameter&, const Box&, float* out, int64_t stride)>;
 
 class StateLoader {
  public:
-  // `timeout` is for each wait on the device.
+  // `timeout` limits each wait for the device. `state` must outlive the loader.
   StateLoader(const ModelState& state, absl::Duration timeout, MemoryPlan& plan);
 
   // Fills this rank's shards of one role, and their padding with 0. The master weights are also
   // cast to model precision.
   absl::Status Load(Role role, const TensorSource& source, Stream& stream) const;
 
-  // Whatever is wrong with the checkpoint is DATA_LOSS. The ranks share the work of checking it, so
-  // it is whole only if all of them succeed.
-  absl::Status LoadCheckpoint(const std::filesystem::path& folder, int64_t step, Axis rank,
-                              Stream& stream) const;
+  // Loads the checkpoint of `step`. The error is kCorruption only if the checkpoint is damaged: a
+  // failed read keeps its own class. The ranks share the work of verifying checksums, so the state
+  // can be trusted only once every rank has succeeded.
+  absl::Status LoadCheckpoint(Storage& storage, const std::filesystem::path& folder, int64_t step,
+                              Axis rank, Stream& stream) const;
 
  private:
   const ModelState& state_;

@@ -1,10 +1,9 @@
-#include "cli/verbs/model_folder.h"
+#include "checkpoint/export.h"
 
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -13,7 +12,8 @@
 #include "base/log.h"
 #include "base/status_macros.h"
 #include "checkpoint/manifest.h"
-#include "coordinator/record/record.h"
+#include "storage/file.h"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
@@ -23,37 +23,7 @@ namespace fs = std::filesystem;
 constexpr int64_t kMaxCompanionBytes = 256 << 20;
 constexpr char kIndexName[] = "model.safetensors.index.json";
 
-struct Checkpoint {
-  fs::path folder;
-  v1::Manifest manifest;
-};
-
-absl::StatusOr<Checkpoint> OpenWhole(const fs::path& folder) {
-  ASSIGN_OR_RETURN(v1::Manifest manifest, ReadWholeCheckpoint(folder));
-  return Checkpoint{folder, std::move(manifest)};
-}
-
-// `path` is a run folder, or one checkpoint's own folder.
-absl::StatusOr<Checkpoint> NewestWhole(const fs::path& path) {
-  if (std::error_code ignored; fs::exists(path / kManifestName, ignored)) return OpenWhole(path);
-  const RunFolder run = {path};
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(run));
-  ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
-  const auto& all = header.checkpoints.checkpoints();
-  for (const v1::Checkpoint& one : std::views::reverse(all)) {
-    absl::StatusOr<Checkpoint> checkpoint =
-        OpenWhole(run.checkpoints(header.job.spec()) / one.name());
-    if (checkpoint.ok()) return checkpoint;
-    Log(checkpoint.status().message());
-  }
-  return BadInput(
-      path.string(),
-      all.empty()
-          ? ": has no checkpoint. One is written every checkpoint.every_steps, and at the end."
-          : ": has no whole checkpoint. Restore one from a copy.");
-}
-
-// Goes a few rows at a time, so memory does not grow with the model.
+// Writes one safetensors file a few rows at a time, so memory does not grow with the model.
 absl::Status WriteFile(const TensorStore& store, const std::vector<Parameter>& parameters,
                        std::string_view dtype, const fs::path& path) {
   std::vector<safetensors::Entry> entries;
@@ -61,8 +31,8 @@ absl::Status WriteFile(const TensorStore& store, const std::vector<Parameter>& p
   for (const Parameter& parameter : parameters)
     entries.push_back({parameter.name, std::string(dtype), parameter.shape});
 
-  ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
-  RETURN_IF_ERROR(file.Append(safetensors::MakeHeader(entries)));
+  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectWriter> file, LocalStorage().Create(path));
+  RETURN_IF_ERROR(file->Append(safetensors::MakeHeader(entries)));
   std::vector<float> values;
   for (const Parameter& parameter : parameters) {
     bool finite = true;
@@ -71,7 +41,7 @@ absl::Status WriteFile(const TensorStore& store, const std::vector<Parameter>& p
       RETURN_IF_ERROR(
           store.Read(StoredName(kMasterRole, parameter.name), box, values.data(), box.cols.count));
       const std::string bytes = safetensors::Encode(dtype, values);
-      RETURN_IF_ERROR(file.Append(bytes));
+      RETURN_IF_ERROR(file->Append(bytes));
       safetensors::Decode(dtype, bytes, values);
       finite =
           finite && std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
@@ -80,17 +50,17 @@ absl::Status WriteFile(const TensorStore& store, const std::vector<Parameter>& p
       Log(absl::StrCat("warning: ", parameter.name, " holds values that are not finite in ",
                        dtype));
   }
-  return file.Commit();
+  return file->Commit();
 }
 
-// Returns the names of the files.
-absl::StatusOr<std::set<std::string>> WriteWeights(const Checkpoint& checkpoint,
+// Writes the weights, with an index if they take several files. Returns the names of the files.
+absl::StatusOr<std::set<std::string>> WriteWeights(const TensorStore& store,
+                                                   const v1::ModelConfig& model,
                                                    const ExportOptions& options,
                                                    const fs::path& out) {
-  ASSIGN_OR_RETURN(const TensorStore store, OpenShards(checkpoint.folder, checkpoint.manifest));
   std::vector<std::vector<Parameter>> files;
   int64_t total = 0, room = -1;
-  for (Parameter& parameter : LogicalParameters(checkpoint.manifest.job().model())) {
+  for (Parameter& parameter : LogicalParameters(model)) {
     const int64_t bytes =
         parameter.whole().size() * safetensors::FloatBytes(options.type.safetensors);
     if (bytes > room) {
@@ -122,69 +92,77 @@ bool IsWeightFile(const std::string& name) {
          fnmatch("model-[0-9]*-of-[0-9]*[0-9].safetensors", name.c_str(), 0) == 0;
 }
 
-// Those of a model that was there before, which a reader might prefer to ours.
-void RemoveOtherWeights(const fs::path& out, const std::set<std::string>& ours) {
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(out, ignored)) {
-    const std::string name = entry.path().filename();
-    if (IsWeightFile(name) && !ours.contains(name)) fs::remove(entry.path(), ignored);
-  }
-}
-
-// Those of a model that was there before go, if this one has none.
-absl::Status CopyCompanions(const fs::path& model, const fs::path& out, bool replace) {
-  std::error_code ignored;
-  if (!fs::exists(model, ignored))
-    Log(absl::StrCat("warning: ", model.string(),
-                     " has gone. If it had a tokenizer, copy that yourself."));
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-                           "special_tokens_map.json", "added_tokens.json", "vocab.json",
-                           "merges.txt", "chat_template.jinja", "generation_config.json"}) {
-    if (!fs::exists(model / name, ignored)) {
-      if (replace && fs::exists(model, ignored)) fs::remove(out / name, ignored);
-      continue;
-    }
-    ASSIGN_OR_RETURN(const std::string contents, ReadFile(model / name, kMaxCompanionBytes));
-    RETURN_IF_ERROR(WriteFileAtomically(out / name, contents));
+// Removes the weight files of an earlier model in `out`, which transformers might prefer to ours.
+absl::Status RemoveOtherWeights(const fs::path& out, const std::set<std::string>& ours) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, LocalStorage().List(out));
+  for (const std::string& name : names) {
+    if (IsWeightFile(name) && !ours.contains(name))
+      RETURN_IF_ERROR(LocalStorage().Remove(out / name));
   }
   return absl::OkStatus();
 }
 
-absl::Status WriteConfig(const Checkpoint& checkpoint, std::string_view dtype,
-                         const fs::path& out) {
-  ASSIGN_OR_RETURN(
-      nlohmann::json config,
-      ParseJsonObject(checkpoint.manifest.job().model().config_json(), checkpoint.folder.string()));
+// Copies the tokenizer and generation settings from `model`, the folder that the run began with. If
+// `replace` is set, such a file that only `out` has is the earlier model's, and is removed.
+absl::Status CopyCompanions(const fs::path& model, const fs::path& out, bool replace) {
+  const absl::Status listed = LocalFileSystem().List(model).status();
+  if (ClassOf(listed) == ErrorClass::kJob) {
+    Log(absl::StrCat("warning: ", model.string(),
+                     " has gone. If it had a tokenizer, copy that yourself."));
+    return absl::OkStatus();
+  }
+  RETURN_IF_ERROR(listed);
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+                           "special_tokens_map.json", "added_tokens.json", "vocab.json",
+                           "merges.txt", "chat_template.jinja", "generation_config.json"}) {
+    ASSIGN_OR_RETURN(const bool exists, LocalStorage().Exists(model / name));
+    if (exists) {
+      ASSIGN_OR_RETURN(const std::string contents, ReadFile(model / name, kMaxCompanionBytes));
+      RETURN_IF_ERROR(WriteFileAtomically(out / name, contents));
+    } else if (replace) {
+      RETURN_IF_ERROR(LocalStorage().Remove(out / name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteConfig(const v1::ModelConfig& model, const fs::path& checkpoint,
+                         std::string_view dtype, const fs::path& out) {
+  ASSIGN_OR_RETURN(nlohmann::json config,
+                   ParseJsonObject(model.config_json(), checkpoint.string()));
   const nlohmann::json type = config["model_type"];
   config["architectures"] = {type == "gpt2"      ? "GPT2LMHeadModel"
                              : type == "qwen2"   ? "Qwen2ForCausalLM"
                              : type == "mistral" ? "MistralForCausalLM"
                                                  : "LlamaForCausalLM"};
-  config["dtype"] = config["torch_dtype"] = dtype;  // Its names from transformers 5 on, and before.
+  // Version 5 of transformers renamed torch_dtype to dtype.
+  config["dtype"] = config["torch_dtype"] = dtype;
   return WriteFileAtomically(out / "config.json", config.dump(2) + "\n");
 }
 
 }  // namespace
 
-bool HoldsModel(const fs::path& folder) {
-  std::error_code ignored;
+absl::StatusOr<bool> HoldsModel(const fs::path& folder) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, LocalStorage().List(folder));
   return std::ranges::any_of(
-      fs::directory_iterator(folder, ignored), [](const fs::directory_entry& entry) {
-        return entry.path().filename() == "config.json" || IsWeightFile(entry.path().filename());
-      });
+      names, [](const std::string& name) { return name == "config.json" || IsWeightFile(name); });
 }
 
-absl::StatusOr<int64_t> ExportModel(const fs::path& from, const fs::path& out,
-                                    const ExportOptions& options) {
-  ASSIGN_OR_RETURN(const Checkpoint checkpoint, NewestWhole(from));
-  if (const absl::Status created = CreateFolders(out); !created.ok())
+absl::Status ExportCheckpoint(Storage& storage, const fs::path& folder,
+                              const v1::Manifest& manifest, const fs::path& out,
+                              const ExportOptions& options) {
+  if (const absl::Status created = CreateFolders(out); !created.ok()) {
+    if (ClassOf(created) == ErrorClass::kPassing) return created;
     return BadInput(created.message(), ". Name another folder.");
-  const bool replace = HoldsModel(out);
-  ASSIGN_OR_RETURN(const std::set<std::string> names, WriteWeights(checkpoint, options, out));
-  RemoveOtherWeights(out, names);
-  RETURN_IF_ERROR(CopyCompanions(checkpoint.manifest.job().spec().model().from(), out, replace));
-  RETURN_IF_ERROR(WriteConfig(checkpoint, options.type.torch, out));
-  return checkpoint.manifest.step();
+  }
+  const v1::ResolvedJob& job = manifest.job();
+  ASSIGN_OR_RETURN(const bool replace, HoldsModel(out));
+  ASSIGN_OR_RETURN(const TensorStore store, OpenShards(storage, folder, manifest));
+  ASSIGN_OR_RETURN(const std::set<std::string> names,
+                   WriteWeights(store, job.model(), options, out));
+  RETURN_IF_ERROR(RemoveOtherWeights(out, names));
+  RETURN_IF_ERROR(CopyCompanions(job.spec().model().from(), out, replace));
+  return WriteConfig(job.model(), folder, options.type.torch, out);
 }
 
 }  // namespace lockstep

@@ -1,0 +1,35 @@
+// Writes a checkpoint's master weights as a Hugging Face model folder.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "proto/record.pb.h"
+#include "storage/storage.h"
+
+namespace lockstep {
+
+// One element type, by its name in --dtype, in a safetensors header and in config.json.
+struct ExportType {
+  std::string_view flag, safetensors, torch;
+};
+inline constexpr ExportType kExportTypes[] = {
+    {"fp32", "F32", "float32"}, {"fp16", "F16", "float16"}, {"bf16", "BF16", "bfloat16"}};
+
+struct ExportOptions {
+  ExportType type = kExportTypes[0];
+  int64_t file_bytes = 5'000'000'000;  // A file is larger only if one tensor is.
+};
+
+// Says whether a local folder has a config.json, or weights under the names that an export uses.
+absl::StatusOr<bool> HoldsModel(const std::filesystem::path& folder);
+
+// Exports the checkpoint in `folder` of `storage` to the local folder `out`, and replaces any model
+// there. `manifest` must come from ReadWholeCheckpoint(), since no checksum is checked here.
+absl::Status ExportCheckpoint(Storage& storage, const std::filesystem::path& folder,
+                              const v1::Manifest& manifest, const std::filesystem::path& out,
+                              const ExportOptions& options);
+
+}  // namespace lockstep
