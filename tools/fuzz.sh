@@ -1,20 +1,35 @@
 # shellcheck shell=bash
 # Builds tests/fuzz with clang, since libFuzzer needs its instrumentation, and runs it. Sourced by ./dev.
 
+# fuzz_sources: prints each .cc file that the fuzzer needs, after generating those of protos.
+# Bazel knows the list, so a parser can move or be split without an edit here.
+fuzz_sources() {
+  local labels label file
+  labels=$(bazel query --noimplicit_deps 'filter("^//.*\.(cc|proto)$", deps(//tests/fuzz:parsers))') || return
+  for label in $labels; do
+    file=${label#//}
+    file=${file/://}
+    if [[ $file == *.proto ]]; then
+      bazel build "${label%.proto}" >&2 || return
+      file=bazel-bin/${file%.proto}.pb.cc
+    fi
+    echo "$file"
+  done
+}
+
 # fuzz LIBFUZZER_FLAGS...
 fuzz() (
   set_up_linters
-  bazel build //proto:job
   local work parser
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
   local flags=(-std=c++20 -DNDEBUG -w -I. -Ibazel-bin -isystem "$LOCKSTEP_ENV/include" -includetools/bazel/sanitizer_abi.h
     --target=x86_64-conda-linux-gnu "--gcc-toolchain=$LOCKSTEP_ENV" "--sysroot=$LOCKSTEP_ENV/x86_64-conda-linux-gnu/sysroot"
     -fclang-abi-compat=17 "-fsanitize=fuzzer,address,integer-divide-by-zero,signed-integer-overflow,bounds" -fno-sanitize-recover=all)
-  local sources=(tests/fuzz/parsers.cc base/{error,json}.cc storage/{crc32c,file,fingerprint,mapped_file}.cc bazel-bin/proto/job.pb.cc
-    checkpoint/safetensors.cc data/{corpus,token_files}.cc job/{job_file,job_rules,yaml_reader}.cc models/{llama_config,model_config}.cc)
-  local source
-  for source in "${sources[@]}"; do printf '%s\n' "$source" -o "$work/${source##*/}.o"; done |
+  local sources source
+  sources=$(fuzz_sources)
+  # An object is named for its whole path, since files in different folders share names.
+  for source in $sources; do printf '%s\n' "$source" -o "$work/${source//\//-}.o"; done |
     xargs -d '\n' -n 3 -P "$(nproc)" "${linters:?}/bin/clang++-22" "${flags[@]}" -c
   "$linters/bin/clang++-22" "${flags[@]}" "$work"/*.o -o "$work/parsers" -B"$LOCKSTEP_ENV/bin" -L"$LOCKSTEP_ENV/lib" \
     -Wl,-rpath,"$LOCKSTEP_ENV/lib",--as-needed,--allow-shlib-undefined -lprotobuf -lutf8_validity -lyaml-cpp "$LOCKSTEP_ENV"/lib/libabsl_*.so
