@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
-#include "cli/verbs/model_folder.h"
+#include "cli/verbs/export_run.h"
 #include "cli/verbs/verbs.h"
 
 namespace lockstep {
@@ -38,7 +38,8 @@ absl::StatusOr<int> ExportVerb(CommandLine& line) {
   ExportOptions options = {*type};
   options.file_bytes = flags.file_bytes;
   const std::filesystem::path out = flags.out;
-  if (!flags.force && HoldsModel(out))
+  ASSIGN_OR_RETURN(const bool holds_model, HoldsModel(out));
+  if (holds_model && !flags.force)
     return BadInput(out.string(),
                     ": already holds a model. Name another folder, or replace it with --force.");
   ASSIGN_OR_RETURN(const int64_t step, ExportModel(flags.dir, out, options));

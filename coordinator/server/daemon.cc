@@ -20,8 +20,9 @@
 #include "coordinator/server/metrics.h"
 #include "coordinator/server/resume.h"
 #include "coordinator/server/rpc_server.h"
-#include "models/parameters.h"
+#include "models/parameter_table.h"
 #include "nlohmann/json.hpp"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
@@ -53,7 +54,7 @@ class Daemon final : private OperatorHandler,
         signal_(signal),
         run_(opened.setup, Now()),
         metrics_(opened.setup.job.spec()),
-        pruner_(opened.setup.checkpoint_root, opened.setup.run_id) {}
+        pruner_(LocalStorage(), opened.setup.checkpoint_root, opened.setup.run_id) {}
 
   // The first batch stores the run before endpoints.json tells anyone where the coordinator is.
   absl::Status Listen(const CoordinatorOptions& options) {
