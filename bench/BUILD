@@ -29,6 +29,7 @@ cc_library(
     deps = [
         "//base:error",
         "//base:status_macros",
+        "//models:family",
         "//worker:trainer",
     ],
 )
@@ -61,6 +62,8 @@ cc_binary(
         "//coordinator/core",
         "//job:resolve",
         "//kernels/cpu",
+        "//models:family",
+        "//storage:file",
         "//worker:trainer",
     ],
 )

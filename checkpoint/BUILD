@@ -17,6 +17,8 @@ cc_library(
         "//base:json",
         "//base:log",
         "//base:status_macros",
+        "//models:family",
+        "//models:parameter_table",
         "//proto:record",
         "//storage",
         "//storage:file",
@@ -47,7 +49,8 @@ cc_library(
         "//base:error",
         "//base:json",
         "//base:status_macros",
-        "//proto:job",
+        "//models:family",
+        "//models:parameter_table",
         "//storage:file",
     ],
 )
@@ -78,7 +81,7 @@ cc_library(
         ":safetensors",
         "//base:error",
         "//base:status_macros",
-        "//models:parameter_table",
+        "//models:parameter",
         "//storage",
     ],
 )

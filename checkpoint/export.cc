@@ -12,6 +12,8 @@
 #include "base/log.h"
 #include "base/status_macros.h"
 #include "checkpoint/manifest.h"
+#include "models/family.h"
+#include "models/parameter_table.h"
 #include "storage/file.h"
 #include "storage/local_storage.h"
 
@@ -130,11 +132,9 @@ absl::Status WriteConfig(const v1::ModelConfig& model, const fs::path& checkpoin
                          std::string_view dtype, const fs::path& out) {
   ASSIGN_OR_RETURN(nlohmann::json config,
                    ParseJsonObject(model.config_json(), checkpoint.string()));
-  const nlohmann::json type = config["model_type"];
-  config["architectures"] = {type == "gpt2"      ? "GPT2LMHeadModel"
-                             : type == "qwen2"   ? "Qwen2ForCausalLM"
-                             : type == "mistral" ? "MistralForCausalLM"
-                                                 : "LlamaForCausalLM"};
+  // Families that share a stored form differ in their class, so config.json has the last word.
+  const Family* family = FindFamily(config.value("model_type", ""));
+  config["architectures"] = {(family != nullptr ? family : FamilyOf(model))->transformers_class};
   // Version 5 of transformers renamed torch_dtype to dtype.
   config["dtype"] = config["torch_dtype"] = dtype;
   return WriteFileAtomically(out / "config.json", config.dump(2) + "\n");
@@ -151,6 +151,11 @@ absl::StatusOr<bool> HoldsModel(const fs::path& folder) {
 absl::Status ExportCheckpoint(Storage& storage, const fs::path& folder,
                               const v1::Manifest& manifest, const fs::path& out,
                               const ExportOptions& options) {
+  if (FamilyOf(manifest.job().model()) == nullptr) {
+    return BadInput(folder.string(), ": holds a model of the family ",
+                    manifest.job().model().family_name(),
+                    ", which this Lockstep does not have. Use a newer one.");
+  }
   if (const absl::Status created = CreateFolders(out); !created.ok()) {
     if (ClassOf(created) == ErrorClass::kPassing) return created;
     return BadInput(created.message(), ". Name another folder.");

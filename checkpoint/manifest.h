@@ -18,10 +18,9 @@ namespace lockstep {
 
 inline constexpr int kCheckpointFormatVersion = 1;
 
-// A role names one of the fp32 tensors that are stored for each parameter.
+// A role names one of the fp32 tensors that are stored for each parameter. This is the weights'.
+// The optimizer names the others.
 inline constexpr std::string_view kMasterRole = "master";
-inline constexpr std::string_view kFirstMomentRole = "m";
-inline constexpr std::string_view kSecondMomentRole = "v";
 
 // Returns the name of a whole stored tensor, such as "master/transformer.wte.weight".
 std::string StoredName(std::string_view role, std::string_view parameter);

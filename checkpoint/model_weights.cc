@@ -12,6 +12,8 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/status_macros.h"
+#include "models/family.h"
+#include "models/parameter_table.h"
 #include "storage/file.h"
 #include "storage/local_storage.h"
 
@@ -41,7 +43,9 @@ bool IsLeftover(const std::string& name) {
          name.ends_with("rotary_emb.inv_freq");
 }
 
-constexpr char kHead[] = "lm_head.weight";
+std::string HeadName(const v1::ModelConfig& model) {
+  return ArchitectureOf(model).head.name + ".weight";
+}
 
 }  // namespace
 
@@ -84,8 +88,9 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
 
   const std::string embedding = LogicalParameters(model).front().name;
   const std::string prefix = embedding.substr(0, embedding.find('.') + 1);
+  const std::string head_name = HeadName(model);
   // A tied pair may be stored under either name, or both.
-  shapes[kHead] = shapes[embedding];
+  shapes[head_name] = shapes[embedding];
 
   TensorStore store(LocalStorage());
   for (const fs::path& path : files) {
@@ -110,8 +115,8 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
     }
   }
   if (model.tied_head()) {
-    shapes.erase(kHead);
-    if (!store.Has(embedding)) store.Rename(kHead, embedding);
+    shapes.erase(head_name);
+    if (!store.Has(embedding)) store.Rename(head_name, embedding);
   }
   for (const auto& [name, shape] : shapes) {
     if (!store.Has(name))
@@ -128,6 +133,7 @@ absl::Status CheckWeightValues(const TensorStore& store, const fs::path& folder,
   bool warned = false;
   std::vector<float> values;
   std::vector<float> head;
+  const std::string head_name = HeadName(job.model());
   for (const Parameter& parameter : LogicalParameters(job.model())) {
     for (const Box& box : parameter.Chunks()) {
       values.resize(box.size());
@@ -139,11 +145,11 @@ absl::Status CheckWeightValues(const TensorStore& store, const fs::path& folder,
                                      ", which is not finite", fp16 ? " in fp16" : "",
                                      ": expect every step to be skipped"));
       }
-      if (!job.model().tied_head() || parameter.id != 0 || !store.Has(kHead)) continue;
+      if (!job.model().tied_head() || parameter.id != 0 || !store.Has(head_name)) continue;
       head.resize(box.size());
-      RETURN_IF_ERROR(store.Read(kHead, box, head.data(), box.cols.count));
+      RETURN_IF_ERROR(store.Read(head_name, box, head.data(), box.cols.count));
       if (std::memcmp(head.data(), values.data(), head.size() * sizeof(float)) != 0) {
-        return BadInput(folder.string(), ": ", kHead, " differs from ", parameter.name,
+        return BadInput(folder.string(), ": ", head_name, " differs from ", parameter.name,
                         ", but config.json ties them. Set \"tie_word_embeddings\": false.");
       }
     }

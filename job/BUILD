@@ -25,7 +25,6 @@ cc_library(
         ":layout",
         "//base:error",
         "//base:status_macros",
-        "//proto:job",
         "//storage:file",
         "@deps//:yaml",
     ],
@@ -34,7 +33,6 @@ cc_library(
 cc_library(
     name = "layout",
     hdrs = ["layout.h"],
-    deps = ["//proto:job"],
 )
 
 cc_library(
@@ -54,7 +52,7 @@ cc_library(
         "//checkpoint:model_weights",
         "//data:corpus",
         "//models:model_config",
-        "//proto:job",
+        "//models:parameter_table",
         "//storage:fingerprint",
     ],
 )
@@ -68,7 +66,6 @@ cc_library(
         "//base:error",
         "//base:status_macros",
         "//proto:control",
-        "//proto:job",
         "//storage:fingerprint",
     ],
 )

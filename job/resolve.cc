@@ -12,6 +12,7 @@
 #include "job/job_file.h"
 #include "job/job_paths.h"
 #include "models/model_config.h"
+#include "models/parameter_table.h"
 #include "storage/fingerprint.h"
 
 namespace lockstep {

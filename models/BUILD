@@ -19,6 +19,10 @@ cc_library(
     name = "config_reader",
     srcs = ["config_reader.cc"],
     hdrs = ["config_reader.h"],
+    deps = [
+        "//base:error",
+        "//base:json",
+    ],
 )
 
 # The registry, and every family's folder.
@@ -43,28 +47,48 @@ cc_library(
     name = "model_config",
     srcs = ["model_config.cc"],
     hdrs = ["model_config.h"],
+    deps = [
+        ":config_reader",
+        ":family",
+        "//base:status_macros",
+        "//storage:file",
+    ],
 )
 
 cc_library(
     name = "parameter",
     srcs = ["parameter.cc"],
     hdrs = ["parameter.h"],
+    deps = ["//job:layout"],
 )
 
 cc_library(
     name = "parameter_table",
     srcs = ["parameter_table.cc"],
     hdrs = ["parameter_table.h"],
+    deps = [
+        ":architecture",
+        ":family",
+        ":parameter",
+        "//job:layout",
+        "//models/layers:shapes",
+    ],
 )
 
 cc_library(
     name = "stage",
     srcs = ["stage.cc"],
     hdrs = ["stage.h"],
+    deps = ["//models/layers"],
 )
 
 cc_test(
     name = "parameter_table_test",
     size = "small",
     srcs = ["parameter_table_test.cc"],
+    deps = [
+        ":family",
+        ":parameter_table",
+        "//base:testing",
+    ],
 )

@@ -29,7 +29,19 @@ cc_library(
     testonly = True,
     srcs = ["local_job.cc"],
     hdrs = ["local_job.h"],
-    deps = ["//worker:without_cuda"],
+    deps = [
+        ":local_ranks",
+        "//base:testing",
+        "//checkpoint:manifest",
+        "//checkpoint:safetensors",
+        "//coordinator/core",
+        "//job:resolve",
+        "//kernels/cpu",
+        "//models:family",
+        "//worker:connect_groups",
+        "//worker:trainer",
+        "//worker:without_cuda",
+    ],
 )
 
 cc_test(
@@ -39,5 +51,9 @@ cc_test(
         "parameter_groups_test.cc",
         "ranks_test.cc",
     ],
-    deps = [],
+    deps = [
+        ":local_job",
+        ":local_ranks",
+        "//storage:faulty_file_system",
+    ],
 )

@@ -17,7 +17,7 @@ cc_library(
         "//data:corpus",
         "//data:sample_order",
         "//job:layout",
-        "//models:unit",
+        "//models/layers:pass",
         "//worker/state:memory_plan",
     ],
 )
@@ -30,8 +30,8 @@ cc_library(
         ":batches",
         "//base:status_macros",
         "//job:job_file",
+        "//models:family",
         "//proto:control",
-        "//storage:file",
         "//worker/optimizer",
         "//worker/parallel:audit",
         "//worker/parallel:executor",
@@ -50,7 +50,6 @@ cc_library(
         "//kernels/cpu:workspace",
         "//kernels/cuda:interface",
         "//kernels/cuda:kernel_headers",
-        "//proto:job",
         "//worker/state:memory_plan",
     ],
 )
@@ -64,6 +63,7 @@ cc_library(
     ],
     deps = [
         ":backend",
+        ":connect_groups",
         ":trainer",
         "//base:command_line",
         "//base:error",
@@ -72,6 +72,8 @@ cc_library(
         "//base:net",
         "//base:signals",
         "//base:status_macros",
+        "//kernels:errors",
+        "//models:family",
         "//proto:control",
         "//rpc:credentials",
         "//rpc:health",
@@ -86,12 +88,26 @@ cc_library(
     name = "connect_groups",
     srcs = ["connect_groups.cc"],
     hdrs = ["connect_groups.h"],
+    deps = [
+        ":backend",
+        "//base:error",
+        "//base:net",
+        "//base:status_macros",
+        "//job:job_file",
+        "//models/layers:shapes",
+        "//storage:file",
+        "//worker/collectives:gloo",
+        "//worker/collectives:group",
+        "//worker/collectives:nccl_interface",
+        "//worker/collectives:staged",
+    ],
 )
 
 cc_library(
     name = "consensus_wire",
     srcs = ["consensus_wire.cc"],
     hdrs = ["consensus_wire.h"],
+    deps = ["@deps//:abseil"],
 )
 
 cc_library(
@@ -99,6 +115,7 @@ cc_library(
     srcs = ["consensus.cc"],
     hdrs = ["consensus.h"],
     deps = [
+        ":consensus_wire",
         ":inventory",
         ":trainer",
         "//base:error",
@@ -106,7 +123,7 @@ cc_library(
         "//job:job_file",
         "//job:resolve",
         "//kernels/cuda:interface",
-        "//proto:consensus",
+        "//models:family",
         "//proto:control",
         "//worker/collectives:group",
     ],
@@ -123,6 +140,7 @@ cc_library(
         "//base:log",
         "//base:status_macros",
         "//job:job_file",
+        "//kernels:errors",
         "//kernels/cuda:probe",
     ],
 )
@@ -138,12 +156,12 @@ cc_library(
         "//base:status_macros",
         "//job:job_file",
         "//kernels:device",
+        "//kernels:errors",
         "//kernels/cpu",
+        "//kernels/cuda:interface",
         "//proto:control",
-        "//worker/collectives:gloo",
         "//worker/collectives:group",
         "//worker/collectives:nccl_interface",
-        "//worker/collectives:staged",
         "//worker/state:model_state",
     ],
 )
@@ -151,7 +169,10 @@ cc_library(
 cc_library(
     name = "without_cuda",
     srcs = ["without_cuda.cc"],
-    deps = ["//worker/collectives:nccl_interface"],
+    deps = [
+        "//kernels:errors",
+        "//worker/collectives:nccl_interface",
+    ],
     alwayslink = True,
 )
 
@@ -169,5 +190,10 @@ cc_test(
     name = "consensus_test",
     size = "small",
     srcs = ["consensus_test.cc"],
-    deps = [],
+    deps = [
+        ":consensus",
+        ":without_cuda",
+        "//base:testing",
+        "//tests:local_ranks",
+    ],
 )

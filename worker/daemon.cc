@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/status_macros.h"
+#include "kernels/errors.h"
 #include "models/family.h"
 #include "storage/local_storage.h"
 #include "worker/backend.h"
@@ -121,8 +122,7 @@ class Worker {
   // Tells the coordinator whose fault a failure is, which decides what it does next.
   v1::Failure::Kind KindOf(const absl::Status& failure) const {
     // A collective fails with ABORTED when a peer has gone, and times out when a peer hangs.
-    if (absl::IsAborted(failure) || absl::IsDeadlineExceeded(failure))
-      return v1::Failure::KIND_PEER_LOST;
+    if (absl::IsAborted(failure) || IsStreamTimeout(failure)) return v1::Failure::KIND_PEER_LOST;
     const ErrorClass error_class = ClassOf(failure);
     if (error_class == ErrorClass::kCorruption && loading_checkpoint_)
       return v1::Failure::KIND_DAMAGED_CHECKPOINT;

@@ -1,6 +1,5 @@
 #include "worker/trainer.h"
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -99,22 +98,16 @@ void Trainer::LeaveGroups() {
 
 absl::Status Trainer::LoadInitialWeights() {
   ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
-  RETURN_IF_ERROR(loader_.LoadFrozen(weights, *stream_));
   return loader_.LoadInitial(weights, *stream_);
 }
 
 absl::Status Trainer::LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step) {
-  RETURN_IF_ERROR(LoadFrozenWeights());
+  if (state_.has_frozen_weights()) {  // Checkpoints leave them out.
+    ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
+    RETURN_IF_ERROR(loader_.Load(Role::kFrozenWeights, weights, *stream_));
+  }
   return loader_.LoadCheckpoint(storage, folder, step, {rank_, WorldSize(spec_.parallel())},
                                 *stream_);
-}
-
-// Checkpoints leave frozen weights out. A model with none does not need its first weights again.
-absl::Status Trainer::LoadFrozenWeights() {
-  const auto has_frozen = [](const UnitLayout& unit) { return unit.frozen.size > 0; };
-  if (std::ranges::none_of(state_.table(), has_frozen)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
-  return loader_.LoadFrozen(weights, *stream_);
 }
 
 absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order) {

@@ -72,7 +72,6 @@ class Trainer {
  private:
   Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank, bool on_host);
 
-  absl::Status LoadFrozenWeights();
   // Returns how long the passes took, less the time that the rank waited for others.
   absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order);
   // Waits for the reduced gradients, and returns the scan that covers them.

@@ -1,5 +1,6 @@
 // Takes the place of the CUDA back end and of NCCL, in a build that has no toolkit.
 #include "absl/log/log.h"
+#include "kernels/errors.h"
 #include "worker/collectives/nccl_group.h"
 
 namespace lockstep {
@@ -7,7 +8,7 @@ namespace lockstep {
 namespace {
 
 absl::Status NotBuilt() {
-  return absl::NotFoundError("this worker was built without CUDA (build it with LOCKSTEP_CUDA=on)");
+  return NoGpuError("this worker was built without CUDA (build it with LOCKSTEP_CUDA=on)");
 }
 
 }  // namespace

@@ -27,7 +27,6 @@ cc_library(
         "//base:command_line",
         "//base:error",
         "//base:exit_code",
-        "//base:json",
         "//base:log",
         "//base:status_macros",
         "//checkpoint:export",

@@ -183,8 +183,9 @@ class Daemon final : private OperatorHandler,
 
   void StartManifestWrite(const ManifestWrite& write) override {
     const std::string folder = opened_.setup.checkpoint_root + "/" + write.name;
-    manifests_.emplace_back(write.name,
-                            std::async(std::launch::async, WriteManifest, folder, write.manifest));
+    manifests_.emplace_back(
+        write.name, std::async(std::launch::async, WriteManifest, std::ref(LocalStorage()), folder,
+                               write.manifest));
   }
 
   OpenedRun& opened_;

@@ -8,12 +8,18 @@ cc_library(
     name = "shapes",
     srcs = ["shapes.cc"],
     hdrs = ["shapes.h"],
+    deps = [
+        "//job:layout",
+        "//models:architecture",
+        "//models:parameter",
+    ],
 )
 
 cc_library(
     name = "pass",
     srcs = ["pass.cc"],
     hdrs = ["pass.h"],
+    deps = ["//kernels:device"],
 )
 
 cc_library(
@@ -35,5 +41,10 @@ cc_library(
     hdrs = [
         "layer_builder.h",
         "unit.h",
+    ],
+    deps = [
+        ":pass",
+        ":shapes",
+        "//models:parameter_table",
     ],
 )

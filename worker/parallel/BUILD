@@ -19,9 +19,10 @@ cc_library(
     ],
     deps = [
         "//base:status_macros",
-        "//models:model",
+        "//models:stage",
         "//worker:batches",
         "//worker/collectives:group",
+        "//worker/state:memory_plan",
         "//worker/state:model_state",
     ],
 )

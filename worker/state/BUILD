@@ -24,7 +24,6 @@ cc_library(
         "//base:random",
         "//base:status_macros",
         "//checkpoint:model_weights",
-        "//proto:job",
         "//storage:fingerprint",
     ],
 )
@@ -36,6 +35,7 @@ cc_library(
     deps = [
         "//base:error",
         "//kernels:device",
+        "//kernels:errors",
     ],
 )
 
@@ -45,6 +45,7 @@ cc_library(
     hdrs = ["model_state.h"],
     deps = [
         ":memory_plan",
+        "//checkpoint:manifest",
         "//kernels:device",
         "//models:parameter_table",
     ],
@@ -57,10 +58,10 @@ cc_library(
     deps = [
         ":downloader",
         ":model_state",
-        ":state_loader",
         "//base:error",
         "//base:mutex",
         "//base:status_macros",
+        "//checkpoint:manifest",
         "//proto:control",
         "//storage",
     ],
@@ -89,6 +90,7 @@ cc_test(
         ":state_loader",
         "//base:testing",
         "//checkpoint:manifest",
+        "//models:family",
         "//storage:faulty_file_system",
     ],
 )
@@ -97,5 +99,9 @@ cc_test(
     name = "model_state_test",
     size = "small",
     srcs = ["model_state_test.cc"],
-    deps = [],
+    deps = [
+        ":model_state",
+        "//base:testing",
+        "//models:family",
+    ],
 )

@@ -80,6 +80,10 @@ void ModelState::PlanWholeBuffers(Role role, DType dtype, MemoryPlan& plan) {
   for (int i = 0; i < kSharedBuffers; ++i) plan.Add(buffers.shared[i], dtype, 1, largest[i]);
 }
 
+bool ModelState::has_frozen_weights() const {
+  return std::ranges::any_of(table_, [](const UnitLayout& unit) { return unit.frozen.size > 0; });
+}
+
 const ParameterGroup& ModelState::GroupOf(Role role, int unit) const {
   return role == Role::kFrozenWeights ? table_[unit].frozen : table_[unit].trained;
 }

@@ -64,6 +64,8 @@ class ModelState {
   // In fp32 the weights serve as the master weights.
   bool has_separate_weights() const { return dtype_ != DType::kF32; }
 
+  bool has_frozen_weights() const;
+
   // The parameters of a unit that have this role.
   const ParameterGroup& GroupOf(Role role, int unit) const;
 

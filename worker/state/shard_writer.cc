@@ -5,7 +5,7 @@
 #include "absl/time/clock.h"
 #include "base/error.h"
 #include "base/status_macros.h"
-#include "worker/state/state_loader.h"
+#include "checkpoint/manifest.h"
 
 namespace lockstep {
 namespace {
@@ -34,17 +34,16 @@ absl::StatusOr<v1::Shard> Commit(absl::StatusOr<std::unique_ptr<ObjectWriter>> w
 
 ShardWriter::ShardWriter(const ModelState& state, bool on_host, bool from_a_copy, MemoryPlan& plan)
     : state_(state), from_a_copy_(from_a_copy || !on_host) {
-  if (!on_host)
-    downloader_.emplace(std::ranges::max(state.table(), {}, &UnitLayout::size).size, plan);
-  for (const auto& [role, name] : kStoredRoles) {
+  if (!on_host) downloader_.emplace(LargestTrainedGroup(state.table()), plan);
+  for (const auto& [role, name] : state.stored_roles()) {
     for (int unit = 0; unit < state.units(); ++unit) {
-      const UnitLayout& layout = state.table()[unit];
-      std::vector<Piece> pieces = layout.PiecesIn(layout.shard);
-      for (Piece& piece : pieces) piece.offset -= layout.shard.first;
+      const ParameterGroup& group = state.table()[unit].trained;
+      std::vector<Piece> pieces = group.PiecesIn(group.shard);
+      for (Piece& piece : pieces) piece.offset -= group.shard.first;
       std::erase_if(pieces, [](const Piece& piece) { return !piece.parameter->owner; });
       if (pieces.empty()) continue;
       parts_.push_back({role, name, unit, std::move(pieces)});
-      if (from_a_copy_) plan.AddPageable(parts_.back().host, DType::kF32, 1, layout.shard.count);
+      if (from_a_copy_) plan.AddPageable(parts_.back().host, DType::kF32, 1, group.shard.count);
     }
   }
 }
@@ -81,6 +80,8 @@ absl::Status ShardWriter::Start(Storage& storage, std::filesystem::path file, St
   });
   return absl::OkStatus();
 }
+
+void ShardWriter::Abandon() { thread_ = std::jthread(); }
 
 bool ShardWriter::reading_state() const {
   const MutexLock lock(mutex_);

@@ -20,12 +20,12 @@
 
 namespace lockstep {
 
-// A shard holds the master weights and moments that the rank owns. They change only in an update,
-// so when they are in host memory the writer needs no copy: it reads them in place, during the next
-// step's forward and backward passes.
+// A shard holds the master weights and optimizer slots that the rank owns. They change only in an
+// update, so when they are in host memory the writer needs no copy: it reads them in place, during
+// the next step's forward and backward passes.
 //
 // Only the training thread calls the writer. Destroy it before the memory plan. The destructor
-// abandons a shard that is being written, and waits for any storage call that is under way.
+// does as Abandon() does.
 class ShardWriter {
  public:
   using Done = std::function<void(const absl::StatusOr<v1::Shard>&)>;
@@ -38,6 +38,10 @@ class ShardWriter {
   // returns only the device's errors. `storage` must outlive the writer.
   absl::Status Start(Storage& storage, std::filesystem::path file, Stream& stream,
                      absl::Duration timeout, Done done);
+
+  // Gives up a shard that is being written, without calling `done`. It waits for any storage call
+  // that is under way.
+  void Abandon();
 
   // Says whether the thread is still reading the state in place. That ends before the commit.
   bool reading_state() const;

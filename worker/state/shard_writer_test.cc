@@ -7,6 +7,7 @@
 
 #include "base/testing.h"
 #include "checkpoint/manifest.h"
+#include "models/family.h"
 #include "storage/faulty_file_system.h"
 #include "worker/state/state_loader.h"
 
@@ -31,22 +32,22 @@ class CopyingDevice final : public Device, public Stream {
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(Tensor) override {
     return absl::UnimplementedError("the device is its own stream");
   }
-  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override { return std::make_unique<Event>(); }
+  absl::StatusOr<std::unique_ptr<StreamEvent>> NewEvent() override {
+    return std::make_unique<StreamEvent>();
+  }
 
   void Run(const Op& op) override {
     const auto& [from, to] = std::get<op::Copy>(op);
     std::memcpy(to.data(), from.data(), from.bytes());
   }
-  void Record(Event&) override {}
-  void WaitFor(const Event&) override {}
+  void Record(StreamEvent&) override {}
+  void WaitFor(const StreamEvent&) override {}
   absl::Status Wait(absl::Time) override { return status(); }
 };
 
 // Its shard is large enough to take several writes.
-v1::ResolvedJob SmallGpt2() {
-  v1::ResolvedJob job;
-  job.mutable_spec()->set_precision(v1::PRECISION_FP32);
-  v1::ModelConfig& model = *job.mutable_model();
+Architecture SmallGpt2() {
+  v1::ModelConfig model;
   model.set_layers(1);
   model.set_width(64);
   model.set_heads(2);
@@ -54,7 +55,13 @@ v1::ResolvedJob SmallGpt2() {
   model.set_vocabulary(512);
   model.set_positions(8);
   model.set_tied_head(true);
-  return job;
+  return ArchitectureOf(model);
+}
+
+v1::JobSpec InFp32() {
+  v1::JobSpec spec;
+  spec.set_precision(v1::PRECISION_FP32);
+  return spec;
 }
 
 class ShardWriterTest : public testing::Test {
@@ -68,25 +75,25 @@ class ShardWriterTest : public testing::Test {
 
   // Stands for an optimizer step. Each version of the state has values of its own.
   void Update(int version) {
-    for (const auto& stored : kStoredRoles) {
+    for (const ModelState::StoredRole& stored : state_.stored_roles()) {
       const auto fill = [&](const Parameter& parameter, const Box& box, float* out,
                             int64_t stride) {
         for (int64_t row = 0; row < box.rows.count; ++row) {
           std::fill_n(out + row * stride, box.cols.count,
-                      version * 1e5F + static_cast<int>(stored.first) * 1e4F + parameter.id * 512 +
+                      version * 1e5F + static_cast<int>(stored.role) * 1e4F + parameter.id * 512 +
                           box.rows.first + row);
         }
         return absl::OkStatus();
       };
-      CHECK_OK(loader_.Load(stored.first, fill, device_));
+      CHECK_OK(loader_.Load(stored.role, fill, device_));
     }
   }
 
   std::string StateBytes() const {
     std::string bytes;
-    for (const auto& stored : kStoredRoles) {
+    for (const ModelState::StoredRole& stored : state_.stored_roles()) {
       for (int unit = 0; unit < state_.units(); ++unit) {
-        const std::span<char> values = HostValues<char>(state_.Shard(stored.first, unit));
+        const std::span<char> values = HostValues<char>(state_.Shard(stored.role, unit));
         bytes.append(values.data(), values.size());
       }
     }
@@ -117,7 +124,7 @@ class ShardWriterTest : public testing::Test {
   Storage& storage_ = files_.storage();
   CopyingDevice device_;
   MemoryPlan plan_;
-  ModelState state_{SmallGpt2(), Position(), plan_};
+  ModelState state_{SmallGpt2(), InFp32(), Position(), {"m", "v"}, plan_};
   StateLoader loader_{state_, kForever, plan_};
   ShardWriter writer_;
 };

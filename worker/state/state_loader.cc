@@ -24,36 +24,57 @@ absl::StatusOr<TensorStore> OpenChecked(Storage& storage, const std::filesystem:
 StateLoader::StateLoader(const ModelState& state, absl::Duration timeout, MemoryPlan& plan)
     : state_(state), timeout_(timeout) {
   plan.Add(staging_, DType::kF32, 1, kStagingElements, Use::kHost);
+  if (state.has_frozen_weights() && state.has_separate_weights())
+    plan.Add(cast_source_, DType::kF32, 1, kStagingElements);
 }
 
 absl::Status StateLoader::Load(Role role, const TensorSource& source, Stream& stream) const {
   for (int unit = 0; unit < state_.units(); ++unit) {
-    const UnitLayout& layout = state_.table()[unit];
+    const ParameterGroup& group = state_.GroupOf(role, unit);
     const Tensor flat = state_.Shard(role, unit);
     for (int64_t first = 0; first < flat.size(); first += staging_.size()) {
       const Tensor staged = staging_.Elements(0, std::min(staging_.size(), flat.size() - first));
       const std::span<float> values = HostValues<float>(staged);
-      const int64_t start = layout.shard.first + first;
+      const int64_t start = group.shard.first + first;
       std::ranges::fill(values, 0);
-      for (const auto& [parameter, box, offset] : layout.PiecesIn({start, staged.size()}))
+      for (const auto& [parameter, box, offset] : group.PiecesIn({start, staged.size()}))
         RETURN_IF_ERROR(source(*parameter, box, &values[offset - start], parameter->cols));
-      stream.Run(op::Copy{staged, flat.Elements(first, staged.size())});
+      const Tensor destination = flat.Elements(first, staged.size());
+      if (destination.dtype() == DType::kF32) {
+        stream.Run(op::Copy{staged, destination});
+      } else {
+        const Tensor on_device = cast_source_.Elements(0, staged.size());
+        stream.Run(op::Copy{staged, on_device});
+        stream.Run(op::Cast{on_device, destination});
+      }
       RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
     }
-    if (role == Role::kMaster && state_.has_separate_weights())
+    if (role == Role::kMaster && state_.has_separate_weights() && flat.size() > 0)
       stream.Run(op::Cast{flat, state_.Shard(Role::kWeights, unit)});
   }
   return stream.status();
 }
 
+absl::Status StateLoader::LoadInitial(const TensorSource& weights, Stream& stream) const {
+  for (const ModelState::StoredRole& stored : state_.stored_roles()) {
+    if (stored.role == Role::kMaster) continue;
+    for (int unit = 0; unit < state_.units(); ++unit) {
+      const Tensor slot = state_.Kept(stored.role, unit);
+      if (slot.size() > 0) stream.Run(op::Fill{slot, 0});
+    }
+  }
+  RETURN_IF_ERROR(Load(Role::kFrozenWeights, weights, stream));
+  return Load(Role::kMaster, weights, stream);
+}
+
 absl::Status StateLoader::LoadCheckpoint(Storage& storage, const std::filesystem::path& folder,
                                          int64_t step, Axis rank, Stream& stream) const {
   ASSIGN_OR_RETURN(const TensorStore store, OpenChecked(storage, folder, step, rank));
-  for (const auto& stored : kStoredRoles) {
+  for (const ModelState::StoredRole& stored : state_.stored_roles()) {
     const auto read = [&](const Parameter& parameter, const Box& box, float* out, int64_t stride) {
-      return store.Read(StoredName(stored.second, parameter.name), box, out, stride);
+      return store.Read(StoredName(stored.name, parameter.name), box, out, stride);
     };
-    RETURN_IF_ERROR(Load(stored.first, read, stream));
+    RETURN_IF_ERROR(Load(stored.role, read, stream));
   }
   return absl::OkStatus();
 }

@@ -1,10 +1,8 @@
-// Brings a rank's fp32 state from files to the device, through a small host buffer.
+// Brings a rank's state from files to the device, through a small host buffer.
 #pragma once
 
 #include <filesystem>
 #include <functional>
-#include <string_view>
-#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -13,12 +11,6 @@
 #include "worker/state/model_state.h"
 
 namespace lockstep {
-
-// These are the roles that a checkpoint stores, each with its name there.
-inline constexpr std::pair<Role, std::string_view> kStoredRoles[] = {
-    {Role::kMaster, kMasterRole},
-    {Role::kFirstMoment, kFirstMomentRole},
-    {Role::kSecondMoment, kSecondMomentRole}};
 
 // Fills `out` with a box of a parameter's whole tensor, with rows `stride` elements apart.
 using TensorSource =
@@ -33,6 +25,9 @@ class StateLoader {
   // cast to model precision.
   absl::Status Load(Role role, const TensorSource& source, Stream& stream) const;
 
+  // Loads the state before step 1: all weights from `weights`, and 0 in the optimizer's slots.
+  absl::Status LoadInitial(const TensorSource& weights, Stream& stream) const;
+
   // Loads the checkpoint of `step`. The error is kCorruption only if the checkpoint is damaged: a
   // failed read keeps its own class. The ranks share the work of verifying checksums, so the state
   // can be trusted only once every rank has succeeded.
@@ -43,6 +38,8 @@ class StateLoader {
   const ModelState& state_;
   const absl::Duration timeout_;
   Tensor staging_;
+  // Frozen weights have no fp32 copy to be cast from, so they pass through this one on the device.
+  Tensor cast_source_;
 };
 
 }  // namespace lockstep
