@@ -33,23 +33,24 @@ class Corpus {
 
   int64_t size() const { return size_; }
 
-  // Tokens from number `first` on. Requires first + tokens.size() <= size().
+  // Fills `tokens` with those from number `first` on. Requires first + tokens.size() <= size().
   absl::Status Read(int64_t first, std::span<int32_t> tokens);
 
-  // The same for whether each is supervised. In a file with no mask, all are.
+  // Fills `mask` with 1 for each token from number `first` on that counts in the loss, and with 0
+  // for each other. In a file with no mask, all count.
   absl::Status ReadMask(int64_t first, std::span<uint8_t> mask);
   bool has_masks() const { return std::ranges::any_of(files_, &v1::Fingerprint::has_mask); }
 
  private:
-  // Where to start reading for the tokens from `token` on. A file with nothing to drop has one; any
-  // other has one for each block.
+  // A landmark says at which byte of which file a token lies. In text with CRLF, tokens and bytes
+  // drift apart, so such a file has a landmark for each block. Any other file has only one.
   struct Landmark {
     int64_t token;
     int file;
     int64_t offset;
   };
 
-  // Only the last one read is open: a glob may match thousands.
+  // Keeps only the file that was read last mapped, since a glob may match thousands.
   struct Mapping {
     const v1::Fingerprint* of = nullptr;
     std::optional<MappedFile> file;
@@ -58,14 +59,15 @@ class Corpus {
   };
 
   const Landmark& LandmarkOf(int64_t token) const;
-  absl::Status ReadText(const Landmark& from, int64_t first, int64_t most);  // Into `block_`.
+  // Reads into `block_`.
+  absl::Status ReadText(const Landmark& from, int64_t first, int64_t most);
 
   std::vector<v1::Fingerprint> files_;
   Mapping tokens_, masks_;
   std::vector<Landmark> landmarks_;
   int64_t size_ = 0;
   int32_t vocabulary_ = 0;
-  std::optional<InputFile> open_;  // Of text.
+  std::optional<InputFile> open_;  // The text file that was read last.
   std::string block_;
 };
 

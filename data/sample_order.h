@@ -7,13 +7,14 @@
 
 namespace lockstep {
 
-// A function of the seed alone, in constant memory. Each epoch visits every sample once.
+// The order is a function of the seed alone, and takes constant memory. Each epoch visits every
+// sample once.
 class SampleOrder {
  public:
   SampleOrder(int64_t samples, bool shuffle, uint64_t seed)
       : samples_(samples), shuffle_(shuffle), key_(RandomKey(seed).For("shuffle")) {}
 
-  // The sample that the run takes after `drawn` others.
+  // Returns the sample that the run takes after `drawn` others.
   int64_t At(int64_t drawn) const;
 
  private:

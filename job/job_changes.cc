@@ -17,7 +17,9 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-// These decide what the recorded steps computed, so catch-up could not repeat them.
+// A run cannot follow a change to these keys. All but the last decide what the recorded steps
+// computed, so catch-up could not repeat them. Under other `loss_scale` settings, the scaler's
+// recorded state would have no meaning.
 constexpr std::string_view kFixedKeys[] = {
     "data.sequence_length", "data.shuffle", "batch.global", "seed", "precision",
     "gradient_dtype",       "loss_scale."};
@@ -30,7 +32,7 @@ struct Change {
   std::string key, before, now;
 };
 
-// Close to how the job file has it. `index` is -1 for a field that is not a list.
+// Shows a value much as the job file has it. `index` is -1 for a field that is not a list.
 std::string ValueOf(const Message& message, const FieldDescriptor& field, int index) {
   if (field.message_type() == google::protobuf::Duration::descriptor()) {
     return absl::FormatDuration(ToDuration(static_cast<const google::protobuf::Duration&>(
@@ -132,7 +134,7 @@ void CarryGpuArithmetic(const v1::ResolvedJob& before, v1::ResolvedJob& now,
   const bool changed = std::ranges::any_of(
       ChangedKeys(before.spec(), now.spec()),
       [](const Change& change) { return IsAmong(change, kKeysBehindGpuChoices); });
-  // The key `deterministic` came with fused attention.
+  // Only jobs that were stored before fused attention lack the key `deterministic`.
   const bool predates_fusion =
       !before.spec().has_deterministic() && before.spec().device() != v1::DEVICE_CPU;
   now.set_first_gpu_arithmetic(!changed && (predates_fusion || before.first_gpu_arithmetic()));

@@ -11,14 +11,16 @@
 
 namespace lockstep {
 
-// Describes each changed key, as in "steps changed from 100 to 200". One that cannot take effect
-// after `last_step` is bad input, and so are other data and another model. Files may move.
+// Returns a line for each changed key, such as "steps changed from 100 to 200". A change that
+// cannot take effect after `last_step` is bad input, and so are other data and another model. A
+// file may have moved, if its contents are the same.
 absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& before,
                                                          const v1::ResolvedJob& now,
                                                          int64_t last_step);
 
-// Carries what decides the bits of a step on GPUs over to a resumed run: sets `now`'s
-// first_gpu_arithmetic, and keeps `choices`. If a key behind them has changed, it clears both.
+// A resumed run keeps its bits on GPUs only if it computes as it did before. So this keeps
+// `choices`, and sets `now`'s first_gpu_arithmetic if the run began under a release without fused
+// attention. If the user has changed a key that those depend on, it clears both.
 void CarryGpuArithmetic(const v1::ResolvedJob& before, v1::ResolvedJob& now,
                         v1::GpuChoices& choices);
 

@@ -23,7 +23,7 @@ struct JobFile {
 absl::StatusOr<JobFile> LoadJobFile(const std::filesystem::path& path,
                                     std::span<const std::string> overrides);
 
-// The defaults alone. The keys that have none are empty.
+// Returns the defaults alone. The keys that have no default are empty.
 v1::JobSpec DefaultJobSpec();
 
 inline bool IsDeterministic(const v1::JobSpec& spec) {

@@ -12,13 +12,13 @@ namespace lockstep {
 absl::StatusOr<std::string> Absolute(const JobFile& file, std::string_view key,
                                      const std::filesystem::path& written);
 
-// The absolute paths that the patterns under `key` match, in order. A dataset appears as its .bin
-// file.
+// Returns the absolute paths that the patterns under `key` match, in order. A dataset appears as
+// its .bin file.
 absl::StatusOr<std::vector<std::string>> ListDataFiles(
     const JobFile& file, std::string_view key,
     const google::protobuf::RepeatedPtrField<std::string>& patterns);
 
-// One of a model folder's tokenizer files, if it has any.
+// Returns one of a model folder's tokenizer files, if it has any.
 std::optional<std::filesystem::path> FindTokenizer(const std::filesystem::path& folder);
 
 }  // namespace lockstep

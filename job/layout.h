@@ -42,10 +42,6 @@ struct Range {
   int64_t count = 0;
 };
 
-inline int64_t RoundUp(int64_t value, int64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
-
 inline Range Overlap(Range a, Range b) {
   const int64_t first = std::max(a.first, b.first);
   return {first, std::max<int64_t>(0, std::min(a.first + a.count, b.first + b.count) - first)};

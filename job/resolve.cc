@@ -20,11 +20,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Enough to fill a CPU's matrix products, with activations that stay small beside the model's
-// state.
+// So many tokens fill a CPU's GEMMs, and their activations stay small beside the model's state.
 constexpr int64_t kAutoMicroTokens = 4096;
-// On a GPU, enough that launches and the fp32 gradients' traffic cost a small model next to
-// nothing.
+// On a GPU it takes more before launches and the traffic of fp32 gradients cost little.
 constexpr int64_t kAutoMicroTokensOnGpu = 65536;
 
 absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {

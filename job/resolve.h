@@ -15,11 +15,11 @@ namespace lockstep {
 absl::StatusOr<v1::ResolvedJob> ResolveJob(const std::filesystem::path& job_file,
                                            std::span<const std::string> overrides);
 
-// Only what decides a job's sizes. It reads neither weights nor data.
+// Resolves only what decides a job's sizes, for `lockstep plan`. It reads neither weights nor data.
 absl::StatusOr<v1::ResolvedJob> ResolveShape(const std::filesystem::path& job_file,
                                              std::span<const std::string> overrides);
 
-// What `batch.micro: auto` is where memory is no limit.
+// Returns what `batch.micro: auto` comes to if memory is no limit.
 int32_t LargestAutoMicroBatch(const v1::JobSpec& spec, bool on_gpu = false);
 
 }  // namespace lockstep

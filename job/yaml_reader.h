@@ -19,10 +19,10 @@ class Places {
 
   void Set(const std::string& key, std::string place) { places_[key] = std::move(place); }
 
-  // For a key that was not set, the place of the section around it, or else the file.
+  // For a key that was not set, returns the place of the section around it, or else the file.
   std::string Of(std::string_view key) const;
 
-  // "job.yaml:12: parallel.tensor " and then the parts.
+  // Returns bad input whose message is, say, "job.yaml:12: parallel.tensor " and then the parts.
   template <typename... Parts>
   absl::Status Refuse(std::string_view key, const Parts&... parts) const {
     return BadInput(Of(key), ": ", key, " ", parts...);
@@ -38,7 +38,7 @@ class Places {
 absl::Status MergeYaml(const std::string& text, const std::string& file,
                        google::protobuf::Message& message, Places& places);
 
-// The same for one "key.path=value".
+// Sets the one key of a "key.path=value" from --set.
 absl::Status MergeOverride(std::string_view assignment, google::protobuf::Message& message,
                            Places& places);
 

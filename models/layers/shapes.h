@@ -19,6 +19,10 @@ namespace lockstep {
 // layer has no such tensor.
 using Parameters = std::vector<Parameter>;
 
+inline int64_t RoundUp(int64_t value, int64_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
 // With more tensor-parallel ranks than KV heads, this many neighbours share each KV head.
 inline int RanksPerKvHead(int kv_heads, int ranks) { return std::max(ranks / kv_heads, 1); }
 
