@@ -5,7 +5,8 @@
 # Bazel knows the list, so a parser can move or be split without an edit here.
 fuzz_sources() {
   local labels label file
-  labels=$(bazel query --noimplicit_deps 'filter("^//.*\.(cc|proto)$", deps(//tests/fuzz:parsers))') || return
+  labels=$(bazel cquery --ui_event_filters=-info --noshow_progress \
+    'filter("^//.*\.(cc|proto)$", kind("source file", deps(//tests/fuzz:parsers)))' | cut -d ' ' -f 1) || return
   for label in $labels; do
     file=${label#//}
     file=${file/://}

@@ -29,8 +29,8 @@ suite_inputs() {
 # script and its seeds could come from.
 fuzz_inputs() {
   readable_files | grep -vE '^(tests/(e2e|deploy)|bench|deploy|docs)/' &&
-    bazel query --ui_event_filters=-info --noshow_progress 'kind("source file", deps(//tests/fuzz:all))' |
-    sed -n 's|^//:||p; s|^//\(.*\):|\1/|p'
+    bazel cquery --ui_event_filters=-info --noshow_progress 'kind("source file", deps(//tests/fuzz:all))' |
+    sed -n 's| (null)$||; s|^//:||p; s|^//\(.*\):|\1/|p'
 }
 
 # run_suite PYTHON FOLDER...
@@ -47,10 +47,24 @@ run_suite_with_deploy_tools() (
   run_suite python "$@"
 )
 
+# refuse_dependencies TARGET FOLDERS RULE
+# Bazel's visibility limits only direct dependencies, and this limits the indirect ones too. The
+# header that only names a checkpoint's folder is allowed everywhere.
+refuse_dependencies() {
+  local all
+  all=$(bazel cquery --ui_event_filters=-info --noshow_progress "kind(cc_library, deps($1))")
+  if grep -v '^//checkpoint:names' <<<"$all" | grep -E "^//($2)[/:]"; then
+    die "$3, but $1 depends on the above"
+  fi
+}
+
 build_and_run_unit_tests() {
   # The build must also load on a machine without CUDA.
   LOCKSTEP_CUDA_ROOT="" LOCKSTEP_CUDNN="" bazel build --nobuild //...
   bazel test //...
+  refuse_dependencies //coordinator/core 'models|data|storage|checkpoint|rpc|worker|kernels' \
+    "the coordinator's core must do no I/O and know no model"
+  refuse_dependencies //bin:lockstep-coordinator 'kernels|worker' "the coordinator must link no kernels"
 }
 
 # Bazel caches its own stages. The others come first, while Bazel still has the plain build loaded.
