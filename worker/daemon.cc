@@ -9,6 +9,7 @@
 #include "models/family.h"
 #include "storage/local_storage.h"
 #include "worker/backend.h"
+#include "worker/collectives/nccl_group.h"
 #include "worker/connect_groups.h"
 #include "worker/link/coordinator_link.h"
 #include "worker/link/grpc_channel.h"
@@ -126,7 +127,9 @@ class Worker {
     const ErrorClass error_class = ClassOf(failure);
     if (error_class == ErrorClass::kCorruption && loading_checkpoint_)
       return v1::Failure::KIND_DAMAGED_CHECKPOINT;
-    if (error_class == ErrorClass::kHost) return v1::Failure::KIND_HOST;
+    // On KIND_HOST the coordinator first waits to see whether a peer has died. On KIND_OWN, as for
+    // a fault of the device or the disk, it gives this worker up at once.
+    if (MayComeFromALostPeer(failure)) return v1::Failure::KIND_HOST;
     return error_class == ErrorClass::kJob ? v1::Failure::KIND_BAD_INPUT : v1::Failure::KIND_OWN;
   }
 

@@ -32,11 +32,13 @@ absl::Status Check(ncclResult_t result) {
   const std::string message =
       absl::StrCat("NCCL: ", ncclGetErrorString(result), ": ", ncclGetLastError(nullptr));
   if (result == ncclSystemError) {
-    // A peer that has just died causes this error too. The coordinator tells the two apart.
-    return HostError(message,
-                     ". Check that NCCL_SOCKET_IFNAME names an interface that reaches the other "
-                     "hosts, that /dev/shm has 1 GiB free, and that `ulimit -l` is unlimited. "
-                     "NCCL_DEBUG=INFO shows the call that failed.");
+    absl::Status refused =
+        HostError(message,
+                  ". Check that NCCL_SOCKET_IFNAME names an interface that reaches the other "
+                  "hosts, that /dev/shm has 1 GiB free, and that `ulimit -l` is unlimited. "
+                  "NCCL_DEBUG=INFO shows the call that failed.");
+    refused.SetPayload(kRefusedByTheSystem, absl::Cord());
+    return refused;
   }
   return result == ncclRemoteError ? absl::AbortedError(message) : absl::InternalError(message);
 }

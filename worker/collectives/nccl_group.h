@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "kernels/cuda/device.h"
 #include "worker/collectives/group.h"
@@ -24,6 +25,15 @@ void ChooseNcclAlgorithms(bool deterministic);
 // Returns 22903 for version 2.29.3, and 0 in a build without CUDA.
 int NcclVersion();
 
+// Marks the host errors in which the system refused NCCL something, such as a socket or shared
+// memory. A peer that has just died causes those too, and only the coordinator can tell which it
+// is.
+inline constexpr char kRefusedByTheSystem[] = "lockstep/refused-by-the-system";
+
+inline bool MayComeFromALostPeer(const absl::Status& host_error) {
+  return host_error.GetPayload(kRefusedByTheSystem).has_value();
+}
+
 // Owns all of one rank's communicators. Aborting any of its groups aborts them all, since NCCL can
 // hang if only some are aborted.
 class Nccl {
@@ -34,8 +44,7 @@ class Nccl {
   virtual ~Nccl() = default;
 
   // Blocks until all members are connected, or the generation ends. No two members may share a GPU.
-  // The group rounds 16-bit sums at each hop of NCCL's ring. If the system refuses NCCL something,
-  // such as a socket or shared memory, the error has ErrorClass::kHost, here and in the operations.
+  // The group rounds 16-bit sums at each hop of NCCL's ring.
   virtual absl::StatusOr<std::unique_ptr<Group>> Connect(const std::string& name, Axis axis,
                                                          Rendezvous& rendezvous) = 0;
 };
