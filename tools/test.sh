@@ -20,9 +20,12 @@ unread_files() {
 readable_files() { checkout_files | grep -vxFf <(unread_files); }
 
 # Prints what a suite of Python tests depends on: the readable files, and every built program.
+# Without a CUDA toolkit, some programs are not built.
 suite_inputs() {
+  local program
   readable_files &&
-    bazel cquery --ui_event_filters=-info --noshow_progress --output=files 'kind(cc_binary, //...)' | LC_ALL=C sort
+    bazel cquery --ui_event_filters=-info --noshow_progress --output=files 'kind(cc_binary, //...)' |
+    LC_ALL=C sort | while read -r program; do [[ ! -e $program ]] || echo "$program"; done
 }
 
 # Prints what the fuzzer depends on: the sources that Bazel lists for it, and the files that its
