@@ -399,6 +399,7 @@ TEST_F(LinkTest, ShutsDownWhileResendingIsStuck) {
 using LinkDeathTest = LinkTest;
 
 TEST_F(LinkDeathTest, EndsTheProcessIfTheTrainingThreadNeverTakesTheFinish) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // ThreadSanitizer has a thread of its own.
   const auto hang_after_finish = [&] {
     Start(kNever, absl::Milliseconds(1));
     Accept();
