@@ -33,6 +33,7 @@ cc_library(
 cc_library(
     name = "layout",
     hdrs = ["layout.h"],
+    deps = ["//proto:job"],
 )
 
 cc_library(
