@@ -37,10 +37,17 @@ cc_library(
     srcs = ["health.cc"],
     hdrs = ["health.h"],
     deps = [
+        ":stall_detector",
+        "//base:error",
         "//base:net",
         "//base:status_macros",
         "@deps//:grpc",
     ],
+)
+
+cc_library(
+    name = "stall_detector",
+    hdrs = ["stall_detector.h"],
 )
 
 cc_library(
@@ -61,6 +68,30 @@ cc_test(
     deps = [
         ":dial",
         ":loopback",
+        "//base:testing",
+    ],
+)
+
+cc_test(
+    name = "credentials_test",
+    size = "small",
+    srcs = ["credentials_test.cc"],
+    deps = [
+        ":credentials",
+        "//base:testing",
+    ],
+)
+
+cc_test(
+    name = "health_test",
+    size = "small",
+    srcs = ["health_test.cc"],
+    deps = [
+        ":dial",
+        ":health",
+        ":loopback",
+        ":stall_detector",
+        "//base:error",
         "//base:testing",
     ],
 )

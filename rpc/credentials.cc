@@ -17,11 +17,13 @@ constexpr int64_t kMaxPemBytes = 1 << 20;
 constexpr size_t kShortestToken = 16;
 constexpr size_t kLongestToken = 1024;
 
+// Drops white space at both ends, and the byte order mark that some Windows editors write.
 absl::StatusOr<std::string> ReadTrimmed(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxPemBytes));
   return std::string(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xEF\xBB\xBF")));
 }
 
+// `kind` is how the PEM label ends, such as "PRIVATE KEY".
 absl::StatusOr<std::string> ReadPem(const std::string& path, std::string_view flag,
                                     std::string_view kind) {
   if (path.empty()) return "";
@@ -78,7 +80,7 @@ absl::StatusOr<ServerCredentials> ServerCredentials::Read(const ServerCredential
   const bool tokens = !credentials.worker_token.empty();
   if (!flags.tls.authority.empty() && flags.tls.certificate.empty())
     return BadInput("--tls-ca needs --tls-cert and --tls-key.");
-  if (tokens == credentials.operator_token.empty())
+  if (credentials.worker_token.empty() != credentials.operator_token.empty())
     return BadInput("--worker-token-file and --operator-token-file go together. Give both.");
   if (tokens && credentials.worker_token == credentials.operator_token)
     return BadInput(flags.operator_token_file,

@@ -10,28 +10,32 @@
 
 namespace lockstep {
 
-// PEM text. Each is empty if it was not given.
+// The contents of the TLS files, in PEM format. Each is empty if its flag was not given.
 struct TlsFiles {
   std::string authority, certificate, key;
 };
 
+// What a worker or an operator shows the coordinator.
 struct ClientCredentials {
-  TlsFiles tls;  // With no authority, the connection is plain.
+  TlsFiles tls;  // Without an authority, the connection is not encrypted.
   std::string token;
 
+  // A file of the wrong kind, or flags that do not go together, are bad input.
   static absl::StatusOr<ClientCredentials> Read(const ClientCredentialFlags& flags);
 };
 
+// What the coordinator shows its clients, and what it requires of them.
 struct ServerCredentials {
-  TlsFiles tls;  // With an authority, clients need a certificate from it.
-  std::string worker_token, operator_token;  // Both or neither.
+  TlsFiles tls;  // If there is an authority, every client needs a certificate from it.
+  std::string worker_token, operator_token;  // Either both are set, or neither is.
 
-  // Refuses addresses beyond loopback, unless there are TLS and tokens, or --insecure.
+  // `addresses` are those that the coordinator will listen on. One beyond loopback is bad input,
+  // unless the flags give both TLS and tokens, or --insecure.
   static absl::StatusOr<ServerCredentials> Read(const ServerCredentialFlags& flags,
                                                 const std::vector<HostPort>& addresses);
 };
 
-// Its time tells nothing of where they differ.
+// Compares two strings in a time that does not reveal how much of `given` is right.
 bool SameSecret(std::string_view given, std::string_view secret);
 
 }  // namespace lockstep

@@ -159,10 +159,11 @@ TEST_F(DialTest, AServerFromAnotherAuthorityIsTheJobsError) {
               "--tls-ca does not vouch for");
 }
 
-TEST_F(DialTest, AServerWithAnotherNameIsTheJobsError) {
+TEST_F(DialTest, AServerWithAnotherNameIsRefusedAsAPassingError) {
   const TlsFiles server = SelfSigned("DNS:elsewhere");
   ServeTls(server);
-  ExpectError(Call(ClientTrusting(server)).status(), ErrorClass::kJob, "under that name");
+  ExpectError(Call(ClientTrusting(server)).status(), ErrorClass::kPassing,
+              "Peer name 127.0.0.1 is not in peer certificate");
 }
 
 TEST_F(DialTest, AServerThatHangsUpOnTheClientPointsToTheTlsFlags) {

@@ -1,19 +1,18 @@
 #include "rpc/health.h"
 
-#include <atomic>
 #include <semaphore>
 #include <thread>
 
-#include "absl/strings/str_cat.h"
+#include "base/error.h"
 #include "base/net.h"
 #include "base/status_macros.h"
 #include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/grpcpp.h"
+#include "rpc/stall_detector.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kLongestStallSeconds = 60;
 constexpr int kMaxRequestBytes = 1024;
 
 class GrpcHealth final : public Health {
@@ -26,6 +25,7 @@ class GrpcHealth final : public Health {
   }
 
   bool Start(const HostPort& address) {
+    // The switch applies to every server that the process builds, so it is turned off again below.
     grpc::EnableDefaultHealthCheckService(true);
     grpc::ServerBuilder builder;
     builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
@@ -37,18 +37,17 @@ class GrpcHealth final : public Health {
     if (server_ == nullptr) return false;
     watcher_ = std::thread([this] {
       while (!done_.try_acquire_for(std::chrono::seconds(1)))
-        server_->GetHealthCheckService()->SetServingStatus(
-            stalled_.fetch_add(stalled_ < 0 ? 0 : 1) < kLongestStallSeconds);
+        server_->GetHealthCheckService()->SetServingStatus(stalls_.CountSecond());
     });
     return true;
   }
 
-  void Pulse() override { stalled_ = 0; }
+  void Pulse() override { stalls_.Pulse(); }
 
  private:
   grpc::CallbackGenericService unimplemented_;  // A server with no service does not start.
   std::unique_ptr<grpc::Server> server_;
-  std::atomic<int64_t> stalled_ = -1;
+  StallDetector stalls_;
   std::binary_semaphore done_{0};
   std::thread watcher_;
 };
@@ -60,9 +59,9 @@ absl::StatusOr<std::unique_ptr<Health>> Health::Serve(const std::string& listen)
   ASSIGN_OR_RETURN(const HostPort address, HostPort::Parse("--health-listen", listen));
   auto health = std::make_unique<GrpcHealth>();
   if (health->Start(address)) return health;
-  return absl::UnavailableError(absl::StrCat(
+  return HostError(
       "cannot listen on ", address.ToString(),
-      ": the port is taken, or the address is not this machine's. Change --health-listen."));
+      ": the port is taken, or the address is not this machine's. Change --health-listen.");
 }
 
 }  // namespace lockstep
