@@ -23,9 +23,9 @@ struct Family {
   // release too, so its result must not change for a config that has been released.
   Architecture (*describe)(const v1::ModelConfig& model);
 
-  // Only for the families that were released before the registry. Their stored jobs carry this
-  // value in place of a `family_name`.
-  v1::ModelConfig::Family stored_as = v1::ModelConfig::FAMILY_UNSPECIFIED;
+  // A new family leaves this out. The four that were released before the registry store this value
+  // in place of a `family_name`, and so all get the `describe` of gpt2 or llama.
+  v1::ModelConfig::Family legacy_enum = v1::ModelConfig::FAMILY_UNSPECIFIED;
 };
 
 std::span<const Family> Families();

@@ -1,5 +1,6 @@
 #include "models/model_config.h"
 
+#include "absl/log/check.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "models/config_reader.h"
@@ -28,9 +29,11 @@ absl::StatusOr<v1::ModelConfig> ReadModelConfig(const std::filesystem::path& fil
   ConfigReader config(file, text, values);
   const Family& family = ReadFamily(config);
   v1::ModelConfig model = family.read_config(config);
-  model.set_family(family.stored_as);
-  if (family.stored_as == v1::ModelConfig::FAMILY_UNSPECIFIED)
+  model.set_family(family.legacy_enum);
+  if (family.legacy_enum == v1::ModelConfig::FAMILY_UNSPECIFIED)
     model.set_family_name(family.model_type);
+  CHECK(FamilyOf(model)->describe == family.describe)
+      << family.model_type << " has layers of its own, so it must not set `legacy_enum`";
   model.set_config_json(values.dump());
 
   config.OneOf("quantization_config", {nullptr});

@@ -4,7 +4,7 @@ package(default_visibility = ["//visibility:public"])
 
 proto_cc_library(name = "job")
 
-proto_cc_library(name = "consensus")
+proto_cc_library(name = "device_agreement")
 
 proto_cc_library(
     name = "control",

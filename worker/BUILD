@@ -104,18 +104,18 @@ cc_library(
 )
 
 cc_library(
-    name = "consensus_wire",
-    srcs = ["consensus_wire.cc"],
-    hdrs = ["consensus_wire.h"],
+    name = "agreement_wire",
+    srcs = ["agreement_wire.cc"],
+    hdrs = ["agreement_wire.h"],
     deps = ["@deps//:abseil"],
 )
 
 cc_library(
-    name = "consensus",
-    srcs = ["consensus.cc"],
-    hdrs = ["consensus.h"],
+    name = "device_agreement",
+    srcs = ["device_agreement.cc"],
+    hdrs = ["device_agreement.h"],
     deps = [
-        ":consensus_wire",
+        ":agreement_wire",
         ":inventory",
         ":trainer",
         "//base:error",
@@ -134,7 +134,7 @@ cc_library(
     srcs = ["fast_paths.cc"],
     hdrs = ["fast_paths.h"],
     deps = [
-        ":consensus",
+        ":device_agreement",
         ":trainer",
         "//base:error",
         "//base:log",
@@ -150,7 +150,7 @@ cc_library(
     srcs = ["backend.cc"],
     hdrs = ["backend.h"],
     deps = [
-        ":consensus",
+        ":device_agreement",
         ":fast_paths",
         "//base:error",
         "//base:status_macros",
@@ -187,11 +187,11 @@ cc_library(
 )
 
 cc_test(
-    name = "consensus_test",
+    name = "device_agreement_test",
     size = "small",
-    srcs = ["consensus_test.cc"],
+    srcs = ["device_agreement_test.cc"],
     deps = [
-        ":consensus",
+        ":device_agreement",
         ":without_cuda",
         "//base:testing",
         "//tests:local_ranks",

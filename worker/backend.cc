@@ -8,7 +8,7 @@
 #include "kernels/cpu/device.h"
 #include "kernels/errors.h"
 #include "worker/collectives/nccl_group.h"
-#include "worker/consensus.h"
+#include "worker/device_agreement.h"
 #include "worker/fast_paths.h"
 #include "worker/state/model_state.h"
 

@@ -33,12 +33,13 @@ class Worker {
     loading_checkpoint_ = false;
 
     const absl::Status ending = Train();
-    const v1::Failure::Kind kind = KindOf(ending);
-    link_.ReportFailure(kind, ending.message());
+    // CANCELLED is no failure. It says that the coordinator has ended the generation.
+    const bool dismissed = absl::IsCancelled(ending) && link_.GenerationIsOver();
+    if (!dismissed) link_.ReportFailure(KindOf(ending), ending.message());
     // This aborts the groups. It comes first, since queued work may be waiting for a lost peer.
     link_.ReleaseGroups();
     if (trainer_ != nullptr) trainer_->LeaveGroups();
-    const bool ended_elsewhere = absl::IsCancelled(ending) || kind == v1::Failure::KIND_PEER_LOST;
+    const bool ended_elsewhere = dismissed || KindOf(ending) == v1::Failure::KIND_PEER_LOST;
     if (trainer_ == nullptr || !ended_elsewhere) ReleaseDevice();
   }
 
@@ -127,9 +128,9 @@ class Worker {
     const ErrorClass error_class = ClassOf(failure);
     if (error_class == ErrorClass::kCorruption && loading_checkpoint_)
       return v1::Failure::KIND_DAMAGED_CHECKPOINT;
-    // On KIND_HOST the coordinator first waits to see whether a peer has died. On KIND_OWN, as for
-    // a fault of the device or the disk, it gives this worker up at once.
-    if (MayComeFromALostPeer(failure)) return v1::Failure::KIND_HOST;
+    // KIND_HOST is narrower than the host's error class. It makes the coordinator wait and see if a
+    // peer has died, which explains no fault of a device or a disk. Those are KIND_OWN.
+    if (WasRefusedByTheSystem(failure)) return v1::Failure::KIND_HOST;
     return error_class == ErrorClass::kJob ? v1::Failure::KIND_BAD_INPUT : v1::Failure::KIND_OWN;
   }
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "worker/consensus.h"
+#include "worker/device_agreement.h"
 
 namespace lockstep {
 

@@ -24,6 +24,7 @@ constexpr int64_t kLogitElementsOnGpu = int64_t{1} << 28;
 Stage BuildStage(const v1::ResolvedJob& job, const Architecture& model, const ModelState& state,
                  bool on_host) {
   // The size of a chunk decides the order of sums, so a run keeps the one that it began with.
+  // `first_gpu_arithmetic` marks a run from the first release, which had small chunks on GPUs too.
   const bool small_chunks = on_host || job.first_gpu_arithmetic();
   return Stage::Build(model, state.table(),
                       {.dtype = state.dtype(),

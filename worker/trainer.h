@@ -47,8 +47,9 @@ class Trainer {
   absl::Status LoadInitialWeights();
   absl::Status LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step);
 
-  // Runs forward and backward, reduces the gradients and scans them. It changes nothing but the
-  // gradients. An overflow is part of the vote, and no error.
+  // Runs forward and backward, reduces the gradients and scans them. Under ZeRO it first gathers
+  // the weights from the other replicas' shards. It changes no master weight or slot, but for a
+  // `flip` drill. An overflow is part of the vote, and no error.
   absl::StatusOr<v1::Vote> ComputeVote(const v1::StepOrder& order);
 
   // Votes the loss over the validation data.

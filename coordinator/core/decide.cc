@@ -16,34 +16,6 @@ namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// The sums over all votes. They are added in rank order, so the order of arrival changes no bit.
-struct Tally {
-  explicit Tally(std::span<const v1::Vote> votes) {
-    for (const v1::Vote& vote : votes) {
-      loss_sum += vote.nonfinite_loss() ? kNan : vote.loss_sum();
-      tokens += vote.tokens();
-      squared_norm += vote.squared_norm();
-      bad_before_reduction |= !vote.nonfinite_before_reduction().empty();
-      bad_after_reduction |= !vote.nonfinite_after_reduction().empty();
-    }
-  }
-
-  v1::SkipReason Reason() const {
-    if (!std::isfinite(loss_sum)) return v1::SKIP_REASON_NONFINITE_LOSS;
-    if (tokens == 0) return v1::SKIP_REASON_NO_TOKENS;
-    if (bad_before_reduction) return v1::SKIP_REASON_GRADIENT_OVERFLOW;
-    if (bad_after_reduction || !std::isfinite(squared_norm))
-      return v1::SKIP_REASON_REDUCTION_OVERFLOW;
-    return v1::SKIP_REASON_NONE;
-  }
-
-  double loss_sum = 0;
-  int64_t tokens = 0;
-  double squared_norm = 0;
-  bool bad_before_reduction = false;
-  bool bad_after_reduction = false;
-};
-
 // Records where an inf or a NaN first appeared. An all-reduce spreads it to every replica, so
 // tensors that were bad after the reduction count only if no rank saw a bad one before it.
 void AddOrigins(const Tally& tally, std::span<const v1::Vote> votes, v1::StepRecord& step) {
@@ -63,6 +35,29 @@ void AddOrigins(const Tally& tally, std::span<const v1::Vote> votes, v1::StepRec
 }
 
 }  // namespace
+
+Tally::Tally(std::span<const v1::Vote> votes) {
+  for (const v1::Vote& vote : votes) {
+    loss_sum += vote.nonfinite_loss() ? kNan : vote.loss_sum();
+    tokens += vote.tokens();
+    squared_norm += vote.squared_norm();
+    bad_before_reduction |= !vote.nonfinite_before_reduction().empty();
+    bad_after_reduction |= !vote.nonfinite_after_reduction().empty();
+  }
+}
+
+double Tally::loss() const { return tokens > 0 ? loss_sum / tokens : kNan; }
+
+double Tally::grad_norm() const { return std::sqrt(squared_norm); }
+
+v1::SkipReason Tally::Reason() const {
+  if (!std::isfinite(loss_sum)) return v1::SKIP_REASON_NONFINITE_LOSS;
+  if (tokens == 0) return v1::SKIP_REASON_NO_TOKENS;
+  if (bad_before_reduction) return v1::SKIP_REASON_GRADIENT_OVERFLOW;
+  if (bad_after_reduction || !std::isfinite(squared_norm))
+    return v1::SKIP_REASON_REDUCTION_OVERFLOW;
+  return v1::SKIP_REASON_NONE;
+}
 
 std::string ReasonToRefuseVote(const v1::Vote& vote, const v1::StepOrder* open) {
   constexpr int kMostNames = 8;
@@ -109,7 +104,7 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
   const Tally tally(votes);
   const int64_t updates = previous.decision().adam_count();
   v1::StepRecord step;
-  step.set_loss(tally.tokens > 0 ? tally.loss_sum / tally.tokens : kNan);
+  step.set_loss(tally.loss());
   step.set_tokens(tally.tokens);
 
   v1::Decision& decision = *step.mutable_decision();
@@ -126,7 +121,7 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
     decision.set_epsilon(spec.optimizer().eps());
     decision.set_weight_decay(spec.optimizer().weight_decay());
     const double limit = spec.optimizer().clip_norm();
-    step.set_grad_norm(std::sqrt(tally.squared_norm));
+    step.set_grad_norm(tally.grad_norm());
     decision.set_clip_coefficient(limit > 0 ? std::min(1.0, limit / (step.grad_norm() + 1e-6)) : 1);
     *step.mutable_scaler() = scaler.AfterCleanStep(previous.scaler());
   } else if (decision.reason() == v1::SKIP_REASON_NO_TOKENS) {

@@ -10,6 +10,21 @@
 
 namespace lockstep {
 
+// The sums over all votes. They are added in rank order, so the order of arrival changes no bit.
+struct Tally {
+  explicit Tally(std::span<const v1::Vote> votes);
+
+  double loss() const;  // The mean over the supervised tokens, or NaN if there are none.
+  double grad_norm() const;
+  v1::SkipReason Reason() const;  // SKIP_REASON_NONE if the step can be applied.
+
+  double loss_sum = 0;
+  int64_t tokens = 0;
+  double squared_norm = 0;
+  bool bad_before_reduction = false;
+  bool bad_after_reduction = false;
+};
+
 // Returns why a vote cannot count, or an empty string if it can. `open` is the order of the open
 // round, and null if there is none.
 std::string ReasonToRefuseVote(const v1::Vote& vote, const v1::StepOrder* open);

@@ -55,7 +55,7 @@ v1::Event& EventLog::Add(v1::Event::Kind kind, std::string message, v1::Cause ca
   return event;
 }
 
-void EventLog::AddLoss(const Member& member, v1::Cause cause, const std::string& how) {
+void EventLog::AddWorkerLost(const Member& member, v1::Cause cause, const std::string& how) {
   std::string message = absl::StrCat(member.Name(), " ", how);
   if (member.rank && cause != v1::CAUSE_DRAIN && member.progress.phase() != v1::PHASE_JOINING) {
     absl::StrAppend(&message, ", last seen ", NameOf(member.progress.phase()), " at step ",

@@ -33,7 +33,7 @@ class EventLog {
   void AddNotice(std::string notice) { notices_.push_back(std::move(notice)); }
 
   // `how` continues a sentence that begins with the member's name, as in "is gone".
-  void AddLoss(const Member& member, v1::Cause cause, const std::string& how);
+  void AddWorkerLost(const Member& member, v1::Cause cause, const std::string& how);
   // All ranks are ready on `device`. That is the run's start, or with a cause the end of a
   // recovery.
   void AddRanksReady(const std::string& device, v1::Cause cause);

@@ -40,16 +40,24 @@ bool FailureDetector::TakeCheckDue() {
   return true;
 }
 
-std::optional<Absence> FailureDetector::FindHolderToGiveUp(bool state_saved) const {
+// A closed stream alone does not end a generation, since the worker may only have lost its
+// connection, and still has its state. If no case here applies, the run waits for it until
+// FindSilentMember() names it.
+std::optional<Absence> FailureDetector::FindHolderToReplace(bool state_saved) const {
   if (members_.absent() == 0) return std::nullopt;
   const bool replaceable = members_.CanFillRanks();
   for (const Member* holder : members_.holders()) {
     if (holder->stream) continue;
+    // This coordinator has never heard from the holder, and the ranks were idle on a checkpoint. A
+    // drain of all processes leaves just that behind, and to replace the holder costs no step.
     if (replaceable && state_saved && !holder->seen_closing)
       return Absence{.holder = holder, .drained = true};
+    // The usual end of a killed worker: its stream has closed, and its peers' collectives broke.
+    if (broken_) return Absence{.holder = holder, .drained = false};
+    // No collective has broken, but the holder has had time to reconnect, and another can step in.
     const bool overdue =
         holder->seen_closing && clock_.now() - holder->last_heard >= kReconnectWindow;
-    if (broken_ || (replaceable && overdue)) return Absence{.holder = holder, .drained = false};
+    if (replaceable && overdue) return Absence{.holder = holder, .drained = false};
   }
   return std::nullopt;
 }

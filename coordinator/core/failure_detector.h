@@ -44,8 +44,9 @@ class FailureDetector {
 
   // An absent holder is worth waiting for while it has state to lose and the generation could go
   // on. Returns one that is no longer worth it. `state_saved` says that the ranks are idle, and
-  // that their state is in a checkpoint.
-  std::optional<Absence> FindHolderToGiveUp(bool state_saved) const;
+  // that their state is in a checkpoint. The holder loses its rank but is not fenced, so it may
+  // rejoin.
+  std::optional<Absence> FindHolderToReplace(bool state_saved) const;
 
   // Returns a member that has sent nothing for `faults.heartbeat_timeout`, or null.
   const Member* FindSilentMember() const;

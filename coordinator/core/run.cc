@@ -72,13 +72,19 @@ Run::Run(const Setup& setup, absl::Time wall_time)
     events_.AddNotice("the run is paused, until `lockstep resume`");
 }
 
-Effects Run::TakeEffects() {
-  // Any of these may end the run, or let the coordinator exit.
-  for (const auto work :
-       {&Run::DetectFailures, &Run::SettleRound, &Run::FinishDrain, &Run::StopIfRequested,
-        &Run::FillRanks, &Run::FinishLoading, &Run::OrderIdleRanks, &Run::EnforceStepTimeout}) {
-    if (phase_ != RunPhase::kEnded && !exit_) (this->*work)();
-  }
+Effects Run::Advance() {
+  // The order lets one batch go as far as it can. Failures come first, so that no round is settled
+  // in a generation that is over. A round is settled before a drain or a stop looks for idle ranks,
+  // and ranks are filled and loaded before they get an order. Any call may end the run.
+  const auto live = [this] { return phase_ != RunPhase::kEnded && !exit_; };
+  if (live()) DetectFailures();
+  if (live()) SettleRound();
+  if (live()) FinishDrain();
+  if (live()) StopIfRequested();
+  if (live()) FillRanks();
+  if (live()) FinishLoading();
+  if (live()) OrderIdleRanks();
+  if (live()) EnforceStepTimeout();
   if (phase_ == RunPhase::kEnded && !exit_) ExitOnceWorkersKnow();
 
   Writes& writes = effects_.writes;
@@ -141,7 +147,8 @@ void Run::BecomeWaitingForWorkers(v1::Cause cause) {
   CHECK(phase_ == RunPhase::kLoading || ranks_have_state());
   for (const Member* holder : members_.holders()) {
     if (!holder->stream)
-      events_.AddLoss(*holder, cause == v1::CAUSE_DRAIN ? cause : v1::CAUSE_WORKER_LOST, "is gone");
+      events_.AddWorkerLost(*holder, cause == v1::CAUSE_DRAIN ? cause : v1::CAUSE_WORKER_LOST,
+                            "is gone");
   }
   outbox_.ToHolders().mutable_dismissal();
   // Ranks that were still loading belong to a recovery whose cause stands, or to the run's start.
@@ -235,7 +242,7 @@ void Run::OnStreamClosed(StreamId stream) {
     if (phase_ == RunPhase::kEnded) members_.MarkLeaving(*member);
     return members_.Detach(*member, clock_.now());
   }
-  if (phase_ != RunPhase::kEnded) events_.AddLoss(*member, v1::CAUSE_WORKER_LOST, "is gone");
+  if (phase_ != RunPhase::kEnded) events_.AddWorkerLost(*member, v1::CAUSE_WORKER_LOST, "is gone");
   members_.Remove(*member);
 }
 
@@ -437,7 +444,7 @@ void Run::DetectFailures() {
     events_.AddRecovery(v1::CAUSE_COORDINATOR_RESTART, 0, "every worker is back");
   if (!detector_.TakeCheckDue()) return;
 
-  if (const std::optional<Absence> absence = detector_.FindHolderToGiveUp(idle_and_saved())) {
+  if (const std::optional<Absence> absence = detector_.FindHolderToReplace(idle_and_saved())) {
     const std::string what = absence->holder->Name() + " is gone";
     BecomeWaitingForWorkers(absence->drained ? v1::CAUSE_DRAIN : v1::CAUSE_WORKER_LOST);
     if (!absence->drained) CountFailure(what);
@@ -494,7 +501,7 @@ void Run::Evict(const Member& member, v1::Cause cause, const std::string& how) {
   const bool held_a_rank = member.rank.has_value();
   // The loss of an absent holder is recorded when its generation ends.
   if (member.stream) {
-    events_.AddLoss(member, cause, how);
+    events_.AddWorkerLost(member, cause, how);
     outbox_.TellToExit(*member.stream, "the coordinator has fenced this worker: it " + how);
   }
   if (held_a_rank) BecomeWaitingForWorkers(cause);
@@ -520,7 +527,7 @@ void Run::OnStopSignal() {
 void Run::OnLeaving(const Member& member) {
   members_.MarkLeaving(member);
   if (member.rank) return BeginDrain();
-  events_.AddLoss(member, v1::CAUSE_DRAIN, "stopped by a signal");
+  events_.AddWorkerLost(member, v1::CAUSE_DRAIN, "stopped by a signal");
   outbox_.TellToExit(*member.stream, "stopped by a signal");
   members_.Remove(member);
 }
@@ -549,7 +556,7 @@ void Run::FinishDrain() {
   std::vector<const Member*> leavers = members_.Everyone();
   std::erase_if(leavers, [](const Member* one) { return !one->leaving || !one->stream; });
   for (const Member* leaver : leavers) {
-    events_.AddLoss(*leaver, v1::CAUSE_DRAIN, how);
+    events_.AddWorkerLost(*leaver, v1::CAUSE_DRAIN, how);
     outbox_.TellToExit(*leaver->stream, how);
   }
   if (std::ranges::any_of(leavers, [](const Member* one) { return one->rank.has_value(); }))

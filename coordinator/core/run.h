@@ -3,7 +3,7 @@
 // A step, in the functions of run.cc:
 //   1. OrderIdleRanks() opens a round. Each rank computes its gradients and votes: OnVote().
 //   2. With the last vote, SettleRound() has the step log reach a verdict.
-//   3. TakeEffects() hands over the step's row and the decision. ExecuteEffects() stores the first
+//   3. Advance() hands over the step's row and the decision. ExecuteEffects() stores the first
 //      and then sends the second. The decision usually opens the next round too.
 //
 // A recovery:
@@ -47,8 +47,9 @@ namespace lockstep {
 // Run owns the phase and decides what happens next. The rest of the state belongs to its parts,
 // none of which changes another.
 //
-// Run has no I/O, clock, threads or randomness, so the same inputs always give the same effects. It
-// is not thread-safe. The caller repeats: Tick(), any number of On...() calls, TakeEffects(), and
+// Run has no I/O, clock, threads or randomness, so the same inputs always give the same effects.
+// Its only read is of recorded steps in a catch-up, through the caller's Setup::read_step. It is
+// not thread-safe. The caller repeats: Tick(), any number of On...() calls, Advance(), and
 // ExecuteEffects(), which must succeed before the next input.
 class Run {
  public:
@@ -91,7 +92,7 @@ class Run {
 
   // Does whatever the inputs and the time have made due, and returns all effects since the last
   // call. They include every stored message that has changed.
-  Effects TakeEffects();
+  Effects Advance();
 
   // Once this is set, the caller executes the last effects and exits with the outcome. After a stop
   // signal that happens in any phase, since the run goes on without this process.
@@ -115,7 +116,7 @@ class Run {
   void OnLeaving(const Member& member);
   void OnFailure(const Member& member, const v1::Failure& failure);
 
-  // The work that TakeEffects() does, in this order. Each first checks whether it is due.
+  // The work that Advance() does, in this order. Each first checks whether it is due.
   void DetectFailures();
   void SettleRound();
   void FinishDrain();
@@ -129,7 +130,7 @@ class Run {
   void SendAssignment(const Member& holder);
   v1::CheckpointOrder BeginCheckpoint();
   void BeginDrain();
-  // Gives a worker up for good, and ends the generation if it holds a rank. Invalidates `member`.
+  // Fences a worker, and ends the generation if it holds a rank. Invalidates `member`.
   void Evict(const Member& member, v1::Cause cause, const std::string& how);
   void CountFailure(const std::string& what);
 
@@ -175,7 +176,7 @@ class Run {
 
   Outbox outbox_;
   Effects effects_;
-  v1::RunState assembled_;  // Scratch for TakeEffects(), kept to reuse its memory.
+  v1::RunState assembled_;  // Scratch for Advance(), kept to reuse its memory.
   ChangeDetector stored_state_;
   ChangeDetector stored_membership_;
   ChangeDetector stored_checkpoints_;

@@ -125,7 +125,7 @@ class RunTest : public testing::Test,
 
   absl::Status Execute() {
     return ExecuteEffects(
-        run_->TakeEffects(),
+        run_->Advance(),
         {.record = *this, .workers = *this, .reporter = *this, .checkpoints = *this});
   }
 
@@ -226,7 +226,7 @@ TEST_F(RunTest, WritesNothingWhileNothingChangesEvenAfterANanLoss) {
   Both(Vote("nonfinite_loss: true"));
   Hear(1, "heartbeat {}");
   Hear(1, Vote());
-  EXPECT_TRUE(run_->TakeEffects().writes.empty());
+  EXPECT_TRUE(run_->Advance().writes.empty());
 }
 
 TEST_F(RunTest, PassesThroughEachPhaseAndANewCoordinatorRestoresIt) {
@@ -257,7 +257,7 @@ TEST_F(RunTest, ANewCoordinatorKeepsEveryFieldOfTheStoredState) {
   Create("");
   lockstep::Run::Setup setup = record_->Open();
   SetEveryField(setup.state);
-  EXPECT_EQ(lockstep::Run(setup, now_).TakeEffects().writes.state.value().DebugString(),
+  EXPECT_EQ(lockstep::Run(setup, now_).Advance().writes.state.value().DebugString(),
             setup.state.DebugString());
 }
 

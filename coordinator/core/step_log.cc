@@ -9,9 +9,9 @@
 namespace lockstep {
 namespace {
 
-bool RepeatsRecord(const v1::StepRecord& step, const v1::StepRecord& recorded) {
-  return step.decision().apply() && step.loss() == recorded.loss() &&
-         step.grad_norm() == recorded.grad_norm() && step.tokens() == recorded.tokens();
+bool RepeatsRecord(const Tally& tally, const v1::StepRecord& recorded) {
+  return tally.Reason() == v1::SKIP_REASON_NONE && tally.loss() == recorded.loss() &&
+         tally.grad_norm() == recorded.grad_norm() && tally.tokens == recorded.tokens();
 }
 
 // Returns as much of the row of a checkpoint's step as the next step needs.
@@ -103,13 +103,13 @@ absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes, absl::T
                                         Writes& writes) {
   const v1::StepOrder round = *open_round();
   const absl::Duration elapsed = wall_time - std::exchange(round_opened_, wall_time);
-  v1::StepRecord step = Decide(spec_, scaler_, at(), votes);
   Verdict verdict;
   if (round.validate()) {
-    verdict = SettleValidation(step, writes);
+    verdict = SettleValidation(Tally(votes), writes);
   } else if (catching_up()) {
-    verdict = SettleReplay(step, writes);
+    verdict = SettleReplay(Tally(votes), writes);
   } else {
+    v1::StepRecord step = Decide(spec_, scaler_, at(), votes);
     step.set_seconds(absl::ToDoubleSeconds(elapsed));
     if (step.decision().apply()) AddLargestNorms(votes, tensor_names_, step);
     verdict = SettleNewStep(step, writes);
@@ -131,11 +131,11 @@ absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes, absl::T
   return verdict;
 }
 
-Verdict StepLog::SettleValidation(const v1::StepRecord& tally, Writes& writes) {
+Verdict StepLog::SettleValidation(const Tally& tally, Writes& writes) {
   v1::Validation& validation = validation_.emplace();
   validation.set_step(position());
   validation.set_loss(tally.loss());
-  validation.set_tokens(tally.tokens());
+  validation.set_tokens(tally.tokens);
   writes.validation = validation;
   return Validated{validation};
 }
@@ -147,8 +147,8 @@ Verdict StepLog::SettleNewStep(const v1::StepRecord& step, Writes& writes) {
   return StepDecided{step.decision(), first_time};
 }
 
-Verdict StepLog::SettleReplay(const v1::StepRecord& step, Writes& writes) {
-  if (RepeatsRecord(step, cursor_.expected())) {
+Verdict StepLog::SettleReplay(const Tally& tally, Writes& writes) {
+  if (RepeatsRecord(tally, cursor_.expected())) {
     totals_.set_redone(totals_.redone() + 1);
     return StepReplayed{cursor_.expected().decision()};
   }

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "coordinator/core/decide.h"
 #include "coordinator/core/effects.h"
 #include "coordinator/core/scaler.h"
 #include "coordinator/core/verdict.h"
@@ -19,9 +20,15 @@ namespace lockstep {
 // Reads the row of one step from the record, which has all writes but those of the current batch.
 using StepReader = std::function<absl::StatusOr<v1::StepRecord>(int64_t step)>;
 
-// The log has two places. The head is the last step that was ever decided. The position is the step
-// whose state the ranks have. They are equal until a recovery loads a checkpoint. The ranks then
-// catch up: they replay the recorded updates until the position has reached the head again.
+// The log has two places. The head is the newest step in the history. It goes back only when a
+// replay differs from the record. The position is the step whose state the ranks have, and the
+// record stores it in a message called Cursor.
+//
+//   loaded checkpoint  <=  position  <=  head
+//                          at(), and one further on, cursor_.expected()
+//
+// The two are equal until a recovery loads a checkpoint. The ranks then catch up: they replay the
+// recorded updates until the position has reached the head again.
 //
 // A round is one order to compute and the votes that answer it. It is a new step, a replayed step
 // or a validation. Rounds count from 1 in each generation, so that a repeated vote can be told from
@@ -64,6 +71,7 @@ class StepLog {
   const v1::StepRecord& at() const { return cursor_.at(); }
   int64_t position() const { return at().decision().step(); }
 
+  // Whether all ranks of this generation have loaded their state.
   bool started() const { return cursor_.started(); }
   bool catching_up() const { return cursor_.has_expected(); }
   int64_t updates_behind() const;
@@ -88,10 +96,11 @@ class StepLog {
   bool ValidationDue() const;
   v1::StepOrder NextRound() const;
 
-  // Settle() calls one of these with the row that the votes add up to.
-  Verdict SettleValidation(const v1::StepRecord& tally, Writes& writes);
+  // Settle() calls one of these. Only a new step is decided: a replay repeats the recorded
+  // decision.
+  Verdict SettleValidation(const Tally& tally, Writes& writes);
   Verdict SettleNewStep(const v1::StepRecord& step, Writes& writes);
-  Verdict SettleReplay(const v1::StepRecord& step, Writes& writes);
+  Verdict SettleReplay(const Tally& tally, Writes& writes);
 
   // Puts the position at `step`, and then past any recorded skips that follow it.
   absl::Status MoveTo(v1::StepRecord step);

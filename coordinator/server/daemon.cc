@@ -97,7 +97,7 @@ class Daemon final : private OperatorHandler,
       return true;
     });
     return ExecuteEffects(
-        run_.TakeEffects(),
+        run_.Advance(),
         {.record = *this, .workers = *server_, .reporter = *this, .checkpoints = *this});
   }
 

@@ -101,7 +101,7 @@ Family Definition() {
           .transformers_class = "GPT2LMHeadModel",
           .read_config = ReadConfig,
           .describe = Describe,
-          .stored_as = v1::ModelConfig::FAMILY_GPT2};
+          .legacy_enum = v1::ModelConfig::FAMILY_GPT2};
 }
 
 }  // namespace lockstep::gpt2

@@ -26,7 +26,8 @@ struct StageSetup {
   int64_t tokens() const { return sequences * length; }
 };
 
-// All the memory that a stage's layers have asked for. The executor allocates it.
+// All the memory that a stage's layers have asked for. The worker's Activations class adds it to
+// the memory plan.
 struct MemoryNeeds {
   struct Constant {
     TensorShape shape;  // Always fp32.

@@ -27,14 +27,14 @@ void ColumnParallelLinear::Forward(const Pass& pass, Tensor x, Tensor y, Tensor 
 }
 
 void ColumnParallelLinear::Backward(const Pass& pass, Tensor x, Tensor d_x,
-                                    bool has_bias_gradient) const {
+                                    bool bias_gradient_done) const {
   pass.stream.Run(op::LinearBackward{.x = x,
                                      .weight = pass.Weight(weight_),
                                      .layout = layout_,
                                      .d_y = pass[d_y_],
                                      .d_x = d_x,
                                      .d_weight = pass.Gradient(weight_),
-                                     .d_bias = has_bias_gradient ? Tensor() : BiasGradient(pass),
+                                     .d_bias = bias_gradient_done ? Tensor() : BiasGradient(pass),
                                      .write = pass.write});
   pass.group.AllReduce(pass.stream, d_x);
 }

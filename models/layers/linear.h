@@ -21,8 +21,9 @@ class ColumnParallelLinear {
   // For an op that computes this beside the output's gradient, in the same pass over memory.
   Tensor BiasGradient(const Pass& pass) const { return pass.Gradient(bias_); }
 
-  // Writes the parameters' gradients, and `d_x`, summed over the ranks.
-  void Backward(const Pass& pass, Tensor x, Tensor d_x, bool has_bias_gradient = false) const;
+  // Writes the parameters' gradients, and `d_x`, summed over the ranks. With
+  // `bias_gradient_done` it leaves out the bias's, which the caller has already written.
+  void Backward(const Pass& pass, Tensor x, Tensor d_x, bool bias_gradient_done = false) const;
 
  private:
   const op::WeightLayout layout_;

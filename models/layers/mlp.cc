@@ -42,7 +42,7 @@ void Mlp::BackwardThroughGelu(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x
                                       .gradient = d_up,
                                       .d_bias = up_linear_.BiasGradient(pass),
                                       .write = pass.write}});
-  up_linear_.Backward(pass, x, d_x, /*has_bias_gradient=*/true);
+  up_linear_.Backward(pass, x, d_x, /*bias_gradient_done=*/true);
 }
 
 void Mlp::BackwardThroughSwiGlu(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {

@@ -130,7 +130,7 @@ Family Definition() {
           .transformers_class = "LlamaForCausalLM",
           .read_config = ReadLlamaConfig,
           .describe = Describe,
-          .stored_as = v1::ModelConfig::FAMILY_LLAMA};
+          .legacy_enum = v1::ModelConfig::FAMILY_LLAMA};
 }
 
 }  // namespace lockstep::llama

@@ -20,7 +20,7 @@ Family Definition() {
           .transformers_class = "Qwen2ForCausalLM",
           .read_config = ReadConfig,
           .describe = llama::Describe,
-          .stored_as = v1::ModelConfig::FAMILY_LLAMA};
+          .legacy_enum = v1::ModelConfig::FAMILY_LLAMA};
 }
 
 }  // namespace lockstep::qwen2

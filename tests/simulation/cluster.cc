@@ -135,7 +135,7 @@ void Cluster::RunCoordinator() {
 void Cluster::FinishBatch() {
   for (const std::string& name : std::exchange(manifests_, {}))
     run_->OnManifestWritten(name, world_.Fault(20) ? PassingError("disk full") : absl::OkStatus());
-  const Effects effects = run_->TakeEffects();
+  const Effects effects = run_->Advance();
   // Most batches only answer heartbeats. The crashes are saved for those that change something.
   crash_odds_ = effects.writes.empty() && effects.manifests.empty() ? 2000 : 150;
   // The only error is that of a write that a crash prevented.

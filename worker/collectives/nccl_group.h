@@ -30,7 +30,7 @@ int NcclVersion();
 // is.
 inline constexpr char kRefusedByTheSystem[] = "lockstep/refused-by-the-system";
 
-inline bool MayComeFromALostPeer(const absl::Status& host_error) {
+inline bool WasRefusedByTheSystem(const absl::Status& host_error) {
   return host_error.GetPayload(kRefusedByTheSystem).has_value();
 }
 

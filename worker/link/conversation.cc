@@ -37,6 +37,8 @@ void Conversation::Hear(const v1::CoordinatorMessage& message) {
     identity_.set_run_id(assignment_->run_id());
     identity_.set_local_rank(assignment_->local_rank());
   } else if (message.has_dismissal()) {
+    // A dismissal can end only a generation that this worker was assigned to. One that names a
+    // later generation must not make that generation's assignment look over when it arrives.
     ended_ = std::max(ended_, std::min(generation, assigned_));
   } else if (generation == working_ && !dismissed() && current_.question) {
     HearAnswer(message);

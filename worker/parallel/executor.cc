@@ -128,10 +128,11 @@ void Executor::BackwardUnit(const Step& step, int micro, int unit, op::Write wri
                                activations_.Input(micro, unit), activations_.d_hidden());
 }
 
-// The sum cannot wait at the end of a stage. Nor can it under ZeRO-3 if it has a bias, whose buffer
-// is refilled while the next unit runs.
+// A block leaves its last residual add to the next unit's norm (see Residual). At the end of a
+// stage there is no next unit. And under ZeRO-3 an add with a bias cannot wait, since the buffer
+// that holds the bias is refilled while the next unit runs.
 Residual Executor::HandOn(const Step& step, int micro, int unit, Residual residual) const {
-  const bool loses_bias = residual.bias && state_.TakesTurns(Role::kWeights, unit);
+  const bool loses_bias = residual.bias && state_.UsesSharedBuffer(Role::kWeights, unit);
   if (!residual.x || (unit + 1 < state_.units() && !loses_bias)) return residual;
   step.stream.Run(residual.AddedTo(activations_.Output(micro, unit)));
   return {};

@@ -35,7 +35,8 @@ class Executor {
   void Prepare(Stream& stream);
 
   // Queues all forward and backward passes, and starts the reduction of the gradients.
-  // `before_reduction` is called when a unit's gradients are complete but still the rank's own.
+  // `before_reduction` is called just before a unit's gradients are summed with other ranks'. That
+  // is once a step, but for a block under ZeRO-2 or 3 it is after each micro-batch.
   using Hook = absl::FunctionRef<void(int unit, int micro_batch)>;
   void QueueStep(const Step& step, Hook before_reduction);
 

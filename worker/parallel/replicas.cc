@@ -45,10 +45,10 @@ void Replicas::Gather(int unit) {
   if (gathered_[unit]) return;
   // The compute stream must have updated the shard, and have finished with what the buffer holds.
   MakeTrafficWaitForCompute();
-  if (state_.TakesTurns(Role::kWeights, unit)) {
+  if (state_.UsesSharedBuffer(Role::kWeights, unit)) {
     constexpr int kBuffers = ModelState::kSharedBuffers;
     for (int other = unit % kBuffers; other < state_.units(); other += kBuffers) {
-      if (state_.TakesTurns(Role::kWeights, other)) gathered_[other] = false;
+      if (state_.UsesSharedBuffer(Role::kWeights, other)) gathered_[other] = false;
     }
   }
   GatherRole(Role::kWeights, unit);

@@ -38,7 +38,9 @@ class Replicas {
 
   // Whether the unit's gradients must leave their buffer after each micro-batch, since other blocks
   // use it too.
-  bool ReducesEachMicroBatch(int unit) const { return state_.TakesTurns(Role::kGradients, unit); }
+  bool ReducesEachMicroBatch(int unit) const {
+    return state_.UsesSharedBuffer(Role::kGradients, unit);
+  }
 
   // Starts to sum a unit's gradients over the ranks. If the gradients are sharded, `write` says
   // whether the sum replaces the shard or is added to it.

@@ -71,7 +71,7 @@ void ModelState::PlanWholeBuffers(Role role, DType dtype, MemoryPlan& plan) {
   std::array<int64_t, kSharedBuffers> largest = {};
   for (int unit = 0; unit < units(); ++unit) {
     const int64_t size = GroupOf(role, unit).size;
-    if (TakesTurns(role, unit)) {
+    if (UsesSharedBuffer(role, unit)) {
       largest[unit % kSharedBuffers] = std::max(largest[unit % kSharedBuffers], size);
     } else {
       plan.Add(buffers.gathered[unit], dtype, 1, size);
@@ -95,7 +95,7 @@ bool ModelState::IsSharded(Role role) const {
   return position_.zero >= 1;
 }
 
-bool ModelState::TakesTurns(Role role, int unit) const {
+bool ModelState::UsesSharedBuffer(Role role, int unit) const {
   return IsSharded(role) && table_[unit].kind == UnitLayout::kBlock;
 }
 
@@ -112,7 +112,7 @@ Tensor ModelState::Whole(Role role, int unit) const {
   if (!IsSharded(role)) return Kept(role, unit);
   CHECK(LayersComputeWith(role));
   const Buffers& buffers = buffers_.at(role);
-  if (!TakesTurns(role, unit)) return buffers.gathered[unit];
+  if (!UsesSharedBuffer(role, unit)) return buffers.gathered[unit];
   return buffers.shared[unit % kSharedBuffers].Elements(0, GroupOf(role, unit).size);
 }
 

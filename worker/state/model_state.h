@@ -30,6 +30,17 @@ constexpr Role SlotRole(int index) {
   return static_cast<Role>(static_cast<int>(Role::kFirstSlot) + index);
 }
 
+// With N replicas, each unit's flat buffer is cut into N shards, and a rank updates only its own.
+// What else it keeps depends on the role:
+//
+//   ZeRO stage   master and slots   gradients   weights
+//   0            whole              whole       whole     (the one shard is the whole)
+//   1            shard              whole       whole
+//   2            shard              shard       whole
+//   3            shard              shard       shard
+//
+// Kept() is the entry of this table, and IsSharded() says that it is "shard". Shard() and Whole()
+// work in either case: Shard() is then a part of the whole, and Whole() a buffer to gather into.
 class ModelState {
  public:
   // The parameters in some stretch of a flat buffer, and where each lies in that stretch.
@@ -72,7 +83,7 @@ class ModelState {
   // Whether the rank keeps only its ZeRO shard of a role from one step to the next.
   bool IsSharded(Role role) const;
   // Whether Whole() is shared buffer number `unit % kSharedBuffers`, which other blocks overwrite.
-  bool TakesTurns(Role role, int unit) const;
+  bool UsesSharedBuffer(Role role, int unit) const;
 
   // The elements that the rank loads and updates.
   Tensor Shard(Role role, int unit) const;

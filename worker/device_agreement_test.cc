@@ -1,4 +1,4 @@
-#include "worker/consensus.h"
+#include "worker/device_agreement.h"
 
 #include "base/testing.h"
 #include "tests/local_ranks.h"
@@ -43,26 +43,26 @@ v1::DevicePlan PlanFor(const std::vector<Offer>& offers) {
   return plans[0];
 }
 
-TEST(Consensus, RanksThatSeeTheSameGpusTakeOneEach) {
+TEST(DeviceAgreement, RanksThatSeeTheSameGpusTakeOneEach) {
   const Offer both = {{Card("a"), Card("b")}};
   const v1::DevicePlan plan = PlanFor({both, both});
   EXPECT_THAT(plan.cards(), ElementsAre(0, 1));
   EXPECT_FALSE(plan.staged());
 }
 
-TEST(Consensus, ARankKeepsTheGpuThatItHolds) {
+TEST(DeviceAgreement, ARankKeepsTheGpuThatItHolds) {
   const v1::DevicePlan plan =
       PlanFor({{{Card("a"), Card("b")}}, {{Card("a", /*held=*/true), Card("b")}}});
   EXPECT_THAT(plan.cards(), ElementsAre(1, 0));
 }
 
-TEST(Consensus, IfAnyTwoRanksShareAGpuAllStageTheirCollectives) {
+TEST(DeviceAgreement, IfAnyTwoRanksShareAGpuAllStageTheirCollectives) {
   const v1::DevicePlan plan = PlanFor({{{Card("a")}}, {{Card("a")}}, {{Card("b")}}});
   EXPECT_TRUE(plan.staged());
   EXPECT_EQ(plan.most_sharers(), 2);
 }
 
-TEST(Consensus, ARankWithoutAGpuAmongRanksWithOneIsNamed) {
+TEST(DeviceAgreement, ARankWithoutAGpuAmongRanksWithOneIsNamed) {
   LocalRendezvous rendezvous;
   rendezvous.Publish("device/1", "cpu 1000000");
   EXPECT_THAT(Agree(AssignmentOf(0, 2), {{Card("a")}}, rendezvous).status(),
@@ -70,7 +70,7 @@ TEST(Consensus, ARankWithoutAGpuAmongRanksWithOneIsNamed) {
 }
 
 // Such a worker writes one line of two words, and reads the first two words of the answer.
-TEST(Consensus, AWorkerOfTheFirstReleaseCanBeAnyRank) {
+TEST(DeviceAgreement, AWorkerOfTheFirstReleaseCanBeAnyRank) {
   LocalRendezvous as_second;
   as_second.Publish("device/1", "a 1000000");
   ASSERT_OK(Agree(AssignmentOf(0, 2), {{Card("a")}}, as_second).status());

@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/cuda/device.h"
-#include "proto/consensus.pb.h"
 #include "proto/control.pb.h"
+#include "proto/device_agreement.pb.h"
 #include "worker/collectives/group.h"
 
 namespace lockstep {

@@ -1,4 +1,4 @@
-#include "worker/consensus.h"
+#include "worker/device_agreement.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -14,7 +14,7 @@
 #include "job/job_file.h"
 #include "job/resolve.h"
 #include "models/family.h"
-#include "worker/consensus_wire.h"
+#include "worker/agreement_wire.h"
 #include "worker/inventory.h"
 #include "worker/trainer.h"
 

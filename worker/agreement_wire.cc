@@ -1,4 +1,4 @@
-#include "worker/consensus_wire.h"
+#include "worker/agreement_wire.h"
 
 #include <sstream>
 

@@ -7,7 +7,7 @@
 
 #include <string>
 
-#include "proto/consensus.pb.h"
+#include "proto/device_agreement.pb.h"
 
 namespace lockstep {
 
