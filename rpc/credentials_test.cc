@@ -51,7 +51,8 @@ TEST_F(CredentialsTest, ATokenIsOneWordOf16To1024Characters) {
 
 TEST_F(CredentialsTest, AMissingFileIsNamed) {
   const std::string path = folder_.path() / "absent";
-  EXPECT_THAT(ClientCredentials::Read({.token_file = path}).status(), IsBadInput(path));
+  EXPECT_THAT(ClientCredentials::Read({.token_file = path}).status(),
+              IsBadInput(path + ": cannot"));
 }
 
 TEST_F(CredentialsTest, APemFileOfTheWrongKindOrWithAPassphraseIsRefused) {
