@@ -114,7 +114,7 @@ std::optional<CheckpointTracker::Failure> CheckpointTracker::AddShard(
 
 void CheckpointTracker::Commit(const std::string& name, absl::Time wall_time, Effects& effects) {
   const auto found = std::ranges::find(pending_, name, &v1::Checkpoint::name);
-  const v1::Checkpoint checkpoint = *found;
+  const v1::Checkpoint checkpoint = std::move(*found);
   // Older pending checkpoints go too. A rank repeats only its last report to a new coordinator, so
   // they might stay pending for ever.
   pending_.erase(pending_.begin(), found + 1);
