@@ -1,7 +1,6 @@
 package(default_visibility = [
     "//bench:__subpackages__",
     "//bin:__subpackages__",
-    "//coordinator:__pkg__",
     "//tests:__subpackages__",
 ])
 
