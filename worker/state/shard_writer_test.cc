@@ -103,8 +103,13 @@ class ShardWriterTest : public testing::Test {
   std::future<absl::StatusOr<v1::Shard>> StartSaving() {
     const auto report = std::make_shared<std::promise<absl::StatusOr<v1::Shard>>>();
     std::future<absl::StatusOr<v1::Shard>> shard = report->get_future();
-    CHECK_OK(writer_.Start(storage_, kShard, device_, kForever,
-                           [report](const auto& result) { report->set_value(result); }));
+    const auto done = [report](const absl::StatusOr<v1::Shard>& result) {
+      if (result.ok()) return report->set_value(*result);
+      // Copies of a status share a reference count inside the prebuilt abseil, where
+      // ThreadSanitizer cannot see it. So the test's thread gets an error that shares nothing.
+      report->set_value(MakeError(ClassOf(result.status()), result.status().message()));
+    };
+    CHECK_OK(writer_.Start(storage_, kShard, device_, kForever, done));
     return shard;
   }
 
