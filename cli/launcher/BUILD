@@ -29,6 +29,7 @@ cc_library(
         ":children",
         "//base:exit_code",
         "//job:job_file",
+        "//proto:job",
     ],
 )
 
