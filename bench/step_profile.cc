@@ -44,7 +44,8 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   assignment.set_local_workers(1);
   ASSIGN_OR_RETURN(*assignment.mutable_job(), ResolveJob(job_file, overrides));
   AloneRendezvous rendezvous;
-  ASSIGN_OR_RETURN(const Backend backend, OpenBackend(assignment, "", rendezvous));
+  Backend backend;
+  RETURN_IF_ERROR(SettleBackend(assignment, rendezvous, /*release_memory=*/[] {}, backend));
   ASSIGN_OR_RETURN(const auto rank, ObservedRank::Create(backend.job, *backend.device));
   RETURN_IF_ERROR(rank->LoadInitialWeights());
 

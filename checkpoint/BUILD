@@ -51,6 +51,7 @@ cc_library(
         "//base:status_macros",
         "//models:family",
         "//models:parameter_table",
+        "//proto:job",
         "//storage:file",
     ],
 )

@@ -25,6 +25,7 @@ cc_library(
         ":layout",
         "//base:error",
         "//base:status_macros",
+        "//proto:job",
         "//storage:file",
         "@deps//:yaml",
     ],
@@ -54,6 +55,7 @@ cc_library(
         "//data:corpus",
         "//models:model_config",
         "//models:parameter_table",
+        "//proto:job",
         "//storage:fingerprint",
     ],
 )
@@ -67,6 +69,7 @@ cc_library(
         "//base:error",
         "//base:status_macros",
         "//proto:control",
+        "//proto:job",
         "//storage:fingerprint",
     ],
 )

@@ -51,6 +51,7 @@ cc_library(
         ":config_reader",
         ":family",
         "//base:status_macros",
+        "//proto:job",
         "//storage:file",
     ],
 )
@@ -72,6 +73,7 @@ cc_library(
         ":parameter",
         "//job:layout",
         "//models/layers:shapes",
+        "//proto:job",
     ],
 )
 

@@ -50,6 +50,7 @@ cc_library(
         "//kernels/cpu:workspace",
         "//kernels/cuda:interface",
         "//kernels/cuda:kernel_headers",
+        "//proto:job",
         "//worker/state:memory_plan",
     ],
 )
@@ -107,7 +108,10 @@ cc_library(
     name = "agreement_wire",
     srcs = ["agreement_wire.cc"],
     hdrs = ["agreement_wire.h"],
-    deps = ["@deps//:abseil"],
+    deps = [
+        "//proto:device_agreement",
+        "@deps//:abseil",
+    ],
 )
 
 cc_library(
@@ -125,6 +129,7 @@ cc_library(
         "//kernels/cuda:interface",
         "//models:family",
         "//proto:control",
+        "//proto:device_agreement",
         "//worker/collectives:group",
     ],
 )

@@ -265,7 +265,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   Runtime& runtime = State();
-  Trace("allocate");
+  Trace("allocate-device-memory");
   if (bytes > runtime.FreeBytes()) return cudaErrorMemoryAllocation;
   char* first = runtime.arena + runtime.arena_used;
   const size_t footprint = (bytes / kGranule + 2) * kGranule;

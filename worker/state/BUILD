@@ -24,6 +24,7 @@ cc_library(
         "//base:random",
         "//base:status_macros",
         "//checkpoint:model_weights",
+        "//proto:job",
         "//storage:fingerprint",
     ],
 )

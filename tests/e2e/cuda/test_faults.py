@@ -41,6 +41,22 @@ def test_survivors_of_a_gpu_fault_regroup_and_the_run_still_matches(train):
     assert_matches_case(run, REFERENCE / "gpt2", "fp32")
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_survivor_keeps_its_device_memory_and_its_bits(train, tmp_path, precision):
+    """In bf16 it also keeps the fused attention that passed its probe."""
+    settings = ["parallel.data=2", f"precision={precision}", "checkpoint.every_steps=2", "steps=6"]
+    runs, allocations = [], []
+    fault = {"fault": "sticky", "fault_after": 2500, "fault_once": tmp_path / "once"}
+    for name, scene in (("undisturbed", {}), ("struck", fault)):
+        traces = tmp_path / f"{name}-traces"
+        traces.mkdir()
+        runs.append(train(*settings, name=name, trace=traces, **scene))
+        allocations.append((traces / "gpu-0.trace").read_text().count("allocate-device-memory"))
+    assert [cause for cause, _ in runs[1].recoveries()] == ["worker_failed"]
+    assert allocations[1] == allocations[0] > 0
+    assert runs[1].bits() == runs[0].bits()
+
+
 def test_a_peer_that_dies_while_nccl_connects_holds_no_survivor_up(train, tmp_path):
     """Nothing but the end of the generation could end their wait within the test's own limit."""
     run = train(
