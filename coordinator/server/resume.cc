@@ -58,10 +58,13 @@ absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup
   }
   for (const std::string& name : names) {
     const absl::StatusOr<v1::Manifest> manifest = ReadWholeCheckpoint(LocalStorage(), root / name);
-    if (!manifest.ok()) {
+    // After any other error the checkpoint may be whole, and to adopt an older one would lose
+    // steps.
+    if (ClassOf(manifest.status()) == ErrorClass::kCorruption) {
       Log(manifest.status().message());
       continue;
     }
+    RETURN_IF_ERROR(manifest.status());
     ASSIGN_OR_RETURN(setup.job_changes,
                      ChangesOnResume(manifest->job(), setup.job, manifest->step()));
     *setup.state.mutable_gpu_choices() = manifest->gpu_choices();

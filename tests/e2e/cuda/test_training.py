@@ -129,7 +129,7 @@ def test_a_steady_step_allocates_nothing_runs_ahead_and_reduces_during_backward(
         *_, second, third, _ = trace.split(f"upload {compute}\n")
         assert second == third
         calls = third.splitlines()
-        assert not {"allocate 0", "plan 0"} & set(calls)
+        assert not [call for call in calls if call.startswith(("allocate", "plan"))]
 
         # The host queues both passes without waiting, and never waits block by block.
         waits = [index for index, call in enumerate(calls) if call.startswith("wait")]
