@@ -34,6 +34,7 @@ cc_library(
         ":tensor_store",
         "//base:error",
         "//base:status_macros",
+        "//job:job_version",
         "//job:layout",
         "//proto:record",
         "//storage",

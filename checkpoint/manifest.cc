@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/status_macros.h"
 #include "google/protobuf/util/json_util.h"
+#include "job/job_version.h"
 
 namespace lockstep {
 namespace {
@@ -84,7 +85,7 @@ absl::Status WriteManifest(Storage& storage, const fs::path& folder, v1::Manifes
                        ". Put checkpoint.dir on storage that every host shares.");
     }
   }
-  manifest.set_format_version(kCheckpointFormatVersion);
+  manifest.set_format_version(VersionOf(manifest.job()));
   std::string text;
   RETURN_IF_ERROR(json::MessageToJsonString(manifest, &text,
                                             {.add_whitespace = true,
@@ -97,6 +98,7 @@ absl::Status WriteManifest(Storage& storage, const fs::path& folder, v1::Manifes
 absl::StatusOr<v1::Manifest> ReadManifest(Storage& storage, const fs::path& folder) {
   const fs::path path = folder / kManifestName;
   ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, OpenExpected(storage, path));
+  if (file->size() > kMaxManifestBytes) return Damaged(path, "it is larger than any manifest.");
   ASSIGN_OR_RETURN(const std::string text, ReadAll(*file, kMaxManifestBytes));
   v1::Manifest manifest;
   const absl::Status parsed =

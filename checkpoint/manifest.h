@@ -16,7 +16,8 @@
 
 namespace lockstep {
 
-inline constexpr int kCheckpointFormatVersion = 1;
+// The newest version that this release reads. A checkpoint is written with the version of its job.
+inline constexpr int kCheckpointFormatVersion = 2;
 
 // A role names one of the fp32 tensors that are stored for each parameter. This is the weights'.
 // The optimizer names the others.

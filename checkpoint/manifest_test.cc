@@ -126,10 +126,15 @@ TEST_F(SavedCheckpoint, AnyFlippedBitCutOrMissingFileIsCorruptionThatNamesTheFil
 TEST_F(SavedCheckpoint, OneFromANewerReleaseIsRefusedAndNotCalledDamaged) {
   const std::string text = Contents(kManifestName);
   const std::string rest = absl::StrReplaceAll(
-      text.substr(text.find(',') + 1), {{"\"format_version\": 1", "\"format_version\": 2"}});
+      text.substr(text.find(',') + 1), {{"\"format_version\": 1", "\"format_version\": 3"}});
   Replace(kManifestName, absl::StrFormat("{\n \"crc32c\": \"%08x\",%s",
                                          static_cast<uint32_t>(absl::ComputeCrc32c(rest)), rest));
-  EXPECT_THAT(Load(storage_), IsBadInput("has format version 2"));
+  EXPECT_THAT(Load(storage_), IsBadInput("has format version 3"));
+}
+
+TEST_F(SavedCheckpoint, AManifestThatHasGrownPastTheLimitIsDamaged) {
+  Replace(kManifestName, Contents(kManifestName) + std::string(64 << 20, '\0'));
+  EXPECT_THAT(Load(storage_), IsError(ErrorClass::kCorruption, "larger than any manifest"));
 }
 
 // Every rank opens every shard, but only one reads it through.

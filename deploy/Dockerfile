@@ -8,7 +8,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends ca-certifica
 WORKDIR /src
 COPY . .
 RUN LOCKSTEP_CUDA=off ./dev install /out/cpu && ./dev bazel shutdown
-# The chart's first default job trained on docs/, and `helm upgrade --reuse-values` still names it.
+# Chart values that `helm upgrade --reuse-values` carries over may name docs/ as their data.
 RUN mkdir -p /out/example && cp -r examples/demo/model examples/demo/opticks.txt docs /out/example
 # The coordinator's image gets only the libraries that it and the CLI load.
 RUN cp -r /out/cpu /out/coordinator && cd /out/coordinator && rm -r bin/lockstep-worker lib/lockstep/python \

@@ -32,6 +32,12 @@ cc_library(
 )
 
 cc_library(
+    name = "job_version",
+    hdrs = ["job_version.h"],
+    deps = ["//proto:job"],
+)
+
+cc_library(
     name = "layout",
     hdrs = ["layout.h"],
     deps = ["//proto:job"],

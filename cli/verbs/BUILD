@@ -44,6 +44,7 @@ cc_library(
         "//job:resolve",
         "//storage:file",
         "//worker:inventory",
+        "//worker/optimizer",
         "//worker/state:model_state",
     ],
 )

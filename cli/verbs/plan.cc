@@ -13,13 +13,17 @@
 #include "cli/verbs/verbs.h"
 #include "job/layout.h"
 #include "job/resolve.h"
+#include "worker/optimizer/adamw.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kMostDevices = 4096;
-// A checkpoint has the master weight and AdamW's two moments, each in fp32.
-constexpr int64_t kCheckpointBytesPerParameter = 12;
+
+// A checkpoint has the master weights and each of the optimizer's slots, all in fp32.
+int64_t CheckpointBytes(const v1::ResolvedJob& job) {
+  return (1 + std::ssize(AdamW().Slots())) * SizeOf(DType::kF32) * job.parameters();
+}
 
 std::string FormatSize(int64_t bytes) {
   return bytes >= 1'000'000'000 ? absl::StrFormat("%.2f GB", bytes / 1e9)
@@ -28,7 +32,7 @@ std::string FormatSize(int64_t bytes) {
 
 void PrintMemoryPlan(const v1::ResolvedJob& job, Hardware hardware, int64_t memory, bool json) {
   const auto [rank, bytes] = FullestRank(job, hardware);
-  const int64_t checkpoint = kCheckpointBytesPerParameter * job.parameters();
+  const int64_t checkpoint = CheckpointBytes(job);
   if (json) {
     std::cout << Json{{"parameters", job.parameters()},
                       {"rank", rank},

@@ -5,8 +5,8 @@ package(default_visibility = [
     "//tests:__subpackages__",
 ])
 
-# The core does no I/O and knows no model. Its two dependencies outside base/ and proto/ are headers
-# of plain functions: the name of a checkpoint's folder, and the number of ranks.
+# The core does no I/O and knows no model. Its dependencies outside base/ and proto/ are headers of
+# plain functions: the name of a checkpoint's folder, the number of ranks and the version of a job.
 cc_library(
     name = "core",
     srcs = glob(
@@ -21,6 +21,7 @@ cc_library(
         "//base:error",
         "//base:status_macros",
         "//checkpoint:names",
+        "//job:job_version",
         "//job:layout",
         "//proto:control",
         "//proto:job",

@@ -4,10 +4,12 @@
 #include <utility>
 
 #include "absl/log/check.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/error.h"
 #include "coordinator/core/decide.h"
 #include "coordinator/core/names.h"
+#include "job/job_version.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -211,6 +213,13 @@ void Run::OnJoin(StreamId stream, const v1::Join& join, uint64_t generation) {
   if (members_.FindByStream(stream) != nullptr) return;
   if (const std::string why = members_.ReasonToRefuse(join, run_id_); !why.empty())
     return outbox_.TellToExit(stream, "the coordinator refused this worker: " + why);
+  if (std::max(join.job_version(), 1) < VersionOf(job_)) {
+    const std::string why =
+        "its release is too old for this job's model family or schedule. Give the workers the "
+        "coordinator's release";
+    events_.AddNotice(absl::StrCat("refused a worker on ", absl::CEscape(join.host()), ": ", why));
+    return outbox_.TellToExit(stream, "the coordinator refused this worker: " + why);
+  }
   const Member* known = members_.FindByIncarnation(join.incarnation());
   if (known != nullptr && known->stream) {
     // Of two streams of one worker, the one that it opened later stays.

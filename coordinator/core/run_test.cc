@@ -335,6 +335,15 @@ TEST_F(RunTest, AMalformedVoteIsRefusedAndChangesNothing) {
   EXPECT_THAT(Say(2, Vote()), HasSubstr("apply 1"));
 }
 
+TEST_F(RunTest, AWorkerWhoseReleaseWouldMisreadTheJobIsRefused) {
+  Create("optimizer: {schedule: wsd, decay_steps: 2}");
+  Join(1);  // As a worker of the first release, it names no version.
+  Say(2, "join {host: 'a' incarnation: 2 job_version: 2}");
+  EXPECT_EQ(run_->phase(), RunPhase::kWaitingForWorkers);
+  Say(3, "join {host: 'a' incarnation: 3 job_version: 2}");
+  EXPECT_EQ(run_->phase(), RunPhase::kLoading);
+}
+
 TEST_F(RunTest, APauseSavesAndOutlastsRestartsAndDeadlines) {
   Start("faults: {step_timeout: 2s}");
   ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_PAUSE));

@@ -23,6 +23,7 @@ cc_library(
         "//base:status_macros",
         "//coordinator/core",
         "//data:sample_order",
+        "//job:job_version",
         "//proto:job",
         "//proto:operator",
         "@deps//:sqlite",

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/status_macros.h"
+#include "job/job_version.h"
 
 namespace lockstep {
 namespace {
@@ -32,7 +33,7 @@ absl::StatusOr<Record> Record::OpenToWrite(const RunFolder& folder) {
   if (version > 0) return record;
   RETURN_IF_ERROR(record.database_.Transaction([&] {
     for (const char* table : kSchema) RETURN_IF_ERROR(record.database_.Execute(table));
-    return record.database_.Execute(absl::StrCat("PRAGMA user_version = ", kFormatVersion));
+    return record.database_.Execute("PRAGMA user_version = 1");
   }));
   return record;
 }
@@ -58,9 +59,12 @@ absl::Status Record::Write(const std::string& run_id, const Writes& writes) {
                  : absl::OkStatus();
   };
   return database_.Transaction([&] {
-    if (writes.job)
+    if (writes.job) {
       RETURN_IF_ERROR(database_.Execute("REPLACE INTO run (rowid, id, job) VALUES (1, ?, ?)",
                                         {run_id, &*writes.job}));
+      RETURN_IF_ERROR(
+          database_.Execute(absl::StrCat("PRAGMA user_version = ", VersionOf(*writes.job))));
+    }
     if (writes.supersede_from) {
       for (const char* sql : {"INSERT INTO superseded SELECT * FROM steps WHERE step >= ?",
                               "DELETE FROM steps WHERE step >= ?"})

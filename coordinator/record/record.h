@@ -15,7 +15,8 @@ namespace lockstep {
 // Other processes may read while one writes. A Record itself is not thread-safe.
 class Record {
  public:
-  static constexpr int kFormatVersion = 1;
+  // The newest version that this release reads. A record is written with the version of its job.
+  static constexpr int kFormatVersion = 2;
 
   // Everything in the record but the steps and the events. Its size does not grow with the run.
   struct Header {

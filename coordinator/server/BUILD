@@ -66,6 +66,7 @@ cc_library(
         "//job:job_changes",
         "//job:resolve",
         "//models:parameter_table",
+        "//proto:job",
         "//rpc:credentials",
         "//rpc:health",
         "//storage:file",

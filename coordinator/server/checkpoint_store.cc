@@ -26,8 +26,11 @@ absl::StatusOr<std::vector<std::string>> ListCheckpoints(Storage& storage, const
   for (const std::string& name : entries) {
     if (!ParseCheckpointFolderName(name)) continue;
     const absl::StatusOr<bool> committed = storage.Exists(root / name / kManifestName);
-    // A folder that this process may not enter is another user's.
-    if (ClassOf(committed.status()) == ErrorClass::kJob) continue;
+    // A folder that this process may not enter is most likely another user's.
+    if (ClassOf(committed.status()) == ErrorClass::kJob) {
+      Log(absl::StrCat("passing over a checkpoint: ", committed.status().message()));
+      continue;
+    }
     RETURN_IF_ERROR(committed.status());
     if (*committed) names.push_back(name);
   }

@@ -141,11 +141,12 @@ absl::Status Resume(Record::Header stored, Run::Setup& setup) {
 
   bool over = outcome == v1::OUTCOME_DIVERGED;
   if (outcome == v1::OUTCOME_DONE && setup.job.spec().steps() == last_step) {
-    // The run is done for as long as it has its final checkpoint.
+    // The run is done unless its final checkpoint is damaged. One that cannot be read may be whole.
     const auto& all = stored.checkpoints.checkpoints();
-    over = !all.empty() && ReadWholeCheckpoint(LocalStorage(), fs::path(setup.checkpoint_root) /
-                                                                   all.rbegin()->name())
-                               .ok();
+    if (!all.empty()) {
+      const fs::path last = fs::path(setup.checkpoint_root) / all.rbegin()->name();
+      over = ClassOf(ReadWholeCheckpoint(LocalStorage(), last).status()) != ErrorClass::kCorruption;
+    }
   }
   if (outcome && !over) {
     stored.state.clear_finish();

@@ -4,9 +4,10 @@ import json
 import sqlite3
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
-from tests.harness import lockstep
+from tests.harness import REFERENCE, Run, lockstep
 
 
 def test_the_shards_hold_each_element_once(run):
@@ -50,6 +51,24 @@ def test_export_rounds_to_the_dtype_and_overwrites_no_model(run, tmp_path):
         assert tensor.tobytes() == weights[name].astype(np.float16).tobytes()
     again = lockstep("export", tmp_path / "moved", tmp_path / "out", expect=2)
     assert "already holds a model" in again.stderr
+
+
+@pytest.mark.parametrize(
+    ("case", "setting", "version"),
+    [
+        ("llama", "seed=0", 1),
+        ("llama", "optimizer={schedule: wsd, decay_steps: 2}", 2),
+        ("qwen3", "optimizer.schedule=cosine", 2),
+    ],
+)
+def test_a_run_is_stored_with_the_lowest_version_that_holds_its_job(
+    tmp_path, case, setting, version
+):
+    run = Run(tmp_path / "run", REFERENCE / case / "job.json").train(setting, "steps=6")
+    manifest = json.loads((run.checkpoints()[-1] / "manifest.json").read_text())
+    with sqlite3.connect(run.folder / "record.sqlite") as database:
+        [(recorded,)] = database.execute("PRAGMA user_version")
+    assert (manifest["format_version"], recorded) == (version, version)
 
 
 def test_a_record_from_a_newer_release_is_refused(run):

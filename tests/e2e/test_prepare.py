@@ -146,7 +146,8 @@ def test_the_package_is_found_in_the_installations_share_folder(tokenized, tmp_p
     shutil.copy(PROGRAMS / "lockstep", prefix / "bin")
     done = prepare_here(tmp_path, tokenized, programs=prefix / "bin", expect=2)
     assert f"{prefix}/share/lockstep/python: is missing" in done.stderr
-    shutil.copytree(Path(__file__).parents[2] / "python", prefix / "share/lockstep/python")
+    package = Path(__file__).parents[2] / "python/lockstep"
+    shutil.copytree(package, prefix / "share/lockstep/python/lockstep")
     assert "prepared" in prepare_here(tmp_path, tokenized, programs=prefix / "bin").stderr
 
 

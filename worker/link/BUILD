@@ -72,6 +72,7 @@ cc_library(
         "//base:log",
         "//base:mutex",
         "//base:status_macros",
+        "//job:job_version",
         "//worker/collectives:group",
     ],
 )

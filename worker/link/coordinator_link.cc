@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/status_macros.h"
+#include "job/job_version.h"
 
 namespace lockstep {
 namespace {
@@ -26,6 +27,7 @@ v1::Join NewIdentity() {
   identity.set_incarnation(std::uniform_int_distribution<uint64_t>()(random));
   identity.set_host(host);
   identity.set_pid(getpid());
+  identity.set_job_version(kNewestJobVersion);
   return identity;
 }
 

@@ -1,6 +1,7 @@
 package(default_visibility = [
     "//bench:__subpackages__",
     "//bin:__pkg__",
+    "//cli:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])

@@ -46,7 +46,7 @@ def test_a_survivor_keeps_its_device_memory_and_its_bits(train, tmp_path, precis
     """In bf16 it also keeps the fused attention that passed its probe."""
     settings = ["parallel.data=2", f"precision={precision}", "checkpoint.every_steps=2", "steps=6"]
     runs, allocations = [], []
-    fault = {"fault": "sticky", "fault_after": 2500, "fault_once": tmp_path / "once"}
+    fault = {"fault": "sticky", "fault_after": 1500, "fault_once": tmp_path / "once"}
     for name, scene in (("undisturbed", {}), ("struck", fault)):
         traces = tmp_path / f"{name}-traces"
         traces.mkdir()

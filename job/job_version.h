@@ -1,0 +1,19 @@
+// Which releases understand a job. Protobuf passes over the fields that it does not know, so
+// without this an older program would take a newer job for another one, and train that.
+#pragma once
+
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+inline constexpr int kNewestJobVersion = 2;
+
+// Returns the lowest version that has all that the job uses. Records and checkpoints are written
+// with it, and the coordinator refuses a worker whose newest version is lower.
+inline int VersionOf(const v1::ResolvedJob& job) {
+  const bool needs_second = !job.model().family_name().empty() || !job.model().frozen().empty() ||
+                            job.spec().optimizer().schedule() == v1::OptimizerSpec::SCHEDULE_WSD;
+  return needs_second ? 2 : 1;
+}
+
+}  // namespace lockstep
