@@ -156,7 +156,7 @@ absl::Status ExportCheckpoint(Storage& storage, const fs::path& folder,
                     manifest.job().model().family_name(),
                     ", which this Lockstep does not have. Use a newer one.");
   }
-  if (const absl::Status created = CreateFolders(out); !created.ok()) {
+  if (absl::Status created = CreateFolders(out); !created.ok()) {
     if (ClassOf(created) == ErrorClass::kPassing) return created;
     return BadInput(created.message(), ". Name another folder.");
   }

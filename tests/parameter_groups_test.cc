@@ -15,15 +15,16 @@ struct Model {
 
 // Between them these freeze a tied embedding, a whole block, a weight without its bias, a bias
 // without its weight, and a layer norm's shift without its gain.
-const Model kModels[] = {
-    {kOddGpt2, {"*.wpe.*", "*.h.1.*", "*.h.0.mlp.c_fc.weight", "*.h.2.*.bias"}},
-    {kOddLlama, {"*embed_tokens*", "*.0.self_attn.?_proj.weight", "*.1.*", "*.2.mlp.*.bias"}},
-};
+Model PartlyFrozen(int index) {
+  if (index == 0)
+    return {kOddGpt2, {"*.wpe.*", "*.h.1.*", "*.h.0.mlp.c_fc.weight", "*.h.2.*.bias"}};
+  return {kOddLlama, {"*embed_tokens*", "*.0.self_attn.?_proj.weight", "*.1.*", "*.2.mlp.*.bias"}};
+}
 
-// The parameters are an index into kModels, and the layout.
+// The parameters are the index of PartlyFrozen, and the layout.
 class ParameterGroups : public testing::TestWithParam<std::tuple<int, std::string>> {
  protected:
-  static const Model& model() { return kModels[std::get<0>(GetParam())]; }
+  static Model model() { return PartlyFrozen(std::get<0>(GetParam())); }
   static std::string layout() { return std::get<1>(GetParam()); }
 
   // Clipping is off, since the norm would count different tensors. A large eps keeps Adam from
