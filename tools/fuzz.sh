@@ -24,7 +24,8 @@ fuzz() (
   local work parser
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
-  local flags=(-std=c++20 -DNDEBUG -w -I. -Ibazel-bin -isystem "$LOCKSTEP_ENV/include" -includetools/bazel/sanitizer_abi.h
+  local flags=(-std=c++20 -DNDEBUG -D_GLIBCXX_CHRONO_IO_H -w -I. -Ibazel-bin -isystem "$LOCKSTEP_ENV/include"
+    -includetools/bazel/sanitizer_abi.h
     --target=x86_64-conda-linux-gnu "--gcc-toolchain=$LOCKSTEP_ENV" "--sysroot=$LOCKSTEP_ENV/x86_64-conda-linux-gnu/sysroot"
     -fclang-abi-compat=17 "-fsanitize=fuzzer,address,integer-divide-by-zero,signed-integer-overflow,bounds" -fno-sanitize-recover=all)
   local sources source

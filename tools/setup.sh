@@ -112,12 +112,13 @@ tokenizer_python() { ensure tokenizers tools/requirements-prepare.txt create_tok
 # matches a file's flags, and reads the header as text if none does.
 precompile_headers() {
   local compile=("$LOCKSTEP_ENV/bin/x86_64-conda-linux-gnu-g++" -std=c++20 -DNDEBUG -fPIC -ffp-contract=off
-    -fno-canonical-system-headers -I. -isystem "$LOCKSTEP_ENV/include" -x c++-header "$2" -o)
+    -D_GLIBCXX_CHRONO_IO_H -fno-canonical-system-headers -I. -isystem "$LOCKSTEP_ENV/include" -x c++-header "$2" -o)
   mkdir -p "$1/precompiled.h.gch"
   cp "$2" "$1"
   "${compile[@]}" "$1/precompiled.h.gch/opt" -O2 &
   "${compile[@]}" "$1/precompiled.h.gch/asan" -g1 -fno-omit-frame-pointer -fsanitize=address,undefined \
     -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute -fno-sanitize-recover=all &
+  "${compile[@]}" "$1/precompiled.h.gch/tsan" -g1 -fsanitize=thread -U__SANITIZE_THREAD__ -D_GLIBCXX_TSAN=1 &
   "${compile[@]}" "$1/precompiled.h.gch/tests"
   wait
 }

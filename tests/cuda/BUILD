@@ -87,6 +87,7 @@ cc_library(
 cc_test(
     name = "ops_test",
     srcs = ["ops_test.cc"],
+    shard_count = 2,
     deps = [
         ":backend",
         ":fast_path_suite",

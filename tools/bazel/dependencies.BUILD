@@ -12,11 +12,14 @@ cc_toolchain_config(
     # NDEBUG in every mode: absl::Mutex in the prebuilt libraries has no debug members.
     # No contraction: a multiply and an add are fused only where the source says so.
     # No canonical paths: Bazel would lose track of our headers that Highway's include.
+    # The include guard of libstdc++'s <bits/chrono_io.h> keeps std::format out of <chrono>. Nothing
+    # here uses it, and instantiating it takes a seventh of a file's compile time.
     compile_flags = [
         "-Wall",
         "-Wextra",
         "-Wno-missing-field-initializers",
         "-DNDEBUG",
+        "-D_GLIBCXX_CHRONO_IO_H",
         "-ffp-contract=off",
         "-fno-canonical-system-headers",
         "-isystem",

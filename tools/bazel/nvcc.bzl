@@ -7,6 +7,7 @@ _FLAGS = [
     "-std=c++20",
     "-O2",
     "-DNDEBUG",
+    "-D_GLIBCXX_CHRONO_IO_H",  # As in dependencies.BUILD, to compile faster.
     "--expt-relaxed-constexpr",
     "--compiler-options=-fPIC",
     # A spill, or any other use of local memory, fails the build.
