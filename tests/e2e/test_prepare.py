@@ -35,7 +35,7 @@ def prepare(tokenized, tmp_path):
             "--force",
             expect=expect,
         )
-        files = {file.suffix: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+        files = {file.suffix: file.read_bytes() for file in tmp_path.glob("out/*")}
         assert not (expect and files)
         return done.stderr if expect else files
 

@@ -1,11 +1,11 @@
 """usage: python -m lockstep.prepare MODEL_FOLDER PREFIX FILE..."""
 
-import signal
 import sys
 from pathlib import Path
 
-from lockstep.prepare.convert import prepare
-from lockstep.prepare.errors import BadInput
+from lockstep.prepare.errors import BadInput, Failure
+from lockstep.prepare.signals import ignore_stop_signals, raise_on_stop_signals
+from lockstep.prepare.terminal import say, silence_libraries
 
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
@@ -17,12 +17,16 @@ def main(words: list[str]) -> int:
         print(__doc__, file=sys.stderr)
         return EXIT_BAD_INPUT
     model, prefix, *paths = words
-    # SIGTERM raises KeyboardInterrupt, as Ctrl-C does, so that the partial files are removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    silence_libraries()
     try:
+        raise_on_stop_signals()
+        # This import is slow enough for Ctrl-C to land in it.
+        from lockstep.prepare.convert import prepare
+
         prepare(Path(model), prefix, [Path(path) for path in paths])
-    except (BadInput, OSError, KeyboardInterrupt) as error:
-        print(f"lockstep: {str(error) or 'interrupted'}", file=sys.stderr)
+    except (BadInput, Failure) as error:
+        ignore_stop_signals()
+        say(f"lockstep: {error}", sys.stderr)
         return EXIT_BAD_INPUT if isinstance(error, BadInput) else EXIT_FAILURE
     return 0
 

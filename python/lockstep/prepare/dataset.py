@@ -1,14 +1,13 @@
 """Writes a Megatron dataset: tokens in .bin, document lengths in .idx, and Lockstep's own .mask."""
 
-import os
 import struct
-import tempfile
 from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import accumulate
-from pathlib import Path
-from typing import IO
+
+from lockstep.prepare.errors import Failure, cannot_write
+from lockstep.prepare.output_files import KINDS, OutputFiles
 
 # The index holds each length as an int32, so a longer document is stored as several.
 LONGEST_SEQUENCE = 1 << 30
@@ -17,35 +16,35 @@ MEGATRON_DTYPES = {"H": 8, "i": 4}  # Megatron's codes for uint16 and int32, by 
 
 
 class DatasetWriter:
-    """Writes to .partial files, which get their real names only in commit().
-
-    `stack` owns the open files, and removes the partial ones when it closes.
-    """
+    """Writes files that get their names only in commit(). `stack` closes them."""
 
     def __init__(self, prefix: str, vocabulary: int, stack: ExitStack) -> None:
         self.prefix = prefix
         self.typecode = "H" if vocabulary <= 1 << 16 else "i"
         self.tokens = self.supervised = self.documents = self.open_length = 0
-        self.files: dict[str, IO[bytes]] = {}
-        for kind in ("mask", "idx", "bin"):
-            partial = Path(f"{prefix}.{kind}.partial")
-            stack.callback(partial.unlink, missing_ok=True)
-            self.files[kind] = stack.enter_context(partial.open("wb"))
-        self.lengths = stack.enter_context(tempfile.TemporaryFile(dir=Path(prefix).parent))  # noqa: SIM115
+        self.output = OutputFiles(prefix, stack)
+        self.files = self.output.files
+        self.lengths = self.files["scratch"]
         self.files["mask"].write(b"LOCKMASK" + struct.pack("<Q", 1))
+
+    def append(self, kind: str, data: bytes) -> None:
+        try:
+            self.files[kind].write(data)
+        except OSError as error:
+            raise Failure(cannot_write(self.prefix, error)) from None
 
     def add(self, ids: list[int], unsupervised: int = 0) -> None:
         """Appends `ids` to the open document. The first `unsupervised` are not trained on."""
         if self.open_length + len(ids) > LONGEST_SEQUENCE:
             self.end_document()
-        self.files["bin"].write(array(self.typecode, ids))
-        self.files["mask"].write(bytes(unsupervised).ljust(len(ids), b"\1"))
+        self.append("bin", array(self.typecode, ids).tobytes())
+        self.append("mask", bytes(unsupervised).ljust(len(ids), b"\1"))
         self.tokens += len(ids)
         self.supervised += len(ids) - unsupervised
         self.open_length += len(ids)
 
     def end_document(self) -> None:
-        self.lengths.write(struct.pack("<i", self.open_length))
+        self.append("scratch", struct.pack("<i", self.open_length))
         self.documents += 1
         self.open_length = 0
 
@@ -71,15 +70,10 @@ class DatasetWriter:
             index.write(array("q", range(first, min(first + INDEX_CHUNK, self.documents + 1))))
 
     def commit(self) -> None:
-        """Replaces any dataset of this name. It keeps a mask only if some token is not trained on.
-
-        The .bin file goes first and comes last, since alone it would pass for nanoGPT's format.
-        """
-        self.write_index()
-        for kind in reversed(self.files):
-            Path(f"{self.prefix}.{kind}").unlink(missing_ok=True)
-        for kind, file in self.files.items():
-            if kind != "mask" or self.supervised < self.tokens:
-                file.flush()
-                os.fsync(file.fileno())
-                os.replace(file.name, f"{self.prefix}.{kind}")
+        """Replaces any dataset of this name. It has a mask only if some token is not trained on."""
+        masked = self.supervised < self.tokens
+        try:
+            self.write_index()
+            self.output.publish([kind for kind in KINDS if kind != "mask" or masked])
+        except OSError as error:
+            raise Failure(cannot_write(self.prefix, error)) from None

@@ -1,5 +1,43 @@
-"""The error that only the user can cure."""
+"""The errors that end the program. Each message names the place, the cause and a remedy."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+WRITE_REMEDIES = {
+    errno.ENOSPC: "Free some space, or write to another disk.",
+    errno.EDQUOT: "Free some of your quota, or write to another disk.",
+    errno.EFBIG: "Raise `ulimit -f`, or prepare fewer files at a time.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+}
 
 
 class BadInput(Exception):
-    """The program exits with 2. The message names the place, the cause and a remedy."""
+    """Only the user can cure it. The program exits with 2."""
+
+
+class Failure(BaseException):
+    """The same command may work another time. The program exits with 1.
+
+    A signal raises it at any point, so `except Exception` must not catch it.
+    """
+
+
+def cannot_write(prefix: str, error: OSError) -> str:
+    remedy = WRITE_REMEDIES.get(error.errno or 0, "Name a folder that exists and is writable.")
+    return f"{prefix}.bin: cannot be written: {error.strerror}. {remedy}"
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names `path` in the errors of the system that arise while it is worked on."""
+    try:
+        yield
+    except OSError as error:
+        kind = Failure if error.errno == errno.EIO else BadInput
+        raise kind(
+            f"{path}: cannot be read: {error.strerror}. Name a regular file that you can read."
+        ) from None
+    except MemoryError:
+        raise Failure(f"{path}: ran out of memory. Allow the program 1.25 GiB.") from None

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import IO
 
 from lockstep.prepare.errors import BadInput
-from lockstep.prepare.text_files import BLOCK, check_text
+from lockstep.prepare.text_files import check_text
 
 LONGEST_ROW = 1 << 24  # In characters. A row is held in memory whole.
-ROW_OVERHEAD = 64  # Each row counts as so many more characters, which limits a batch of tiny rows.
+BATCH_BYTES = 1 << 18  # A batch of rows is tokenized at once, and ends with the row that fills it.
+ROW_OVERHEAD = 64  # Each row counts as so many more bytes, which limits a batch of tiny rows.
+KEYS = ("text", "prompt", "completion")
 
 
 @dataclass
@@ -31,7 +33,9 @@ def parse_row(line: str, place: str) -> Row:
         raise BadInput(
             f"{place}: is not JSON: {cause}. Put one whole object on each line."
         ) from None
-    fields = {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
+    items = value.items() if isinstance(value, dict) else ()
+    fields = {key.lower(): item for key, item in items if key.lower() in KEYS}
+    del value, items  # The other keys may hold far more memory than the text.
     is_pair = "completion" in fields or ("prompt" in fields and "text" not in fields)
     keys = ["prompt", "completion"] if is_pair else ["text"]
     for key in keys:
@@ -49,11 +53,16 @@ def parse_row(line: str, place: str) -> Row:
 
 
 def read_rows(stream: IO[str], path: Path) -> Iterator[list[Row]]:
-    """Yields batches of about BLOCK characters. It skips blank lines, and rows with no text."""
+    """Yields batches of about BATCH_BYTES. It skips blank lines, and rows with no text.
+
+    A batch is valid only until the next is asked for.
+    """
     batch: list[Row] = []
     size = 0
-    for number, line in enumerate(iter(lambda: stream.readline(LONGEST_ROW + 1), ""), 1):
-        if len(line) > LONGEST_ROW:
+    number = 0
+    while line := stream.readline(LONGEST_ROW + 1):
+        number += 1
+        if len(line) > LONGEST_ROW and not line.endswith("\n"):
             raise BadInput(
                 f"{path}:{number}: is over the limit of {LONGEST_ROW} characters. Split it."
             )
@@ -61,8 +70,11 @@ def read_rows(stream: IO[str], path: Path) -> Iterator[list[Row]]:
         line = check_text(line, path, number).lstrip("\ufeff").strip()
         if line and (row := parse_row(line, f"{path}:{number}")).text:
             batch.append(row)
-            size += len(row.text) + ROW_OVERHEAD
-        if size >= BLOCK:
+            size += len(row.text[:BATCH_BYTES].encode()) + ROW_OVERHEAD
+        # A long row is let go as soon as it is used, so that it never meets the next in memory.
+        line, row = "", Row("")
+        if size >= BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch.clear()
+            size = 0
     yield batch

@@ -3,13 +3,15 @@
 import sys
 import time
 
+from lockstep.prepare.terminal import write
+
 
 class Progress:
     """Redraws a bar if stderr is a terminal, and otherwise prints a line every half minute."""
 
     def __init__(self, total_bytes: int) -> None:
         self.total = max(total_bytes, 1)
-        self.terminal = sys.stderr.isatty()
+        self.terminal = sys.stderr is not None and sys.stderr.isatty()
         self.shown_at = time.monotonic()
 
     def show(self, done_bytes: int, tokens: int) -> None:
@@ -18,7 +20,7 @@ class Progress:
         self.shown_at = time.monotonic()
         filled = "#" * (30 * done_bytes // self.total)
         bar = f"[{filled:30}] {done_bytes / self.total:4.0%}  {tokens:,} tokens"
-        print(bar, end="\r" if self.terminal else "\n", file=sys.stderr, flush=True)
+        write(bar + ("\r" if self.terminal else "\n"), sys.stderr)
 
     def clear(self) -> None:
-        print("\x1b[K" if self.terminal else "", end="", file=sys.stderr)
+        write("\x1b[K" if self.terminal else "", sys.stderr)

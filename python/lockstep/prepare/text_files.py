@@ -9,7 +9,7 @@ from typing import IO
 
 from lockstep.prepare.errors import BadInput
 
-BLOCK = 1 << 18  # So many characters are read and tokenized at a time.
+BLOCK = 1 << 16  # So many characters are read and tokenized at a time.
 
 # The first bytes of files that users mistake for text. UTF-32 comes before UTF-16, whose
 # little-endian mark is a prefix of its own.
@@ -64,7 +64,9 @@ def read_blocks(stream: IO[str], path: Path) -> Iterator[str]:
         line += block.count("\n")
         block = block if begun else block.lstrip("\n")
         if body := block.rstrip("\n"):
-            yield "\n" * held + body
+            for start in range(0, held, BLOCK):
+                yield "\n" * min(BLOCK, held - start)
+            yield body
             held, begun = 0, True
         held += len(block) - len(body)
     if begun:

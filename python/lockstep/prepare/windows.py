@@ -1,0 +1,79 @@
+"""Tokenizes a long text in windows that overlap, since the library takes 300 bytes for a token."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lockstep.prepare.text_files import BLOCK
+
+CONTEXT = 1 << 11  # The tokenizer sees at least so many characters on each side of a cut.
+# In a run of one character, the tokens depend on where the run begins. So many beginnings are
+# tried for the next window, which is more than the longest token has characters.
+BEGINNINGS = 1 << 9
+
+
+class Window:
+    """A text's token ids, with the offsets of the characters at which each starts and ends."""
+
+    def __init__(self, tokenizer: Any, text: str) -> None:
+        self.tokenizer, self.text = tokenizer, text
+        self.encoding = tokenizer.encode(text)
+        self.ids: list[int] = self.encoding.ids
+        offsets = self.encoding.offsets
+        self.starts: list[int] = [start for start, _ in offsets]
+        self.ends: list[int] = [end for _, end in offsets]
+
+    def index(self, offset: int) -> int:
+        """Returns the index of the first token that starts at `offset` or later."""
+        return bisect_left(self.starts, offset)
+
+    def find_cut(self, within_words: bool) -> tuple[int, int] | None:
+        """Returns offsets near the end: where the next window begins, and where it takes over.
+
+        A window that begins at the first must give the same tokens from the second on.
+        """
+        last = bisect_right(self.starts, len(self.text) - CONTEXT) - 1
+        if not within_words:
+            words = self.encoding.word_ids
+            while last > 0 and words[last - 1] == words[last]:
+                last -= 1
+        if last <= 0 or (cut := self.starts[last]) < len(self.text) - 2 * CONTEXT:
+            return None
+        first = self.index(cut)
+        latest = max(self.starts[max(self.index(cut - CONTEXT) - 1, 0)], cut - 2 * CONTEXT)
+        for begin in range(latest, latest - BEGINNINGS, -1):
+            trial = Window(self.tokenizer, self.text[begin:])
+            if trial.ids[trial.index(cut - begin) :] == self.ids[first:]:
+                return begin, cut
+        return None
+
+    def piece(self, start: int, stop: int, prompt_length: int) -> tuple[list[int], int]:
+        """Returns the tokens that start between two offsets, and how many end in the prompt."""
+        tokens = slice(self.index(start), self.index(stop))
+        return self.ids[tokens], sum(end <= prompt_length for end in self.ends[tokens])
+
+
+def encode_in_windows(
+    tokenizer: Any, blocks: Iterable[str], prompt_length: int = 0, within_words: bool = True
+) -> Iterator[tuple[list[int], int]]:
+    """Yields the tokens of the joined blocks in pieces, each with its count of prompt tokens.
+
+    A window that has no safe cut doubles, so the memory gives way and the tokens do not.
+    """
+    # All tokens that start before the offset `done` in `text` have been yielded.
+    text, done, wanted = "", 0, BLOCK
+    for block in blocks:
+        text += block
+        if len(text) < wanted:
+            continue
+        window = Window(tokenizer, text)
+        if found := window.find_cut(within_words):
+            begin, cut = found
+            yield window.piece(done, cut, prompt_length)
+            text, done, wanted = text[begin:], cut - begin, BLOCK
+            prompt_length -= begin
+        else:
+            wanted = 2 * len(text)
+        del window  # Two windows would otherwise be in memory at once.
+    if text:
+        yield Window(tokenizer, text).piece(done, len(text) + 1, prompt_length)
