@@ -7,13 +7,14 @@
 install_programs() {
   local prefix=$1 cuda=$2 program library patchelf=$LOCKSTEP_ENV/bin/patchelf
   local libraries=$prefix/lib/lockstep search="\$ORIGIN/../lib/lockstep"
+  local strip=$LOCKSTEP_ENV/bin/x86_64-conda-linux-gnu-strip
   shift 2
   [[ -z $cuda ]] || search+=:$cuda/targets/x86_64-linux/lib:$cuda/lib:$cuda/lib64:$LOCKSTEP_CUDNN/lib
   mkdir -p "$prefix/bin" "$libraries"
   for program in "$@"; do ldd "$program"; done |
     sed -n 's/.* => \(.*\) (0x.*/\1/p' | sort -u | while read -r library; do
     [[ $library == "$LOCKSTEP_ENV"/* || $library == "$LOCKSTEP_GLOO"/* ]] || continue
-    install -m 755 "$library" "$libraries"
+    install -m 755 --strip --strip-program="$strip" "$library" "$libraries"
     "$patchelf" --set-rpath "\$ORIGIN" "$libraries/${library##*/}"
   done
   for program in "$@"; do
