@@ -64,7 +64,10 @@ cc_library(
     name = "log",
     srcs = ["log.cc"],
     hdrs = ["log.h"],
-    deps = ["@deps//:abseil"],
+    deps = [
+        ":text",
+        "@deps//:abseil",
+    ],
 )
 
 cc_library(
@@ -114,5 +117,28 @@ cc_library(
         ":error",
         ":status_macros",
         "@deps//:gtest_main",
+    ],
+)
+
+cc_library(
+    name = "retry",
+    hdrs = ["retry.h"],
+    deps = [":error"],
+)
+
+cc_library(
+    name = "text",
+    srcs = ["text.cc"],
+    hdrs = ["text.h"],
+    deps = ["@deps//:protobuf"],
+)
+
+cc_test(
+    name = "text_test",
+    size = "small",
+    srcs = ["text_test.cc"],
+    deps = [
+        ":testing",
+        ":text",
     ],
 )

@@ -271,7 +271,7 @@ absl::StatusOr<const CommandLine::Option*> CommandLine::FindFlag(std::string_vie
 }
 
 absl::Status CommandLine::Refuse(std::string_view cause) const {
-  return BadInput(cause, "\n", Synopsis());
+  return WithUsage(BadInput(cause), Synopsis());
 }
 
 std::string CommandLine::Synopsis() const {

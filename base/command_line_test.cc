@@ -135,7 +135,7 @@ TEST(CommandLine, SizesHaveDecimalOrBinaryUnits) {
 
 TEST(CommandLine, AnErrorNamesTheWordAtFault) {
   const std::pair<Words, const char*> cases[] = {
-      {{"--wtach"}, "unknown flag --wtach\nusage: demo JOB --out DIR [--peer HOST]"},
+      {{"--wtach"}, "unknown flag --wtach"},
       {{"--wtach", "--help"}, "unknown flag --wtach"},
       {{"-5"}, "unknown flag -5"},
       {{"--wa"}, "--wa could be --wait or --watch"},
@@ -143,7 +143,7 @@ TEST(CommandLine, AnErrorNamesTheWordAtFault) {
       {{"--peer"}, "--peer needs a value"},
       {{"--peer", ""}, "--peer needs a value"},
       {{"--peer=", "--watch"}, "--peer needs a value"},
-      {{"[more]", "still more"}, "unexpected argument [more]\n"},
+      {{"[more]", "still more"}, "unexpected argument [more]"},
       {{"--standbys=65"}, "--standbys is \"65\". Use a number from 0 to 64."},
       {{"--standbys=0x1"}, "--standbys is \"0x1\""},
       {{"--wait=-1s"}, "--wait is \"-1s\". Write a time such as"},
@@ -151,6 +151,8 @@ TEST(CommandLine, AnErrorNamesTheWordAtFault) {
   };
   for (const auto& [words, message] : cases)
     EXPECT_THAT(ParseMore(words).status(), IsBadInput(message));
+  EXPECT_THAT(ParseMore({"--wtach"}).status().ToString(),
+              testing::HasSubstr("usage: demo JOB --out DIR [--peer HOST]"));
   EXPECT_THAT(Parse({}).status(), IsBadInput("JOB is missing"));
   EXPECT_THAT(Parse({"job"}).status(), IsBadInput("--out DIR is missing"));
 }

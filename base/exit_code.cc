@@ -1,9 +1,17 @@
 #include "base/exit_code.h"
 
+#include <iostream>
+
+#include "absl/strings/cord.h"
 #include "base/error.h"
 #include "base/log.h"
 
 namespace lockstep {
+namespace {
+
+constexpr std::string_view kUsagePayload = "lockstep/usage";
+
+}  // namespace
 
 int ExitCodeOf(const absl::Status& status) {
   if (status.ok()) return kExitDone;
@@ -22,7 +30,13 @@ int ExitCodeOf(const absl::Status& status) {
 int Conclude(const absl::StatusOr<int>& exit_code) {
   if (exit_code.ok()) return *exit_code;
   Log(exit_code.status().message());
+  if (const auto usage = exit_code.status().GetPayload(kUsagePayload)) std::cerr << *usage << "\n";
   return ExitCodeOf(exit_code.status());
+}
+
+absl::Status WithUsage(absl::Status error, std::string_view usage) {
+  error.SetPayload(kUsagePayload, absl::Cord(usage));
+  return error;
 }
 
 }  // namespace lockstep

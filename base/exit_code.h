@@ -16,4 +16,7 @@ int ExitCodeOf(const absl::Status& status);
 // Logs the error, if there is one, and returns the exit code. It is the last call in main().
 int Conclude(const absl::StatusOr<int>& exit_code);
 
+// Adds lines of usage to an error, which Conclude() prints after its one line.
+absl::Status WithUsage(absl::Status error, std::string_view usage);
+
 }  // namespace lockstep

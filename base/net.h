@@ -21,4 +21,7 @@ struct HostPort {
   bool IsLoopback() const;
 };
 
+// Lets the process have as many sockets and files open as the system allows it to ask for.
+void RaiseDescriptorLimit();
+
 }  // namespace lockstep

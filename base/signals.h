@@ -13,16 +13,28 @@ inline void IgnoreWriteSignals() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+namespace internal {
+inline std::atomic<int> stop_signals = 0;
+inline std::atomic<bool> interrupted = false;  // By SIGINT.
+inline std::atomic<bool> terminated = false;   // By any other stop signal.
+}  // namespace internal
+
 // Stops SIGTERM, SIGINT and SIGHUP from killing the process, and returns a count of them that any
 // thread may poll. Under nohup, SIGHUP stays ignored. It also calls IgnoreWriteSignals().
 inline const std::atomic<int>& CatchStopSignals() {
-  static std::atomic<int> caught = 0;
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
-    const auto before = std::signal(number, [](int) { ++caught; });
+    const auto before = std::signal(number, [](int caught) {
+      (caught == SIGINT ? internal::interrupted : internal::terminated) = true;
+      ++internal::stop_signals;
+    });
     if (before == SIG_IGN && number == SIGHUP) std::signal(number, SIG_IGN);
   }
   IgnoreWriteSignals();
-  return caught;
+  return internal::stop_signals;
 }
+
+// True if the process was told to stop by Ctrl-C alone. A system that sends SIGTERM soon follows it
+// with SIGKILL, but a person can wait for a checkpoint.
+inline bool StopIsPatient() { return internal::interrupted && !internal::terminated; }
 
 }  // namespace lockstep

@@ -82,6 +82,7 @@ cc_library(
     deps = [
         ":safetensors",
         "//base:error",
+        "//base:mutex",
         "//base:status_macros",
         "//models:parameter",
         "//storage",
@@ -100,5 +101,57 @@ cc_test(
         "//storage:crash_scenario",
         "//storage:faulty_file_system",
         "//storage:file",
+    ],
+)
+
+cc_library(
+    name = "checkpoint_storage",
+    srcs = ["checkpoint_storage.cc"],
+    hdrs = ["checkpoint_storage.h"],
+    deps = [
+        "//job:job_file",
+        "//proto:job",
+        "//storage",
+        "//storage:address",
+        "//storage:file",
+        "//storage:s3_storage",
+        "//storage:timed_storage",
+    ],
+)
+
+cc_library(
+    name = "hold",
+    srcs = ["hold.cc"],
+    hdrs = ["hold.h"],
+    deps = [
+        "//base:error",
+        "//base:mutex",
+        "//base:status_macros",
+        "//storage",
+    ],
+)
+
+cc_library(
+    name = "mark",
+    srcs = ["mark.cc"],
+    hdrs = ["mark.h"],
+    deps = [
+        "//base:error",
+        "//base:retry",
+        "//base:status_macros",
+        "//storage",
+    ],
+)
+
+cc_library(
+    name = "listing",
+    srcs = ["listing.cc"],
+    hdrs = ["listing.h"],
+    deps = [
+        ":names",
+        "//base:error",
+        "//base:log",
+        "//base:status_macros",
+        "//storage",
     ],
 )

@@ -15,7 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 namespace json = google::protobuf::json;
 
-constexpr int64_t kMaxManifestBytes = 64 << 20;
+// The first release listed every data file in a manifest.
+constexpr int64_t kMaxManifestBytes = 1 << 30;
 
 // Returns the first bytes of a manifest: the opening brace, and the checksum of all the rest.
 std::string Opening(std::string_view rest) {
@@ -33,16 +34,17 @@ absl::Status Damaged(const fs::path& path, const Parts&... how) {
   return CorruptionError(path.string(), ": is damaged: ", how...);
 }
 
-absl::Status CheckShard(Storage& storage, const fs::path& folder, const v1::Shard& shard) {
-  const fs::path path = folder / shard.file();
-  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, OpenExpected(storage, path));
-  if (file->size() != shard.bytes()) {
-    return Damaged(path, "it has ", file->size(), " bytes, and was written with ", shard.bytes(),
-                   ".");
+// Its writer has checked every byte. This checks that it was written where this host looks.
+absl::Status RequireReadable(Storage& storage, const fs::path& shard, int64_t bytes) {
+  ASSIGN_OR_RETURN(const std::optional<int64_t> size, storage.Size(shard));
+  if (size != bytes) {
+    return HostError(shard.string(), ": a worker wrote ", bytes, " bytes, but this host ",
+                     size ? absl::StrCat("sees ", *size) : "sees no such file",
+                     ". Put checkpoint.dir on storage that every host shares.");
   }
-  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(*file));
-  if (crc32c == shard.crc32c()) return absl::OkStatus();
-  return Damaged(path, "its checksum differs from the manifest's.");
+  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, storage.Open(shard));
+  char last = 0;
+  return file->Read(bytes - 1, {&last, 1});
 }
 
 absl::Status AddPieces(Storage& storage, const fs::path& path, TensorStore& store) {
@@ -75,16 +77,21 @@ std::string PieceName(std::string_view role, std::string_view parameter, const B
   return absl::StrCat(StoredName(role, parameter), "@", box.rows.first, ",", box.cols.first);
 }
 
-absl::Status WriteManifest(Storage& storage, const fs::path& folder, v1::Manifest manifest) {
-  for (const v1::Shard& shard : manifest.shards()) {
-    const fs::path path = folder / shard.file();
-    ASSIGN_OR_RETURN(const std::optional<int64_t> size, storage.Size(path));
-    if (size != shard.bytes()) {
-      return HostError(path.string(), ": a worker wrote ", shard.bytes(), " bytes, but this host ",
-                       size ? absl::StrCat("sees ", *size) : "sees no such file",
-                       ". Put checkpoint.dir on storage that every host shares.");
-    }
+absl::Status CheckShard(Storage& storage, const fs::path& folder, const v1::Shard& shard) {
+  const fs::path path = folder / shard.file();
+  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, OpenExpected(storage, path));
+  if (file->size() != shard.bytes()) {
+    return Damaged(path, "it has ", file->size(), " bytes, and was written with ", shard.bytes(),
+                   ".");
   }
+  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(*file));
+  if (crc32c == shard.crc32c()) return absl::OkStatus();
+  return Damaged(path, "its checksum differs from the manifest's.");
+}
+
+absl::Status WriteManifest(Storage& storage, const fs::path& folder, v1::Manifest manifest) {
+  for (const v1::Shard& shard : manifest.shards())
+    RETURN_IF_ERROR(RequireReadable(storage, folder / shard.file(), shard.bytes()));
   manifest.set_format_version(VersionOf(manifest.job()));
   std::string text;
   RETURN_IF_ERROR(json::MessageToJsonString(manifest, &text,
@@ -92,7 +99,8 @@ absl::Status WriteManifest(Storage& storage, const fs::path& folder, v1::Manifes
                                              .always_print_fields_with_no_presence = true,
                                              .preserve_proto_field_names = true}));
   text.erase(0, 1);  // Opening() brings its own brace.
-  return WriteObject(storage, folder / kManifestName, Opening(text) + text);
+  RETURN_IF_ERROR(WriteObject(storage, folder / kManifestName, Opening(text) + text));
+  return ReadManifest(storage, folder).status();
 }
 
 absl::StatusOr<v1::Manifest> ReadManifest(Storage& storage, const fs::path& folder) {

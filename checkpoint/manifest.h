@@ -17,7 +17,7 @@
 namespace lockstep {
 
 // The newest version that this release reads. A checkpoint is written with the version of its job.
-inline constexpr int kCheckpointFormatVersion = 2;
+inline constexpr int kCheckpointFormatVersion = 3;
 
 // A role names one of the fp32 tensors that are stored for each parameter. This is the weights'.
 // The optimizer names the others.
@@ -30,8 +30,12 @@ std::string StoredName(std::string_view role, std::string_view parameter);
 // "master/lm_head.weight@130,0".
 std::string PieceName(std::string_view role, std::string_view parameter, const Box& box);
 
-// Makes the folder a checkpoint. The shards must have been committed: if `storage` does not show
-// each at its full size, no manifest is written.
+// Reads a whole shard. It is corruption if its size or its checksum is not that of `shard`.
+absl::Status CheckShard(Storage& storage, const std::filesystem::path& folder,
+                        const v1::Shard& shard);
+
+// Makes the folder a checkpoint, and reads the manifest back. The shards must have been committed:
+// unless each can be read to its end through `storage`, no manifest is written.
 absl::Status WriteManifest(Storage& storage, const std::filesystem::path& folder,
                            v1::Manifest manifest);
 

@@ -5,6 +5,7 @@
 #include "base/testing.h"
 #include "storage/crash_scenario.h"
 #include "storage/faulty_file_system.h"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
@@ -126,15 +127,18 @@ TEST_F(SavedCheckpoint, AnyFlippedBitCutOrMissingFileIsCorruptionThatNamesTheFil
 TEST_F(SavedCheckpoint, OneFromANewerReleaseIsRefusedAndNotCalledDamaged) {
   const std::string text = Contents(kManifestName);
   const std::string rest = absl::StrReplaceAll(
-      text.substr(text.find(',') + 1), {{"\"format_version\": 1", "\"format_version\": 3"}});
+      text.substr(text.find(',') + 1), {{"\"format_version\": 1", "\"format_version\": 9"}});
   Replace(kManifestName, absl::StrFormat("{\n \"crc32c\": \"%08x\",%s",
                                          static_cast<uint32_t>(absl::ComputeCrc32c(rest)), rest));
-  EXPECT_THAT(Load(storage_), IsBadInput("has format version 3"));
+  EXPECT_THAT(Load(storage_), IsBadInput("has format version 9"));
 }
 
-TEST_F(SavedCheckpoint, AManifestThatHasGrownPastTheLimitIsDamaged) {
-  Replace(kManifestName, Contents(kManifestName) + std::string(64 << 20, '\0'));
-  EXPECT_THAT(Load(storage_), IsError(ErrorClass::kCorruption, "larger than any manifest"));
+TEST(Manifest, OneThatHasGrownPastTheLimitIsDamaged) {
+  const ScratchFolder scratch;
+  ASSERT_OK(WriteObject(LocalStorage(), scratch.path() / kManifestName, "{"));
+  std::filesystem::resize_file(scratch.path() / kManifestName, (1 << 30) + 1);
+  EXPECT_THAT(ReadManifest(LocalStorage(), scratch.path()).status(),
+              IsError(ErrorClass::kCorruption, "larger than any manifest"));
 }
 
 // Every rank opens every shard, but only one reads it through.

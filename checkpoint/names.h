@@ -1,4 +1,4 @@
-// The names of a checkpoint's folder and of its manifest.
+// The names of a checkpoint's folder, of its manifest, and of a run's mark.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,9 @@ inline std::string CheckpointFolderName(int64_t step, std::string_view run_id,
                                         uint64_t generation) {
   return absl::StrFormat("step-%08d-%s-g%d", step, run_id, generation);
 }
+
+// See checkpoint/mark.h.
+inline std::string MarkName(std::string_view run_id) { return absl::StrFormat(".mark-%s", run_id); }
 
 struct CheckpointLabel {
   int64_t step = 0;

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <filesystem>
+#include <list>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/mutex.h"
 #include "checkpoint/safetensors.h"
 #include "models/parameter.h"
 #include "storage/storage.h"
@@ -15,7 +18,7 @@ namespace lockstep {
 
 // In a model folder each tensor is one piece. In a checkpoint it has a piece from each rank that
 // owned some of it. Either way a reader asks for the box (a rectangle of the tensor) that it needs,
-// and nothing else is read. The const methods are thread-safe.
+// and only its rows are read. The const methods are thread-safe.
 class TensorStore {
  public:
   // `storage` holds the files, and must outlive the store.
@@ -31,18 +34,27 @@ class TensorStore {
   bool Has(const std::string& name) const { return pieces_.contains(name); }
 
   // Reads the box into `out` as fp32, with rows `stride` elements apart. It is corruption if the
-  // pieces do not cover the box, or if a file has gone or shrunk since its pieces were added.
+  // pieces do not cover the box, or if a file had gone or shrunk when it was opened.
   absl::Status Read(const std::string& name, const Box& box, float* out, int64_t stride) const;
 
  private:
   struct Stored {
     Box box;
-    std::filesystem::path file;  // It is opened for each read, since there may be thousands.
+    std::filesystem::path file;
     std::string dtype;
     int64_t offset;
   };
 
+  // The files that were read last, the newest first. There may be too many to keep all open.
+  struct OpenFiles {
+    Mutex mutex;
+    std::list<std::shared_ptr<const ObjectReader>> recent ABSL_GUARDED_BY(mutex);
+  };
+
+  absl::StatusOr<std::shared_ptr<const ObjectReader>> Open(const std::filesystem::path& file) const;
+
   Storage* storage_;
+  std::shared_ptr<OpenFiles> open_ = std::make_shared<OpenFiles>();
   std::multimap<std::string, Stored> pieces_;
 };
 

@@ -54,8 +54,8 @@ absl::StatusOr<int> Main(std::span<char*> words) {
     return verb.run(line);
   }
   if (word != "--help" && word != "-h" && word != "help") {
-    return BadInput(word.empty() ? "the command is missing" : "unknown command " + word, "\n",
-                    Help());
+    return WithUsage(BadInput(word.empty() ? "the command is missing" : "unknown command " + word),
+                     Help());
   }
   std::cout << Help() << "\n";
   return kExitDone;

@@ -169,11 +169,15 @@ absl::Status Corpus::ReadText(const Landmark& from, int64_t first, int64_t most)
   const v1::Fingerprint& file = files_[from.file];
   if (!open_ || open_->path().native() != file.path()) {
     ASSIGN_OR_RETURN(open_, InputFile::Open(file.path()));
-    if (open_->size() != file.bytes()) return FileChanged(file.path());
   }
-  if (file.tokens() == file.bytes())
-    return ReadBytes(*open_, first - from.token, std::min(most, kBlockBytes), block_);
-  RETURN_IF_ERROR(ReadTextBlock(*open_, from.offset, block_));
+  const bool as_stored = file.tokens() == file.bytes();
+  const absl::Status read = ReadUnchanged(*open_, file, [&] {
+    if (open_->size() != file.bytes()) return FileChanged(file.path());
+    return as_stored ? ReadBytes(*open_, first - from.token, std::min(most, kBlockBytes), block_)
+                     : ReadTextBlock(*open_, from.offset, block_);
+  });
+  if (!read.ok()) open_.reset();  // The next try opens it again, which cures a stale handle.
+  if (!read.ok() || as_stored) return read;
   block_.erase(0, first - from.token);
   block_.resize(std::min(std::ssize(block_), most));
   return absl::OkStatus();
@@ -197,10 +201,11 @@ absl::Status Corpus::Mapping::Read(const v1::Fingerprint& wanted, int64_t offset
                                    std::span<char> out) {
   if (of != &wanted) {
     ASSIGN_OR_RETURN(file, MappedFile::Open(wanted.path()));
-    if (file->size() != wanted.bytes()) return FileChanged(wanted.path());
     of = &wanted;
   }
-  return file->Read(offset, out);
+  absl::Status read = ReadUnchanged(file->file(), wanted, [&] { return file->Read(offset, out); });
+  if (!read.ok()) of = nullptr;
+  return read;
 }
 
 }  // namespace lockstep

@@ -133,6 +133,8 @@ std::optional<fs::path> TokenFileOf(const fs::path& path) {
   return std::nullopt;
 }
 
+std::optional<fs::path> MaskFileOf(const fs::path& bin) { return Beside(bin, ".mask"); }
+
 absl::StatusOr<v1::Fingerprint> InspectTokenFile(const fs::path& bin, int32_t vocabulary) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(bin));
   ASSIGN_OR_RETURN(const Shape shape, ShapeOf(file));
@@ -164,7 +166,7 @@ absl::StatusOr<v1::Fingerprint> InspectTokenFile(const fs::path& bin, int32_t vo
   fingerprint.set_tokens(shape.tokens);
   fingerprint.set_token_bytes(shape.token_bytes);
   fingerprint.set_header_bytes(shape.header_bytes);
-  if (const std::optional<fs::path> mask = Beside(bin, ".mask")) {
+  if (const std::optional<fs::path> mask = MaskFileOf(bin)) {
     ASSIGN_OR_RETURN(*fingerprint.mutable_mask(), InspectMask(*mask, shape.tokens));
   }
   return fingerprint;

@@ -14,6 +14,9 @@ inline constexpr int64_t kMaskHeaderBytes = 16;
 // Returns the .bin file if `path` is one, or is the .idx or .mask beside one.
 std::optional<std::filesystem::path> TokenFileOf(const std::filesystem::path& path);
 
+// Returns the mask beside a .bin file, if it has one.
+std::optional<std::filesystem::path> MaskFileOf(const std::filesystem::path& bin);
+
 // Reads a .bin file once, with its index and its mask, to count and check its tokens.
 absl::StatusOr<v1::Fingerprint> InspectTokenFile(const std::filesystem::path& bin,
                                                  int32_t vocabulary);

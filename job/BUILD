@@ -25,6 +25,7 @@ cc_library(
         ":layout",
         "//base:error",
         "//base:status_macros",
+        "//base:text",
         "//proto:job",
         "//storage:file",
         "@deps//:yaml",
@@ -57,11 +58,13 @@ cc_library(
         ":job_file",
         "//base:random",
         "//base:status_macros",
+        "//base:text",
         "//checkpoint:model_weights",
         "//data:corpus",
         "//models:model_config",
         "//models:parameter_table",
         "//proto:job",
+        "//storage:address",
         "//storage:fingerprint",
     ],
 )
@@ -71,6 +74,7 @@ cc_library(
     srcs = ["job_changes.cc"],
     hdrs = ["job_changes.h"],
     deps = [
+        ":file_digest",
         ":job_file",
         "//base:error",
         "//base:status_macros",
@@ -89,4 +93,10 @@ cc_test(
         ":job_file",
         "//base:testing",
     ],
+)
+
+cc_library(
+    name = "file_digest",
+    hdrs = ["file_digest.h"],
+    deps = ["//proto:job"],
 )

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/status_macros.h"
 #include "google/protobuf/text_format.h"
+#include "job/file_digest.h"
 #include "job/job_file.h"
 #include "storage/fingerprint.h"
 
@@ -98,6 +99,21 @@ absl::Status RequireSameFiles(std::string_view key,
   return absl::OkStatus();
 }
 
+absl::Status RequireSameDigest(const v1::FileDigest& before,
+                               const google::protobuf::RepeatedPtrField<v1::Fingerprint>& now) {
+  if (before.files() == now.size() && before.crc32c() == DigestOf(now).crc32c())
+    return absl::OkStatus();
+  return BadInput("data.train has ", now.size(), " files, which are not the ", before.files(),
+                  " that the run began with. Restore them, or use a new --run-dir.");
+}
+
+// A list may have any number of paths. It is cut between two of them.
+std::string Shortened(const std::string& value) {
+  constexpr size_t kEnoughShown = 1000;
+  const size_t cut = value.find(", ", kEnoughShown);
+  return cut == std::string::npos ? value : value.substr(0, cut) + ", ...]";
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& before,
@@ -109,10 +125,16 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
   const size_t of_the_model = changes.size();
   std::ranges::move(ChangedKeys(before.spec(), now.spec()), std::back_inserter(changes));
 
+  // A manifest of many files does not have their paths.
+  std::erase_if(changes, [&](const Change& change) {
+    return (change.key == "data.train" && before.has_train_digest()) ||
+           (change.key == "data.validation" && before.has_validation_digest());
+  });
+
   std::vector<std::string> lines;
   for (const Change& change : changes) {
-    const std::string line =
-        absl::StrCat(change.key, " changed from ", change.before, " to ", change.now);
+    const std::string line = absl::StrCat(change.key, " changed from ", Shortened(change.before),
+                                          " to ", Shortened(change.now));
     if (lines.size() < of_the_model || IsAmong(change, kFixedKeys)) {
       return BadInput(
           line,
@@ -120,7 +142,9 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
     }
     lines.push_back(line);
   }
-  RETURN_IF_ERROR(RequireSameFiles("data.train", before.train_files(), now.train_files()));
+  RETURN_IF_ERROR(before.has_train_digest()
+                      ? RequireSameDigest(before.train_digest(), now.train_files())
+                      : RequireSameFiles("data.train", before.train_files(), now.train_files()));
   RETURN_IF_ERROR(RequireSameFiles("model.from", before.weight_files(), now.weight_files()));
   if (now.spec().steps() < last_step) {
     return BadInput("steps is ", now.spec().steps(), ", but the run has already done ", last_step,

@@ -1,6 +1,7 @@
 // The job file, with its defaults and overrides.
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -32,6 +33,17 @@ inline bool IsDeterministic(const v1::JobSpec& spec) {
 
 inline absl::Duration ToDuration(const google::protobuf::Duration& duration) {
   return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
+}
+
+// How long an error that may pass is retried. Peers wait meanwhile, so it is well within a step.
+inline absl::Duration RetryPatience(const v1::FaultSpec& faults) {
+  return std::min(ToDuration(faults.heartbeat_timeout()), ToDuration(faults.step_timeout()) / 4);
+}
+
+// How long one call to the checkpoints' storage may take.
+inline absl::Duration StoragePatience(const v1::FaultSpec& faults) {
+  return std::min(3 * ToDuration(faults.heartbeat_timeout()),
+                  ToDuration(faults.step_timeout()) / 4);
 }
 
 }  // namespace lockstep

@@ -6,10 +6,15 @@
 #include <cstdlib>
 #include <set>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "base/error.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "data/token_files.h"
-#include "utf8_validity.h"
+#include "storage/address.h"
 
 namespace lockstep {
 namespace {
@@ -35,10 +40,19 @@ std::vector<std::string> Expand(const fs::path& folder, const std::string& patte
   return paths;
 }
 
+absl::Status RefuseUrl(const JobFile& file, std::string_view key, const std::string& written) {
+  if (std::error_code ignored; !HasUrlScheme(written) || fs::exists(file.folder / written, ignored))
+    return absl::OkStatus();
+  return file.places.Refuse(key, "is ", written,
+                            ", but only checkpoint.dir may be an address, and only one that starts "
+                            "with s3://. Name a path, on a mount if need be.");
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> Absolute(const JobFile& file, std::string_view key,
                                      const fs::path& written) {
+  RETURN_IF_ERROR(RefuseUrl(file, key, written));
   std::error_code error;
   const fs::path whole = file.folder / ExpandHome(written);
   // The last part keeps its name: in a model cache, each file is a link to a nameless blob.
@@ -46,7 +60,7 @@ absl::StatusOr<std::string> Absolute(const JobFile& file, std::string_view key,
   if (error)
     return file.places.Refuse(key, "is ", whole.string(), ": ", error.message(),
                               ". Check the path.");
-  if (!utf8_range::IsStructurallyValid(path))
+  if (!IsUtf8(path))
     return file.places.Refuse(key, "leads to a path that is not UTF-8. Rename it.");
   return path;
 }
@@ -56,6 +70,7 @@ absl::StatusOr<std::vector<std::string>> ListDataFiles(
     const google::protobuf::RepeatedPtrField<std::string>& patterns) {
   std::vector<std::string> paths;
   for (const std::string& pattern : patterns) {
+    RETURN_IF_ERROR(RefuseUrl(file, key, pattern));
     const fs::path named = file.folder / ExpandHome(pattern);
     std::vector<std::string> matches = Expand(file.folder, ExpandHome(pattern));
     if (matches.empty()) matches = Expand(file.folder, ExpandHome(pattern) + ".bin");
@@ -80,6 +95,33 @@ std::optional<fs::path> FindTokenizer(const fs::path& folder) {
     if (std::error_code ignored; fs::exists(folder / name, ignored)) return folder / name;
   }
   return std::nullopt;
+}
+
+absl::StatusOr<std::string> ResolveCheckpointDir(const JobFile& file) {
+  const std::string& written = file.spec.checkpoint().dir();
+  if (written.empty()) return written;
+  if (!absl::StartsWithIgnoreCase(written, kS3Prefix))
+    return Absolute(file, "checkpoint.dir", written);
+  const std::vector<std::string> parts =
+      absl::StrSplit(written.substr(kS3Prefix.size()), '/', absl::SkipEmpty());
+  const auto is_odd = [](const std::string& part) {
+    return part == "." || part == ".." || Printable(part) != part;
+  };
+  if (parts.empty() || std::ranges::any_of(parts, is_odd)) {
+    return file.places.Refuse(
+        "checkpoint.dir", "is ", written,
+        ". Write s3://BUCKET/PREFIX, with no . or .. and no control characters.");
+  }
+  return absl::StrCat(kS3Prefix, absl::StrJoin(parts, "/"));
+}
+
+absl::Status CheckLocalFolder(std::string_view flag, const fs::path& folder) {
+  std::error_code ignored;
+  if (HasUrlScheme(folder.native()) && !fs::exists(folder, ignored))
+    return BadInput(flag, " is ", folder.string(), ". Name a folder on this host.");
+  const fs::path whole = fs::absolute(folder, ignored);
+  if (IsUtf8(whole.native())) return absl::OkStatus();
+  return BadInput(flag, " leads to ", whole.string(), ", which is not UTF-8. Name another folder.");
 }
 
 }  // namespace lockstep

@@ -21,4 +21,10 @@ absl::StatusOr<std::vector<std::string>> ListDataFiles(
 // Returns one of a model folder's tokenizer files, if it has any.
 std::optional<std::filesystem::path> FindTokenizer(const std::filesystem::path& folder);
 
+// Returns `checkpoint.dir` as an absolute path or an s3:// address, or nothing if it is not set.
+absl::StatusOr<std::string> ResolveCheckpointDir(const JobFile& file);
+
+// Refuses a folder that Lockstep is to write to if it is a URL, or its whole path is not UTF-8.
+absl::Status CheckLocalFolder(std::string_view flag, const std::filesystem::path& folder);
+
 }  // namespace lockstep

@@ -6,11 +6,12 @@
 
 namespace lockstep {
 
-inline constexpr int kNewestJobVersion = 2;
+inline constexpr int kNewestJobVersion = 3;
 
 // Returns the lowest version that has all that the job uses. Records and checkpoints are written
 // with it, and the coordinator refuses a worker whose newest version is lower.
 inline int VersionOf(const v1::ResolvedJob& job) {
+  if (job.spec().checkpoint().dir().starts_with("s3://")) return 3;
   const bool needs_second = !job.model().family_name().empty() || !job.model().frozen().empty() ||
                             job.spec().optimizer().schedule() == v1::OptimizerSpec::SCHEDULE_WSD;
   return needs_second ? 2 : 1;

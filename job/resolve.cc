@@ -1,8 +1,10 @@
 #include "job/resolve.h"
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
+#include "absl/crc/crc32c.h"
 #include "absl/strings/str_join.h"
 #include "base/random.h"
 #include "base/status_macros.h"
@@ -25,6 +27,34 @@ constexpr int64_t kAutoMicroTokens = 4096;
 // On a GPU it takes more before launches and the traffic of fp32 gradients cost little.
 constexpr int64_t kAutoMicroTokensOnGpu = 65536;
 
+// Every worker is sent the whole job.
+constexpr size_t kMostJobBytes = 512 << 20;
+
+// The input files that an earlier resolving of the job has read and checked.
+class KnownFiles {
+ public:
+  KnownFiles(const v1::ResolvedJob& earlier, const v1::ModelConfig& model) {
+    if (earlier.model().SerializeAsString() != model.SerializeAsString()) return;
+    for (const auto* files :
+         {&earlier.weight_files(), &earlier.train_files(), &earlier.validation_files()}) {
+      for (const v1::Fingerprint& file : *files) by_path_[file.path()] = &file;
+    }
+  }
+
+  // Returns null unless the file is known, and neither it nor its mask looks changed.
+  const v1::Fingerprint* Find(const std::string& path) const {
+    const auto found = by_path_.find(path);
+    if (found == by_path_.end() || !LooksUnchanged(*found->second)) return nullptr;
+    const v1::Fingerprint& file = *found->second;
+    const bool same_mask = file.has_mask() ? LooksUnchanged(file.mask())
+                                           : file.token_bytes() == 0 || !MaskFileOf(path);
+    return same_mask ? &file : nullptr;
+  }
+
+ private:
+  std::map<std::string_view, const v1::Fingerprint*> by_path_;
+};
+
 absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   ASSIGN_OR_RETURN(const fs::path folder, Absolute(file, "model.from", file.spec.model().from()));
   job.mutable_spec()->mutable_model()->set_from(folder.string());
@@ -43,11 +73,16 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   return absl::OkStatus();
 }
 
-absl::Status ResolveWeights(v1::ResolvedJob& job) {
+absl::Status ResolveWeights(const KnownFiles& known, v1::ResolvedJob& job) {
   const fs::path folder = job.spec().model().from();
   ASSIGN_OR_RETURN(const std::vector<fs::path> weights, FindWeightFiles(folder));
   if (weights.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const TensorStore store, OpenModelWeights(weights, job.model()));
+  for (const fs::path& path : weights) {
+    if (const v1::Fingerprint* file = known.Find(path)) *job.add_weight_files() = *file;
+  }
+  if (job.weight_files_size() == std::ssize(weights)) return absl::OkStatus();
+  job.clear_weight_files();
   RETURN_IF_ERROR(CheckWeightValues(store, folder, job));
   for (const fs::path& path : weights) {
     ASSIGN_OR_RETURN(const InputFile input, InputFile::Open(path));
@@ -92,6 +127,7 @@ absl::Status CheckFit(const JobFile& file, const v1::ModelConfig& model) {
 
 // Replaces the patterns with the paths that they match.
 absl::Status ResolveData(const JobFile& file, std::string_view key, const v1::ResolvedJob& job,
+                         const KnownFiles& known,
                          google::protobuf::RepeatedPtrField<std::string>& patterns,
                          DataFiles& files) {
   ASSIGN_OR_RETURN(const std::vector<std::string> paths, ListDataFiles(file, key, patterns));
@@ -103,7 +139,9 @@ absl::Status ResolveData(const JobFile& file, std::string_view key, const v1::Re
           key, "has the text ", path, ", but the model has a tokenizer (", tokenizer->string(),
           "). Turn it into tokens with `lockstep prepare`, as `lockstep train` does by itself.");
     }
-    ASSIGN_OR_RETURN(*files.Add(), InspectDataFile(path, job.model().vocabulary()));
+    const v1::Fingerprint* read = known.Find(path);
+    ASSIGN_OR_RETURN(*files.Add(),
+                     read != nullptr ? *read : InspectDataFile(path, job.model().vocabulary()));
   }
   const int64_t length = job.spec().data().sequence_length();
   if (!paths.empty() && TokensIn(files) <= length) {
@@ -205,22 +243,35 @@ absl::StatusOr<v1::ResolvedJob> ResolveShape(const fs::path& job_file,
 absl::StatusOr<v1::ResolvedJob> ResolveJob(const fs::path& job_file,
                                            std::span<const std::string> overrides) {
   ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(job_file, overrides));
+  return ResolveJob(file, v1::ResolvedJob());
+}
+
+absl::StatusOr<v1::ResolvedJob> ResolveJob(const JobFile& file, const v1::ResolvedJob& earlier) {
   ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveShape(file));
+  job.set_source_crc32c(SourceChecksum(file));
   v1::JobSpec& spec = *job.mutable_spec();
-  RETURN_IF_ERROR(ResolveWeights(job));
+  ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(), ResolveCheckpointDir(file));
+  const KnownFiles known(earlier, job.model());
+  RETURN_IF_ERROR(ResolveWeights(known, job));
   RETURN_IF_ERROR(ResolveDrills(file, job));
-  RETURN_IF_ERROR(ResolveData(file, "data.train", job, *spec.mutable_data()->mutable_train(),
+  RETURN_IF_ERROR(ResolveData(file, "data.train", job, known, *spec.mutable_data()->mutable_train(),
                               *job.mutable_train_files()));
-  RETURN_IF_ERROR(ResolveData(file, "data.validation", job,
+  RETURN_IF_ERROR(ResolveData(file, "data.validation", job, known,
                               *spec.mutable_data()->mutable_validation(),
                               *job.mutable_validation_files()));
   job.set_train_tokens(TokensIn(job.train_files()));
   NoteIdleSettings(job);
-  if (!spec.checkpoint().dir().empty()) {
-    ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(),
-                     Absolute(file, "checkpoint.dir", file.spec.checkpoint().dir()));
+  if (job.ByteSizeLong() > kMostJobBytes) {
+    return file.places.Refuse("data.train", "has ", job.train_files_size(),
+                              " files, whose list takes more than ", kMostJobBytes >> 20,
+                              " MiB. Join them into fewer.");
   }
   return job;
+}
+
+uint32_t SourceChecksum(const JobFile& file) {
+  return static_cast<uint32_t>(
+      absl::ComputeCrc32c(file.folder.string() + file.spec.SerializeAsString()));
 }
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "job/job_file.h"
 #include "proto/job.pb.h"
 
 namespace lockstep {
@@ -14,6 +15,12 @@ namespace lockstep {
 // `batch.micro` and each drill's tensor. Every error is bad input.
 absl::StatusOr<v1::ResolvedJob> ResolveJob(const std::filesystem::path& job_file,
                                            std::span<const std::string> overrides);
+
+// Does the same, but does not read again the inputs of `earlier` whose size and times have stayed.
+absl::StatusOr<v1::ResolvedJob> ResolveJob(const JobFile& file, const v1::ResolvedJob& earlier);
+
+// Returns what ResolvedJob.source_crc32c holds.
+uint32_t SourceChecksum(const JobFile& file);
 
 // Resolves only what decides a job's sizes, for `lockstep plan`. It reads neither weights nor data.
 absl::StatusOr<v1::ResolvedJob> ResolveShape(const std::filesystem::path& job_file,

@@ -18,6 +18,7 @@
 #include "absl/time/time.h"
 #include "base/error.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "google/protobuf/duration.pb.h"
 #include "google/protobuf/util/time_util.h"
 #include "yaml-cpp/depthguard.h"
@@ -31,6 +32,11 @@ using google::protobuf::Descriptor;
 using google::protobuf::Duration;
 using google::protobuf::Message;
 using Field = google::protobuf::FieldDescriptor;
+
+// An alias repeats its value, so a short file can stand for gigabytes. These bound what it comes
+// to.
+constexpr int64_t kMostValues = 1 << 20;
+constexpr int64_t kMostTextBytes = 16 << 20;
 
 bool IsSection(const Field& field) {
   return field.message_type() != nullptr && field.message_type() != Duration::descriptor();
@@ -146,6 +152,10 @@ class Reader {
 
   absl::Status ReadField(const YAML::Node& node, const std::string& key, const Field& field,
                          Message& message) {
+    if (node.IsNull() && field.name() == "every") {  // The one time that may be left out.
+      message.GetReflection()->ClearField(&message, &field);
+      return absl::OkStatus();
+    }
     const bool clears = field.is_repeated() || field.cpp_type() == Field::CPPTYPE_STRING;
     if (clears) message.GetReflection()->ClearField(&message, &field);
     if (clears && node.IsNull()) return absl::OkStatus();
@@ -167,6 +177,12 @@ class Reader {
     using google::protobuf::Reflection;
     const Reflection& reflection = *message.GetReflection();
     const bool list = field.is_repeated();
+    text_bytes_ += node.IsScalar() ? std::ssize(node.Scalar()) : 0;
+    if (++values_ > kMostValues || text_bytes_ > kMostTextBytes) {
+      return places_.Refuse(key, "takes the job past ", kMostValues, " values or ",
+                            kMostTextBytes >> 20,
+                            " MiB of text, with its aliases written out. Use a glob.");
+    }
     if (IsSection(field)) {
       return ReadSection(node, key,
                          *(list ? reflection.AddMessage(&message, &field)
@@ -217,6 +233,8 @@ class Reader {
       }
       case Field::CPPTYPE_STRING:
         if (!node.IsScalar()) return refuse("text");
+        if (!IsUtf8(node.Scalar()) || absl::StrContains(node.Scalar(), '\0'))
+          return refuse("UTF-8, with no NUL. Rename the file, or save the job as UTF-8");
         list ? reflection.AddString(&message, &field, node.Scalar())
              : reflection.SetString(&message, &field, node.Scalar());
         return absl::OkStatus();
@@ -238,6 +256,8 @@ class Reader {
   bool has_lines_;
   const Descriptor& root_;
   Places& places_;
+  int64_t values_ = 0;
+  int64_t text_bytes_ = 0;
 };
 
 // Notes where the first value of a document is, if it has one.

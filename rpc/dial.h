@@ -15,7 +15,7 @@ namespace lockstep {
 // Returns a gRPC channel, which connects on first use. Each channel resolves the name afresh and
 // has a connection of its own, so a new channel finds a coordinator that has moved.
 inline std::shared_ptr<grpc::Channel> Dial(const HostPort& coordinator, const TlsFiles& tls) {
-  constexpr int kMaxMessageBytes = 64 << 20;  // An assignment lists every data file.
+  constexpr int kMaxMessageBytes = 1 << 30;  // An assignment lists every data file.
   // At its default level, gRPC logs every failed handshake.
   absl::SetMinLogLevel(absl::LogSeverityAtLeast::kWarning);
   grpc::ChannelArguments arguments;

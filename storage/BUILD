@@ -95,7 +95,9 @@ cc_library(
     hdrs = ["fingerprint.h"],
     deps = [
         ":file",
+        ":file_storage",
         "//base:error",
+        "//base:mutex",
         "//base:status_macros",
         "//proto:job",
     ],
@@ -110,6 +112,38 @@ cc_test(
         ":crash_scenario",
         ":faulty_file_system",
         ":file",
+        ":timed_storage",
         "//base:testing",
+    ],
+)
+
+cc_library(
+    name = "address",
+    hdrs = ["address.h"],
+    deps = ["@deps//:abseil"],
+)
+
+cc_library(
+    name = "s3_storage",
+    srcs = ["s3_storage.cc"],
+    hdrs = ["s3_storage.h"],
+    deps = [
+        ":address",
+        ":storage",
+        "//base:error",
+        "//base:mutex",
+        "//base:status_macros",
+        "@deps//:s3",
+    ],
+)
+
+cc_library(
+    name = "timed_storage",
+    srcs = ["timed_storage.cc"],
+    hdrs = ["timed_storage.h"],
+    deps = [
+        ":storage",
+        "//base:error",
+        "//base:status_macros",
     ],
 )

@@ -1,7 +1,9 @@
 #include "storage/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -59,5 +61,15 @@ absl::Status WriteFileAtomically(const fs::path& path, std::string_view contents
 }
 
 absl::Status CreateFolders(const fs::path& path) { return LocalStorage().CreateFolders(path); }
+
+std::string_view NetworkFileSystemOf(const fs::path& path) {
+  constexpr uint32_t kCifsMagic = 0xFF534D42;
+  constexpr uint32_t kSmb2Magic = 0xFE534D42;
+  struct statfs disk = {};
+  if (statfs(path.c_str(), &disk) != 0) return "";
+  const auto type = static_cast<uint32_t>(disk.f_type);
+  if (type == NFS_SUPER_MAGIC) return "NFS";
+  return type == kCifsMagic || type == kSmb2Magic ? "SMB" : "";
+}
 
 }  // namespace lockstep

@@ -65,4 +65,7 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
 // Creates a folder and any missing ones above it, durably.
 absl::Status CreateFolders(const std::filesystem::path& path);
 
+// Returns "NFS" or "SMB" if the path is on such a mount, and otherwise nothing.
+std::string_view NetworkFileSystemOf(const std::filesystem::path& path);
+
 }  // namespace lockstep

@@ -16,6 +16,7 @@ class MappedFile {
 
   // Fills all of `out`, or fails. The pages stay in the system's cache, for every rank on the host.
   absl::Status Read(int64_t offset, std::span<char> out) const;
+  const InputFile& file() const { return file_; }
 
  private:
   MappedFile(InputFile file, std::shared_ptr<char> bytes)

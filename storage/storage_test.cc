@@ -5,6 +5,7 @@
 #include "base/testing.h"
 #include "storage/faulty_file_system.h"
 #include "storage/local_storage.h"
+#include "storage/timed_storage.h"
 
 namespace lockstep {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-enum class Backend : uint8_t { kLocal, kFaulty };
+enum class Backend : uint8_t { kLocal, kFaulty, kTimed };
 
 class StorageConformance : public testing::TestWithParam<Backend> {
  protected:
@@ -26,7 +27,10 @@ class StorageConformance : public testing::TestWithParam<Backend> {
   const ScratchFolder scratch_;
   const std::filesystem::path root_ = scratch_.path();
   FaultyFileSystem faulty_;
-  Storage& storage_ = GetParam() == Backend::kLocal ? LocalStorage() : faulty_.storage();
+  const std::unique_ptr<Storage> timed_ = WithDeadlines(LocalStorage(), absl::Minutes(1));
+  Storage& storage_ = GetParam() == Backend::kLocal    ? LocalStorage()
+                      : GetParam() == Backend::kFaulty ? faulty_.storage()
+                                                       : *timed_;
 };
 
 TEST_P(StorageConformance, AnObjectAppearsOnlyOnCommit) {
@@ -114,6 +118,7 @@ TEST_P(StorageConformance, RemovesOnlyWhatIsNamedAndMayBeAskedTwice) {
 
 INSTANTIATE_TEST_SUITE_P(Local, StorageConformance, testing::Values(Backend::kLocal));
 INSTANTIATE_TEST_SUITE_P(Faulty, StorageConformance, testing::Values(Backend::kFaulty));
+INSTANTIATE_TEST_SUITE_P(Timed, StorageConformance, testing::Values(Backend::kTimed));
 
 }  // namespace
 }  // namespace lockstep

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.harness", "tests.faults")
 
+from tests.faults.fixtures import endless, network, start  # noqa: E402, F401
 from tests.harness import PROGRAMS, REFERENCE, Run  # noqa: E402
 
 
@@ -74,14 +75,14 @@ def spawn():
     """
     started = []
 
-    def start(program, *arguments, **options):
+    def launch(program, *arguments, **options):
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True} | options
         started.append(
             subprocess.Popen([PROGRAMS / program, *arguments], process_group=0, **options)
         )
         return started[-1]
 
-    yield start
+    yield launch
     for process in started:
         process.kill()
         process.communicate()

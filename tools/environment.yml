@@ -8,10 +8,12 @@ dependencies:
   - sysroot_linux-64=2.28
   - patchelf=0.17.2
   # Libraries.
+  - aws-sdk-cpp=1.11.833
   - cli11=2.7.2
   - libabseil=20260107.1
   - libgrpc=1.78.1
   - libhwy=1.4.0
+  - libmicrohttpd=1.0.10
   - libprotobuf=6.33.5
   - libsqlite=3.53.4
   - nlohmann_json=3.12.0

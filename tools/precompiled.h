@@ -1,5 +1,4 @@
 // What nearly every file outside kernels/ includes. Parsing it is a third of a file's compile time.
-// tools/setup.sh precompiles it again only when this file changes, not when the flags there do.
 #ifdef __SANITIZE_ADDRESS__
 #include "tools/bazel/sanitizer_abi.h"
 #endif

@@ -158,7 +158,9 @@ set_up_toolchain() {
   LOCKSTEP_GLOO=${LOCKSTEP_GLOO:-$(ensure gloo tools/debian-packages.txt unpack_debian_packages)}
   LOCKSTEP_CUDA_ROOT=$(find_cuda)
   LOCKSTEP_CUDNN=${LOCKSTEP_CUDA_ROOT:+$(ensure cudnn tools/requirements-cudnn.txt unpack_cudnn)}
-  LOCKSTEP_HEADERS=$(ensure "headers-${LOCKSTEP_ENV##*-}" tools/precompiled.h precompile_headers)
+  local recipe
+  recipe=$(declare -f precompile_headers | tr -d ' \n;' | sha256sum | cut -c1-6)
+  LOCKSTEP_HEADERS=$(ensure "headers-${LOCKSTEP_ENV##*-}-$recipe" tools/precompiled.h precompile_headers)
   export LOCKSTEP_HEADERS LOCKSTEP_ENV LOCKSTEP_GLOO LOCKSTEP_CUDA_ROOT LOCKSTEP_CUDNN
 }
 

@@ -3,11 +3,12 @@
 
 # run_pytest PYTHON PYTEST_ARGUMENTS...
 run_pytest() {
-  local tokenizers xdist
+  local tokenizers xdist s3
+  s3=$(ensure s3 tools/environment-s3.yml create_conda_environment)
   tokenizers=$(tokenizer_python)
   xdist=$(ensure xdist tools/requirements-xdist.txt install_python_packages)
   PYTHONPATH=$xdist LOCKSTEP_PYTHON=$tokenizers/bin/python3 LOCKSTEP_BIN=$(readlink -f bazel-bin/bin) \
-    "$1" -m pytest "${@:2}"
+    LOCKSTEP_S3_SERVER=$s3 AWS_EC2_METADATA_DISABLED=true "$1" -m pytest -rfEs "${@:2}"
 }
 
 # Prints the files that a Python test may not read: the manual, and the C++ sources and their build

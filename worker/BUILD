@@ -13,9 +13,11 @@ cc_library(
     srcs = ["batches.cc"],
     hdrs = ["batches.h"],
     deps = [
+        ":read_input",
         "//base:status_macros",
         "//data:corpus",
         "//data:sample_order",
+        "//job:job_file",
         "//job:layout",
         "//models/layers:pass",
         "//worker/state:memory_plan",
@@ -28,7 +30,10 @@ cc_library(
     hdrs = ["trainer.h"],
     deps = [
         ":batches",
+        ":read_input",
         "//base:status_macros",
+        "//base:text",
+        "//checkpoint:mark",
         "//job:job_file",
         "//models:family",
         "//proto:control",
@@ -64,6 +69,7 @@ cc_library(
     ],
     deps = [
         ":backend",
+        ":checkup",
         ":connect_groups",
         ":trainer",
         "//base:command_line",
@@ -71,8 +77,10 @@ cc_library(
         "//base:exit_code",
         "//base:log",
         "//base:net",
+        "//base:retry",
         "//base:signals",
         "//base:status_macros",
+        "//checkpoint:checkpoint_storage",
         "//kernels:errors",
         "//models:family",
         "//proto:control",
@@ -80,6 +88,7 @@ cc_library(
         "//rpc:health",
         "//storage:file",
         "//worker/collectives:nccl_interface",
+        "//worker/link:beacon",
         "//worker/link:coordinator_link",
         "//worker/link:grpc_channel",
     ],
@@ -200,5 +209,30 @@ cc_test(
         ":without_cuda",
         "//base:testing",
         "//tests:local_ranks",
+    ],
+)
+
+cc_library(
+    name = "read_input",
+    hdrs = ["read_input.h"],
+    deps = ["//base:retry"],
+)
+
+cc_library(
+    name = "checkup",
+    srcs = ["checkup.cc"],
+    hdrs = ["checkup.h"],
+    deps = [
+        ":backend",
+        ":read_input",
+        "//base:status_macros",
+        "//checkpoint:checkpoint_storage",
+        "//checkpoint:mark",
+        "//job:job_file",
+        "//kernels:errors",
+        "//kernels/cuda:interface",
+        "//proto:control",
+        "//storage:fingerprint",
+        "//worker/state:model_state",
     ],
 )

@@ -36,12 +36,7 @@ class BackendChooser {
  private:
   // `why` says why there is no GPU. It is empty if the job asks for the CPU.
   absl::Status ChooseCpu(std::string_view why) {
-    if (spec_.device() == v1::DEVICE_CUDA)
-      return BadInput("device is cuda, but ", why,
-                      ". Run where there is a usable GPU, or set device to cpu.");
-    if (spec_.attention() == v1::ATTENTION_FUSED)
-      return BadInput("attention is fused, which only GPUs have, but ", why,
-                      ". Set attention to auto.");
+    RETURN_IF_ERROR(RefuseCpu(spec_, why));
     const int threads = spec_.threads() > 0
                             ? spec_.threads()
                             : std::max(1, cpu::UsableCores() / assignment_.local_workers());
@@ -120,6 +115,16 @@ class BackendChooser {
 };
 
 }  // namespace
+
+absl::Status RefuseCpu(const v1::JobSpec& spec, std::string_view why) {
+  if (spec.device() == v1::DEVICE_CUDA)
+    return BadInput("device is cuda, but ", why,
+                    ". Run where there is a usable GPU, or set device to cpu.");
+  if (spec.attention() == v1::ATTENTION_FUSED)
+    return BadInput("attention is fused, which only GPUs have, but ", why,
+                    ". Set attention to auto.");
+  return absl::OkStatus();
+}
 
 absl::Status SettleBackend(const v1::Assignment& assignment, Rendezvous& rendezvous,
                            absl::FunctionRef<void()> release_memory, Backend& backend) {

@@ -33,4 +33,7 @@ struct Backend {
 absl::Status SettleBackend(const v1::Assignment& assignment, Rendezvous& rendezvous,
                            absl::FunctionRef<void()> release_memory, Backend& backend);
 
+// Fails if the job needs a GPU. `why` says why this host has none.
+absl::Status RefuseCpu(const v1::JobSpec& spec, std::string_view why);
+
 }  // namespace lockstep

@@ -5,11 +5,14 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "job/job_file.h"
+#include "worker/read_input.h"
 
 namespace lockstep {
 
 Batches::Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& plan)
     : kind_(kind),
+      patience_(RetryPatience(job.spec().faults())),
       padding_token_(job.model().has_padding_token() ? job.model().padding_token() : -1),
       length_(job.spec().data().sequence_length()),
       global_(job.spec().batch().global()),
@@ -28,7 +31,8 @@ Batches::Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& p
 }
 
 absl::Status Batches::Open(const v1::ResolvedJob& job) {
-  ASSIGN_OR_RETURN(corpus_, Corpus::Open(FilesOf(job), job.model().vocabulary()));
+  const auto open = [&] { return Corpus::Open(FilesOf(job), job.model().vocabulary()); };
+  ASSIGN_OR_RETURN(corpus_, ReadInput(patience_, open));
   return absl::OkStatus();
 }
 
@@ -38,8 +42,8 @@ absl::Status Batches::Load(int64_t step, double loss_scale, Stream& stream) {
   for (int64_t i = 0; i < share_.count; ++i) {
     const int64_t drawn = (step - 1) * global_ + share_.first + i;
     const int64_t first = order_.At(drawn) * length_;
-    RETURN_IF_ERROR(corpus_.Read(first, sample_));
-    RETURN_IF_ERROR(corpus_.ReadMask(first + 1, mask_));
+    RETURN_IF_ERROR(ReadInput(patience_, [&] { return corpus_.Read(first, sample_); }));
+    RETURN_IF_ERROR(ReadMask(first + 1));
     if (kind_ == Kind::kValidation && drawn >= samples_) std::ranges::fill(mask_, 0);
     std::copy_n(sample_.begin(), length_, &row(kIds)[i * length_]);
     for (int64_t t = 0; t < length_; ++t)
@@ -66,10 +70,14 @@ absl::StatusOr<int64_t> Batches::CountSupervised(int64_t step) {
   if (!corpus_.has_masks() || kind_ == Kind::kValidation) return global_ * length_;
   int64_t count = 0;
   for (int64_t i = 0; i < global_; ++i) {
-    RETURN_IF_ERROR(corpus_.ReadMask(order_.At((step - 1) * global_ + i) * length_ + 1, mask_));
+    RETURN_IF_ERROR(ReadMask(order_.At((step - 1) * global_ + i) * length_ + 1));
     count += length_ - std::ranges::count(mask_, 0);
   }
   return count;
+}
+
+absl::Status Batches::ReadMask(int64_t first) {
+  return ReadInput(patience_, [&] { return corpus_.ReadMask(first, mask_); });
 }
 
 MicroBatch Batches::At(int index) const {

@@ -47,8 +47,10 @@ class Batches {
   }
   // Counts over the whole global batch.
   absl::StatusOr<int64_t> CountSupervised(int64_t step);
+  absl::Status ReadMask(int64_t first);  // Into `mask_`.
 
   const Kind kind_;
+  const absl::Duration patience_;
   Corpus corpus_;
   const int32_t padding_token_;
   const int64_t length_;

@@ -69,8 +69,8 @@ absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
       return name;
     }
   }
-  return BadInput("cannot tell which address of this host leads to ", peer.host,
-                  ". Name it with --address.");
+  return PassingError("cannot tell which address of this host leads to ", peer.host,
+                      ". Name it with --address.");
 }
 
 }  // namespace lockstep

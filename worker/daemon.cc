@@ -4,13 +4,17 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/retry.h"
 #include "base/status_macros.h"
+#include "checkpoint/checkpoint_storage.h"
+#include "job/job_file.h"
 #include "kernels/errors.h"
 #include "models/family.h"
-#include "storage/local_storage.h"
 #include "worker/backend.h"
+#include "worker/checkup.h"
 #include "worker/collectives/nccl_group.h"
 #include "worker/connect_groups.h"
+#include "worker/link/beacon.h"
 #include "worker/link/coordinator_link.h"
 #include "worker/link/grpc_channel.h"
 #include "worker/trainer.h"
@@ -25,17 +29,35 @@ class Worker {
  public:
   Worker(const WorkerOptions& options, CoordinatorLink& link) : options_(options), link_(link) {}
 
+  absl::StatusOr<v1::Beacon> TakeCheckup(const v1::Checkup& checkup) {
+    const v1::ResolvedJob& job = checkup.job();
+    RETURN_IF_ERROR(RequireFamily(job.model()));
+    ASSIGN_OR_RETURN(const bool on_gpu, CheckDevice(job.spec()));
+    RETURN_IF_ERROR(CheckFiles(checkup));
+    ASSIGN_OR_RETURN(const std::string address, AddressForPeers(job.spec().faults()));
+    if (beacon_ == nullptr) {
+      ASSIGN_OR_RETURN(beacon_, Beacon::Listen(address));
+    }
+    v1::Beacon place = beacon_->place();
+    place.set_carries_collectives(!on_gpu);
+    return place;
+  }
+
   // Returns once the generation is over, or this rank has failed in it.
   void ServeGeneration(const v1::Assignment& assignment) {
     if (!IsSameWork(assignment)) ReleaseDevice();
     assignment_ = assignment;
+    storage_ = CheckpointStorage(assignment.job().spec().checkpoint().dir(),
+                                 assignment.job().spec().faults());
     step_ = assignment.checkpoint_step();
     loading_checkpoint_ = false;
 
     const absl::Status ending = Train();
     // CANCELLED is no failure. It says that the coordinator has ended the generation.
     const bool dismissed = absl::IsCancelled(ending) && link_.GenerationIsOver();
-    if (!dismissed) link_.ReportFailure(KindOf(ending), ending.message());
+    if (!dismissed)
+      link_.ReportFailure(KindOf(ending), ending.message(),
+                          IsLasting(ending) || IsOutOfMemory(ending));
     // This aborts the groups. It comes first, since queued work may be waiting for a lost peer.
     link_.ReleaseGroups();
     if (trainer_ != nullptr) trainer_->LeaveGroups();
@@ -61,20 +83,36 @@ class Worker {
     }
   }
 
+  static absl::Status RequireFamily(const v1::ModelConfig& model) {
+    if (FamilyOf(model) != nullptr) return absl::OkStatus();
+    return HostError("this worker's release has no model family ", model.family_name(),
+                     ". Upgrade it to the coordinator's release.");
+  }
+
+  // It is looked up once, so a name server that fails later costs nothing.
+  absl::StatusOr<std::string> AddressForPeers(const v1::FaultSpec& faults) {
+    if (address_.empty()) {
+      ASSIGN_OR_RETURN(address_, Retry(RetryPatience(faults),
+                                       [&] { return AddressTowards(options_.coordinator); }));
+    }
+    return address_;
+  }
+
   absl::Status Connect() {
     const v1::ModelConfig& model = assignment_.job().model();
-    if (FamilyOf(model) == nullptr)
-      return HostError("this worker's release has no model family ", model.family_name(),
-                       ". Upgrade it to the coordinator's release.");
-    ASSIGN_OR_RETURN(const std::string address, options_.address.empty()
-                                                    ? AddressTowards(options_.coordinator)
-                                                    : options_.address);
+    const v1::FaultSpec& faults = assignment_.job().spec().faults();
+    RETURN_IF_ERROR(RequireFamily(model));
+    ASSIGN_OR_RETURN(const std::string address, AddressForPeers(faults));
     RETURN_IF_ERROR(SettleBackend(assignment_, link_, [this] { trainer_.reset(); }, backend_));
     ASSIGN_OR_RETURN(Groups groups, ConnectGroups(backend_, assignment_.rank(), address, link_));
     for (const auto& group : groups.all()) link_.Watch(group);
     if (trainer_ == nullptr) {
-      ASSIGN_OR_RETURN(trainer_, Trainer::Create(backend_.job, ArchitectureOf(model),
-                                                 assignment_.rank(), *backend_.device));
+      const auto create = [&] {
+        return Trainer::Create(backend_.job, ArchitectureOf(model), assignment_.rank(),
+                               *backend_.device);
+      };
+      // The process that held the GPU before may still be exiting.
+      ASSIGN_OR_RETURN(trainer_, Retry(RetryPatience(faults), create, IsOutOfMemory));
     }
     trainer_->ArmBitFlips(assignment_.arm_bit_flips());
     return trainer_->JoinGroups(std::move(groups));
@@ -84,7 +122,8 @@ class Worker {
   absl::Status LoadState() {
     if (assignment_.checkpoint().empty()) return trainer_->LoadInitialWeights();
     loading_checkpoint_ = true;
-    RETURN_IF_ERROR(trainer_->LoadCheckpoint(LocalStorage(), assignment_.checkpoint(), step_));
+    RETURN_IF_ERROR(trainer_->LoadCheckpoint(*storage_, assignment_.checkpoint(), step_,
+                                             assignment_.storage_mark()));
     loading_checkpoint_ = false;
     return absl::OkStatus();
   }
@@ -116,9 +155,8 @@ class Worker {
 
   absl::Status Save(const v1::CheckpointOrder& order) {
     link_.SetProgress(step_, v1::PHASE_CHECKPOINTING);
-    return trainer_->StartCheckpoint(LocalStorage(), order, [this](const v1::ShardReport& report) {
-      link_.ReportShard(report);
-    });
+    const auto report = [this](const v1::ShardReport& shard) { link_.ReportShard(shard); };
+    return trainer_->StartCheckpoint(*storage_, order, report, assignment_.storage_mark());
   }
 
   // Tells the coordinator whose fault a failure is, which decides what it does next.
@@ -147,6 +185,9 @@ class Worker {
 
   const WorkerOptions& options_;
   CoordinatorLink& link_;
+  std::string address_ = options_.address;
+  std::unique_ptr<Beacon> beacon_;
+  std::unique_ptr<Storage> storage_;  // Of the checkpoints.
   v1::Assignment assignment_;
   int64_t step_ = 0;
   bool loading_checkpoint_ = false;
@@ -160,7 +201,8 @@ v1::Finish RunWorker(const WorkerOptions& options, const std::atomic<int>& signa
   CoordinatorLink link(NewGrpcDialer(options.coordinator, options.credentials),
                        options.connect_timeout, signals);
   Worker worker(options, link);
-  while (const std::optional<v1::Assignment> assignment = link.AwaitAssignment())
+  const auto examine = [&](const v1::Checkup& checkup) { return worker.TakeCheckup(checkup); };
+  while (const std::optional<v1::Assignment> assignment = link.AwaitAssignment(examine))
     worker.ServeGeneration(*assignment);
   return link.AwaitFinish();
 }

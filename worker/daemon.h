@@ -13,7 +13,7 @@ namespace lockstep {
 
 struct WorkerOptions {
   HostPort coordinator;
-  ClientCredentials credentials;
+  ClientCredentialFlags credentials;
   absl::Duration connect_timeout;
   // Where peers reach this host. If empty, it is that of the interface that leads to the
   // coordinator.

@@ -67,7 +67,9 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   if (flags.probe) return Probe();
   WorkerOptions options = {.connect_timeout = flags.connect_timeout, .address = flags.address};
   ASSIGN_OR_RETURN(options.coordinator, HostPort::Parse("--coordinator", flags.coordinator));
-  ASSIGN_OR_RETURN(options.credentials, ClientCredentials::Read(flags.credentials));
+  RETURN_IF_ERROR(ClientCredentials::Read(flags.credentials).status());
+  options.credentials = flags.credentials;
+  RaiseDescriptorLimit();
   ASSIGN_OR_RETURN(const std::unique_ptr<Health> health, Health::Serve(flags.health_listen));
   const v1::Finish finish = RunWorker(options, signals);
   if (!flags.quiet) Log(finish.message());

@@ -7,9 +7,12 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "base/text.h"
+#include "checkpoint/mark.h"
 #include "job/job_file.h"
 #include "models/family.h"
 #include "worker/optimizer/adamw.h"
+#include "worker/read_input.h"
 #include "worker/state/initial_weights.h"
 
 namespace lockstep {
@@ -97,18 +100,46 @@ void Trainer::LeaveGroups() {
   groups_ = Groups();
 }
 
-absl::Status Trainer::LoadInitialWeights() {
-  ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
-  return loader_.LoadInitial(weights, *stream_);
+// A failed stream stays failed, so its error is not worth another try.
+absl::Status Trainer::LoadFromModel(absl::FunctionRef<absl::Status(const TensorSource&)> load) {
+  RETURN_IF_ERROR(ReadInput(RetryPatience(spec_.faults()), [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
+    const absl::Status loaded = load(weights);
+    return stream_->status().ok() ? loaded : absl::OkStatus();
+  }));
+  RETURN_IF_ERROR(stream_->status());
+  // The files may have changed while they were read.
+  return ReadInput(absl::ZeroDuration(), [&] { return InitialWeights(job_).status(); });
 }
 
-absl::Status Trainer::LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step) {
+absl::Status Trainer::LoadInitialWeights() {
+  return LoadFromModel(
+      [&](const TensorSource& weights) { return loader_.LoadInitial(weights, *stream_); });
+}
+
+absl::Status Trainer::LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step,
+                                     const std::string& mark) {
   if (state_.has_frozen_weights()) {  // Checkpoints leave them out.
-    ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
-    RETURN_IF_ERROR(loader_.Load(Role::kFrozenWeights, weights, *stream_));
+    RETURN_IF_ERROR(LoadFromModel([&](const TensorSource& weights) {
+      return loader_.Load(Role::kFrozenWeights, weights, *stream_);
+    }));
   }
-  return loader_.LoadCheckpoint(storage, folder, step, {rank_, WorldSize(spec_.parallel())},
-                                *stream_);
+  const auto load = [&] {
+    return loader_.LoadCheckpoint(storage, folder, step, {rank_, WorldSize(spec_.parallel())},
+                                  *stream_);
+  };
+  // A missing file is damage only if the storage was there before and after, and twice in a row.
+  const auto attempt = [&]() -> absl::Status {
+    absl::Status loaded = load();
+    if (ClassOf(loaded) != ErrorClass::kCorruption) return loaded;
+    RETURN_IF_ERROR(RequireMark(storage, mark));
+    loaded = load();
+    if (ClassOf(loaded) == ErrorClass::kCorruption) RETURN_IF_ERROR(RequireMark(storage, mark));
+    return loaded;
+  };
+  return Retry(RetryPatience(spec_.faults()), attempt, [&](const absl::Status& error) {
+    return stream_->status().ok() && (IsPassing(error) || ClassOf(error) == ErrorClass::kHost);
+  });
 }
 
 absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order) {
@@ -189,7 +220,8 @@ void Trainer::Apply(const v1::Decision& decision) {
 }
 
 absl::Status Trainer::StartCheckpoint(Storage& storage, const v1::CheckpointOrder& order,
-                                      std::function<void(const v1::ShardReport&)> report) {
+                                      std::function<void(const v1::ShardReport&)> report,
+                                      const std::string& mark) {
   const auto done = [number = order.number(),
                      report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
     v1::ShardReport result;
@@ -197,12 +229,13 @@ absl::Status Trainer::StartCheckpoint(Storage& storage, const v1::CheckpointOrde
     if (shard.ok()) {
       *result.mutable_written() = *shard;
     } else {
-      result.set_error(shard.status().message());
+      result.set_error(Printable(shard.status().message()));
+      result.set_lost_storage(IsLasting(shard.status()));
     }
     report(result);
   };
   const std::string file = absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_);
-  return writer_.Start(storage, file, *stream_, timeout_, done);
+  return writer_.Start(storage, file, *stream_, timeout_, done, mark);
 }
 
 // Half of the timeout is left to the step, so that slow storage does not look like a hung rank.

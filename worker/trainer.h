@@ -43,9 +43,11 @@ class Trainer {
   // lost, abort the groups first. The state stays as it is.
   void LeaveGroups();
 
-  // One of these two comes before the first step. A damaged checkpoint is a corruption error.
+  // One of these two comes before the first step. Both retry errors that may pass. A damaged
+  // checkpoint is a corruption error. For `mark`, see checkpoint/mark.h.
   absl::Status LoadInitialWeights();
-  absl::Status LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step);
+  absl::Status LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step,
+                              const std::string& mark = "");
 
   // Runs forward and backward, reduces the gradients and scans them. Under ZeRO it first gathers
   // the weights from the other replicas' shards. It changes no master weight or slot, but for a
@@ -60,7 +62,8 @@ class Trainer {
 
   // Another thread writes the state as it is now, and then calls `report`.
   absl::Status StartCheckpoint(Storage& storage, const v1::CheckpointOrder& order,
-                               std::function<void(const v1::ShardReport&)> report);
+                               std::function<void(const v1::ShardReport&)> report,
+                               const std::string& mark = "");
 
   // Whether that thread is still reading the state in place.
   bool IsSaving() const { return writer_.reading_state(); }
@@ -73,6 +76,7 @@ class Trainer {
  private:
   Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank, bool on_host);
 
+  absl::Status LoadFromModel(absl::FunctionRef<absl::Status(const TensorSource&)> load);
   // Returns how long the passes took, less the time that the rank waited for others.
   absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order);
   // Waits for the reduced gradients, and returns the scan that covers them.

@@ -84,7 +84,7 @@ absl::StatusOr<int> RunPrepareModule(const std::vector<std::string>& arguments) 
 
   const pid_t pid = fork();
   if (pid == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGTERM);  // The module then removes its partial files.
+    prctl(PR_SET_PDEATHSIG, SIGTERM);  // Unlike SIGKILL, it lets the module finish its renames.
     dup2(STDERR_FILENO, STDOUT_FILENO);
     execvpe(argv[0], argv.data(), envp.data());
     _exit(kCannotRun);
@@ -92,7 +92,11 @@ absl::StatusOr<int> RunPrepareModule(const std::vector<std::string>& arguments) 
   int status = 0;
   if (pid < 0 || waitpid(pid, &status, 0) < 0)
     return absl::ErrnoToStatus(errno, "cannot run " + words[0]);
-  if (!WIFEXITED(status)) return PassingError("the tokenizer died of signal ", WTERMSIG(status));
+  if (!WIFEXITED(status)) {
+    const bool memory = WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGABRT;
+    return PassingError("the tokenizer died of signal ", WTERMSIG(status),
+                        memory ? ". It most likely ran out of memory: allow it 1.25 GiB." : "");
+  }
   if (WEXITSTATUS(status) != kCannotRun) return WEXITSTATUS(status);
   return BadInput("cannot run ", words[0],
                   ". Use the programs that ./dev install gives, or set LOCKSTEP_PYTHON to a Python "

@@ -49,14 +49,15 @@ void RestartPolicy::OnWorkerExit(const Children::Exit& exit, bool run_has_ended,
   if (++worker_restarts_ > limit && !wind_down_) GiveUp(exit);
 }
 
-bool RestartPolicy::OnStopSignal(int count, absl::Time now) {
+bool RestartPolicy::OnStopSignal(int count, absl::Time now, bool patient) {
   stop_signals_ = count;
   if (count > 1 || !has_listened_) {
     exit_code_ = kExitFailure;
     return false;
   }
-  if (!wind_down_)
-    wind_down_ = {now + ToDuration(faults_.grace_period()) + kWindDown, kExitFailure};
+  const absl::Duration grace =
+      patient ? absl::InfiniteDuration() : ToDuration(faults_.grace_period());
+  if (!wind_down_) wind_down_ = {now + grace + kWindDown, kExitFailure};
   return true;
 }
 

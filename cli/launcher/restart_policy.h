@@ -34,8 +34,9 @@ class RestartPolicy {
   void OnWorkerExit(const Children::Exit& exit, bool run_has_ended, absl::Time now);
 
   // `count` is the number of stop signals so far. Returns true if the children are to be asked to
-  // stop after a checkpoint. Otherwise the launcher exits at once.
-  bool OnStopSignal(int count, absl::Time now);
+  // stop after a checkpoint. Otherwise the launcher exits at once. If `patient`, it waits for that
+  // checkpoint however long it takes.
+  bool OnStopSignal(int count, absl::Time now, bool patient = false);
 
   // Ends a wind-down when the coordinator has gone or the time is up.
   void OnTick(absl::Time now);

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "absl/time/clock.h"
+#include "base/error.h"
 #include "base/exit_code.h"
 #include "base/json.h"
 #include "base/signals.h"
@@ -38,7 +39,8 @@ absl::StatusOr<int> Supervisor::Run() {
     // is shown before its exit is.
     const std::vector<Children::Exit> exits = children_.Reap();
     std::ranges::move(children_.ReadLines(absl::ZeroDuration()), std::back_inserter(lines));
-    RETURN_IF_ERROR(FollowRecord());
+    if (absl::Status followed = FollowRecord(); ClassOf(followed) == ErrorClass::kJob)
+      return followed;
     for (const std::string& line : lines) progress_.OnMessage(line);
     if (signals != policy_.stop_signals()) OnStopSignal(signals);
     for (const Children::Exit& exit : exits) OnExit(exit);
@@ -75,6 +77,7 @@ absl::Status Supervisor::StartCoordinator() {
     arguments.push_back("--set=" + assignment);
   arguments.push_back("--listen=" + listen_);
   arguments.push_back("--metrics-listen=" + options_.metrics_listen);
+  arguments.emplace_back("--one-host");
   if (policy_.EarlierWorkersAreGone()) arguments.emplace_back("--new-workers");
   // The user may have edited the job file since the run began, and a restart must not see that.
   if (record_) arguments.emplace_back("--same-job");
@@ -107,6 +110,12 @@ absl::Status Supervisor::CheckWhetherListening() {
 
 absl::Status Supervisor::FollowRecord() {
   if (!record_) return absl::OkStatus();
+  // The coordinator puts back a record that was deleted, as a new file.
+  if (record_->HasMoved()) {
+    absl::StatusOr<Record> restored = Record::OpenToRead(options_.folder);
+    if (!restored.ok()) return absl::OkStatus();
+    record_ = *std::move(restored);
+  }
   RETURN_IF_ERROR(record_->ForEachEventAfter(last_event_, [&](int64_t id, const v1::Event& event) {
     last_event_ = id;
     if (event.kind() == v1::Event::KIND_JOIN) hang_detector_.ForgetWorker(event.worker().pid());
@@ -128,9 +137,9 @@ absl::Status Supervisor::FollowRecord() {
 }
 
 void Supervisor::OnStopSignal(int count) {
-  if (!policy_.OnStopSignal(count, absl::Now())) return;
+  if (!policy_.OnStopSignal(count, absl::Now(), StopIsPatient())) return;
   progress_.OnMessage("lockstep: stopping after a checkpoint. Another Ctrl-C stops at once.");
-  children_.SignalAll(SIGTERM);
+  children_.SignalAll(StopIsPatient() ? SIGINT : SIGTERM);
 }
 
 void Supervisor::OnExit(const Children::Exit& exit) {
@@ -166,8 +175,8 @@ void Supervisor::KillHungProcesses() {
 
 bool Supervisor::RunHasEnded() const {
   if (!record_) return false;
-  const absl::StatusOr<Record::Header> header = record_->ReadHeader();
-  return header.ok() && header->state.has_finish();
+  const absl::StatusOr<v1::RunState> state = record_->ReadState();
+  return state.ok() && state->has_finish();
 }
 
 }  // namespace lockstep

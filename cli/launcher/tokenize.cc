@@ -1,8 +1,11 @@
 #include "cli/launcher/tokenize.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "base/error.h"
 #include "base/exit_code.h"
@@ -37,6 +40,16 @@ absl::StatusOr<std::string> DatasetName(const std::vector<std::string>& files) {
 absl::StatusOr<int> Tokenize(const fs::path& model, const std::string& prefix,
                              const std::vector<std::string>& inputs) {
   for (const std::string& input : inputs) RETURN_IF_ERROR(InputFile::Open(input).status());
+  std::error_code ignored;
+  std::vector<fs::path> new_folders;  // The innermost is first.
+  for (fs::path folder = fs::path(prefix).parent_path();
+       folder.has_relative_path() && !fs::exists(fs::symlink_status(folder, ignored));
+       folder = folder.parent_path())
+    new_folders.push_back(folder);
+  // Only those that are still empty go.
+  const absl::Cleanup remove_unused = [&] {
+    for (const fs::path& folder : new_folders) rmdir(folder.c_str());
+  };
   if (const absl::Status created = CreateFolders(fs::path(prefix).parent_path()); !created.ok())
     return BadInput(created.message(), ". Name another folder.");
   std::vector<std::string> arguments = {model, prefix};

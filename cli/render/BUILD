@@ -17,6 +17,7 @@ cc_library(
         "views.h",
     ],
     deps = [
+        "//base:text",
         "//coordinator/core",
         "//proto:operator",
         "//proto:record",

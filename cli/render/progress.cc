@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/text.h"
 #include "coordinator/core/decide.h"
 
 namespace lockstep {
@@ -66,7 +67,7 @@ void Progress::OnStep(const v1::StepRecord& step) {
 
 void Progress::OnMessage(std::string_view line) {
   ClearLiveLine();
-  messages_ << line << "\n";
+  messages_ << Printable(line) << "\n";
 }
 
 void Progress::DrawLiveLine(size_t width) {

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
+#include "base/text.h"
 #include "coordinator/core/decide.h"
 #include "coordinator/core/names.h"
 
@@ -27,6 +28,8 @@ int WorkersMissing(const v1::RunStatus& status) {
 
 // Returns what the operator should do next.
 std::string Advice(const v1::RunStatus& status) {
+  if (!status.partition().empty())
+    return "Mend the network between those hosts, or start workers on another host to take over.";
   if (status.state() != v1::STATE_BLOCKED && status.state() != v1::STATE_PAUSED &&
       WorkersMissing(status) > 0) {
     return status.ranks().empty()
@@ -101,11 +104,6 @@ std::string RankLines(const v1::RunStatus& status) {
 
 }  // namespace
 
-std::string Printable(std::string text) {
-  std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
-  return text;
-}
-
 Json ToJson(const v1::StepRecord& step) {
   const v1::Decision& decision = step.decision();
   Json row = {{"step", decision.step()},
@@ -171,8 +169,8 @@ std::string ToText(const v1::RunStatus& status) {
   const v1::StepRecord& head = status.head();
   const v1::Totals& totals = status.totals();
   std::string text;
-  const auto line = [&](std::string_view label, std::string value) {
-    absl::StrAppendFormat(&text, "%-14s %s\n", label, Printable(std::move(value)));
+  const auto line = [&](std::string_view label, std::string_view value) {
+    absl::StrAppendFormat(&text, "%-14s %s\n", label, Printable(value));
   };
   line("run " + status.run_id(),
        NameOf(status.state()) + (status.state() == v1::STATE_CATCHING_UP

@@ -24,8 +24,4 @@ inline std::string ToJsonLine(const Json& value) {
 // Returns what `lockstep status` prints. It fits one screen, however many ranks there are.
 std::string ToText(const v1::RunStatus& status);
 
-// Replaces control characters with '?', so that a name from a worker or a file cannot send escape
-// sequences to the terminal.
-std::string Printable(std::string text);
-
 }  // namespace lockstep

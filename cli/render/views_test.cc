@@ -108,7 +108,7 @@ TEST(StatusView, NamesCannotSendEscapeSequencesToTheTerminal) {
   v1::RunStatus status = Training(1);
   status.mutable_ranks(0)->set_host("a\x1b[2Jb");
   status.set_detail("c\x1b[2Jd");
-  EXPECT_THAT(ToText(status), testing::AllOf(HasSubstr("a?[2Jb"), Not(HasSubstr("\x1b"))));
+  EXPECT_THAT(ToText(status), testing::AllOf(HasSubstr("a\\x1b[2Jb"), Not(HasSubstr("\x1b"))));
 }
 
 TEST(JsonLine, ReplacesBytesThatAreNotUtf8) { EXPECT_EQ(ToJsonLine("a\xff"), "\"a\uFFFD\""); }

@@ -1,6 +1,4 @@
 // `lockstep doctor` checks whether this host is fit to take part in a run.
-#include <linux/magic.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <iostream>
@@ -14,11 +12,15 @@
 #include "base/error.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
+#include "base/text.h"
+#include "checkpoint/checkpoint_storage.h"
 #include "cli/launcher/children.h"
 #include "cli/operator_client.h"
 #include "cli/render/views.h"
 #include "cli/verbs/verbs.h"
 #include "coordinator/core/names.h"
+#include "job/job_file.h"
+#include "storage/address.h"
 
 namespace lockstep {
 namespace {
@@ -110,15 +112,24 @@ Finding CheckStorage(const std::string& check, fs::path folder, bool holds_recor
   const double milliseconds = absl::ToDoubleMilliseconds(absl::Now() - begun);
   fs::remove(probe, error);
   if (!written.ok()) return {check, kFailed, std::string(written.message())};
-  if (struct statfs disk = {};
-      holds_record && statfs(folder.c_str(), &disk) == 0 && disk.f_type == NFS_SUPER_MAGIC)
+  if (const std::string_view kind = NetworkFileSystemOf(folder); holds_record && !kind.empty())
     return {check, kFailed,
-            folder.string() + " is on NFS, where the record is not safe. Use a local disk."};
+            absl::StrCat(folder.string(), " is on ", kind,
+                         ", where the record is not safe. Use a local disk.")};
   const double free = fs::space(folder, error).available / kGiB;
   const std::string absent = folder == wanted ? "" : wanted.string() + " does not exist yet. ";
   return {check, free >= 1 && (folder == wanted || folder == wanted.parent_path()) ? kOk : kWarning,
           absent + absl::StrFormat("%s has %.1f GiB free, and a synced write took %.1f ms",
                                    folder.string(), free, milliseconds)};
+}
+
+Finding CheckBucket(const fs::path& address) {
+  const std::unique_ptr<Storage> storage = CheckpointStorage(address, DefaultJobSpec().faults());
+  const fs::path probe = address / absl::StrCat(".lockstep-doctor-", getpid());
+  absl::Status status = WriteObject(*storage, probe, "");
+  if (status.ok()) status = storage->Remove(probe);
+  return {"checkpoint-dir", status.ok() ? kOk : kFailed,
+          status.ok() ? address.string() + " can be written to" : std::string(status.message())};
 }
 
 Finding CheckCoordinator(const OperatorFlags& flags) {
@@ -159,7 +170,9 @@ absl::StatusOr<int> DoctorVerb(CommandLine& line) {
                                     /*holds_record=*/true));
   if (!flags.checkpoint_dir.empty())
     findings.push_back(
-        CheckStorage("checkpoint-dir", flags.checkpoint_dir, /*holds_record=*/false));
+        IsS3Address(flags.checkpoint_dir)
+            ? CheckBucket(flags.checkpoint_dir)
+            : CheckStorage("checkpoint-dir", flags.checkpoint_dir, /*holds_record=*/false));
   findings.push_back(CheckCoordinator(flags));
 
   Json all = Json::array();

@@ -14,6 +14,7 @@
 #include "cli/verbs/export_run.h"
 #include "cli/verbs/verbs.h"
 #include "job/job_file.h"
+#include "job/job_paths.h"
 
 namespace lockstep {
 namespace {
@@ -55,6 +56,7 @@ absl::StatusOr<int> EvalVerb(CommandLine& line) {
   if (mkdtemp(scratch.data()) == nullptr)
     return absl::ErrnoToStatus(errno, "cannot create " + scratch);
   const absl::Cleanup remove = [&] { fs::remove_all(scratch, ignored); };
+  RETURN_IF_ERROR(CheckLocalFolder("TMPDIR", scratch));
   // A job must name training data, although no step reads it here.
   overrides.insert(overrides.end(),
                    {"data.train=" + ToJsonLine(std::vector(data.begin(), data.end())), "inject=[]",

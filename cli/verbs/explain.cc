@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "cli/operator_client.h"
 #include "cli/render/views.h"
 #include "cli/verbs/verbs.h"

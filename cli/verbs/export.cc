@@ -7,8 +7,10 @@
 #include "base/error.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "cli/verbs/export_run.h"
 #include "cli/verbs/verbs.h"
+#include "storage/address.h"
 
 namespace lockstep {
 namespace {
@@ -38,12 +40,16 @@ absl::StatusOr<int> ExportVerb(CommandLine& line) {
   ExportOptions options = {*type};
   options.file_bytes = flags.file_bytes;
   const std::filesystem::path out = flags.out;
+  if (HasUrlScheme(flags.out))
+    return BadInput("OUT is ", flags.out,
+                    ". Name a folder on this host, and upload it from there.");
   ASSIGN_OR_RETURN(const bool holds_model, HoldsModel(out));
   if (holds_model && !flags.force)
     return BadInput(out.string(),
                     ": already holds a model. Name another folder, or replace it with --force.");
   ASSIGN_OR_RETURN(const int64_t step, ExportModel(flags.dir, out, options));
-  std::cout << "exported step " << step << " to " << out.string() << " in " << type->flag << "\n";
+  std::cout << "exported step " << step << " to " << Printable(out.native()) << " in " << type->flag
+            << "\n";
   return kExitDone;
 }
 

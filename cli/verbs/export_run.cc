@@ -4,55 +4,102 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/retry.h"
 #include "base/status_macros.h"
+#include "checkpoint/checkpoint_storage.h"
+#include "checkpoint/hold.h"
+#include "checkpoint/listing.h"
 #include "checkpoint/manifest.h"
 #include "coordinator/record/record.h"
-#include "storage/local_storage.h"
+#include "job/job_file.h"
+#include "storage/address.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
 
-struct WholeCheckpoint {
-  fs::path folder;
-  v1::Manifest manifest;
-};
+// Returns the names of the checkpoints to choose from, newest first.
+using Lister = absl::FunctionRef<absl::StatusOr<std::vector<std::string>>()>;
 
-absl::StatusOr<WholeCheckpoint> OpenWhole(Storage& storage, const fs::path& folder) {
-  ASSIGN_OR_RETURN(v1::Manifest manifest, ReadWholeCheckpoint(storage, folder));
-  return WholeCheckpoint{folder, std::move(manifest)};
-}
-
-absl::StatusOr<WholeCheckpoint> NewestWhole(Storage& storage, const fs::path& from) {
-  ASSIGN_OR_RETURN(const bool is_a_checkpoint, storage.Exists(from / kManifestName));
-  if (is_a_checkpoint) return OpenWhole(storage, from);
-  const RunFolder run = {from};
+absl::StatusOr<Record::Header> ReadHeader(const RunFolder& run) {
   ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(run));
-  ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
-  const auto& all = header.checkpoints.checkpoints();
-  for (const v1::Checkpoint& one : std::views::reverse(all)) {
-    absl::StatusOr<WholeCheckpoint> checkpoint =
-        OpenWhole(storage, run.checkpoints(header.job.spec()) / one.name());
-    // Only damage justifies older weights. After a failed read the user can try again.
-    if (ClassOf(checkpoint.status()) != ErrorClass::kCorruption) return checkpoint;
-    Log(checkpoint.status().message());
-  }
-  return BadInput(
-      from.string(),
-      all.empty()
-          ? ": has no checkpoint. One is written every checkpoint.every_steps, and at the end."
-          : ": has no whole checkpoint. Restore one from a copy.");
+  return record.ReadHeader();
 }
+
+absl::StatusOr<std::vector<std::string>> ListedInRecord(const RunFolder& run) {
+  ASSIGN_OR_RETURN(const Record::Header header, ReadHeader(run));
+  std::vector<std::string> names;
+  for (const v1::Checkpoint& one : std::views::reverse(header.checkpoints.checkpoints()))
+    names.push_back(one.name());
+  return names;
+}
+
+struct Exporter {
+  // Returns the checkpoint's step.
+  absl::StatusOr<int64_t> ExportOne(Storage& storage, const fs::path& folder) const {
+    ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadWholeCheckpoint(storage, folder));
+    RETURN_IF_ERROR(ExportCheckpoint(storage, folder, manifest, out, options));
+    return manifest.step();
+  }
+
+  absl::StatusOr<int64_t> ExportNewestWhole(Storage& storage, const fs::path& root,
+                                            Lister list) const {
+    Hold hold(storage, root);
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, list());
+    if (names.empty()) {
+      return BadInput(
+          from.string(),
+          ": has no checkpoint. One is written every checkpoint.every_steps, and at the end.");
+    }
+    ASSIGN_OR_RETURN(const std::vector<std::string> present, storage.List(root));
+    if (std::ranges::find_first_of(names, present) == names.end()) {
+      return BadInput(root.string(), ": has no whole checkpoint, and no ", names.front(),
+                      " at all. Mount the run's storage there.");
+    }
+    for (const std::string& name : names) {
+      hold.Narrow(name);
+      absl::StatusOr<int64_t> step = ExportOne(storage, root / name);
+      // Only damage justifies older weights.
+      if (ClassOf(step.status()) != ErrorClass::kCorruption) return step;
+      // Where no hold could be written, the run may have pruned the checkpoint.
+      ASSIGN_OR_RETURN(const std::vector<std::string> now, list());
+      if (std::ranges::find(now, name) == now.end())
+        return PassingError((root / name).string(), ": was pruned while it was read. Try again.");
+      Log(step.status().message());
+    }
+    return BadInput(from.string(), ": has no whole checkpoint. Restore one from a copy.");
+  }
+
+  absl::StatusOr<int64_t> Export() const {
+    const std::unique_ptr<Storage> storage = CheckpointStorage(from, DefaultJobSpec().faults());
+    ASSIGN_OR_RETURN(const bool is_a_checkpoint, storage->Exists(from / kManifestName));
+    if (is_a_checkpoint) {
+      std::optional<Hold> hold;
+      if (ParseCheckpointFolderName(from.filename().native()))
+        hold.emplace(*storage, from.parent_path()).Narrow(from.filename());
+      return ExportOne(*storage, from);
+    }
+    if (IsS3Address(from.native()))
+      return ExportNewestWhole(*storage, from, [&] { return ListCheckpoints(*storage, from); });
+    ASSIGN_OR_RETURN(const Record::Header header, ReadHeader({from}));
+    const fs::path root = RunFolder{from}.checkpoints(header.job.spec());
+    return ExportNewestWhole(*CheckpointStorage(root, DefaultJobSpec().faults()), root,
+                             [&] { return ListedInRecord({from}); });
+  }
+
+  const fs::path from;
+  const fs::path& out;
+  const ExportOptions& options;
+};
 
 }  // namespace
 
 absl::StatusOr<int64_t> ExportModel(const fs::path& from, const fs::path& out,
                                     const ExportOptions& options) {
-  Storage& storage = LocalStorage();
-  ASSIGN_OR_RETURN(const WholeCheckpoint checkpoint, NewestWhole(storage, from));
-  RETURN_IF_ERROR(ExportCheckpoint(storage, checkpoint.folder, checkpoint.manifest, out, options));
-  return checkpoint.manifest.step();
+  constexpr absl::Duration kPatience = absl::Seconds(3);
+  const Exporter exporter = {from.has_filename() ? from : from.parent_path(), out, options};
+  return Retry(kPatience, [&] { return exporter.Export(); });
 }
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "cli/render/plot.h"
 #include "cli/render/views.h"
 #include "cli/verbs/verbs.h"
@@ -83,7 +84,7 @@ absl::StatusOr<int> WritePlot(const Record& record, const std::string& file, boo
   if (const absl::Status written = WriteFileAtomically(file, plot.ToSvg()); !written.ok())
     return BadInput(written.message(), ". Change --plot.");
   std::cout << (json ? ToJsonLine({{"plot", file}, {"steps", steps}})
-                     : absl::StrCat("drew ", steps, " steps in ", file))
+                     : absl::StrCat("drew ", steps, " steps in ", Printable(file)))
             << "\n";
   return kExitDone;
 }

@@ -5,6 +5,7 @@
 #include "cli/launcher/supervisor.h"
 #include "cli/launcher/tokenize.h"
 #include "cli/verbs/verbs.h"
+#include "job/job_paths.h"
 
 namespace lockstep {
 namespace {
@@ -38,6 +39,7 @@ absl::StatusOr<int> TrainVerb(CommandLine& line) {
                  "allow a --metrics-listen that other hosts can reach");
   RETURN_IF_ERROR(line.Parse());
 
+  RETURN_IF_ERROR(CheckLocalFolder("--run-dir", flags.run_dir));
   options.folder = {flags.run_dir};
   if (flags.adopt_checkpoint) options.coordinator_flags.emplace_back("--adopt-checkpoint");
   if (flags.insecure) options.coordinator_flags.emplace_back("--insecure");

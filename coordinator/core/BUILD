@@ -6,7 +6,7 @@ package(default_visibility = [
 ])
 
 # The core does no I/O and knows no model. Its dependencies outside base/ and proto/ are headers of
-# plain functions: the name of a checkpoint's folder, the number of ranks and the version of a job.
+# plain functions: the name of a checkpoint's folder, and a job's ranks, version and digest.
 cc_library(
     name = "core",
     srcs = glob(
@@ -15,12 +15,17 @@ cc_library(
     ),
     hdrs = glob(
         ["*.h"],
-        exclude = ["memory_record.h"],
+        exclude = [
+            "memory_record.h",
+            "run_fixture.h",
+        ],
     ),
     deps = [
         "//base:error",
         "//base:status_macros",
+        "//base:text",
         "//checkpoint:names",
+        "//job:file_digest",
         "//job:job_version",
         "//job:layout",
         "//proto:control",
@@ -43,7 +48,7 @@ cc_library(
 cc_test(
     name = "core_test",
     size = "small",
-    srcs = glob(["*_test.cc"]),
+    srcs = glob(["*_test.cc"]) + ["run_fixture.h"],
     data = ["testdata/scaler_traces.jsonl"],
     deps = [
         ":core",

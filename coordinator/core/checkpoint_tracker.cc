@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "checkpoint/names.h"
+#include "job/file_digest.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -19,7 +20,7 @@ constexpr absl::Duration kLongestRetryPause = absl::Seconds(30);
 CheckpointTracker::CheckpointTracker(const v1::ResolvedJob& job, std::string run_id,
                                      std::string root, v1::CheckpointList committed,
                                      const v1::RunState& stored)
-    : job_(job),
+    : job_(Abridged(job)),
       run_id_(std::move(run_id)),
       root_(std::move(root)),
       committed_(std::move(committed)),
@@ -60,12 +61,12 @@ void CheckpointTracker::BeginGeneration(const std::optional<v1::Checkpoint>& loa
 }
 
 void CheckpointTracker::EndGeneration() {
+  for (const v1::Checkpoint& checkpoint : pending_) unfinished_.push_back(checkpoint.name());
   pending_.clear();
   retry_ = {};
 }
 
-v1::CheckpointOrder CheckpointTracker::Begin(const v1::StepRecord& at, uint64_t generation,
-                                             Effects& effects) {
+v1::CheckpointOrder CheckpointTracker::Begin(const v1::StepRecord& at, uint64_t generation) {
   const int64_t step = at.decision().step();
   const int64_t number = last_ordered_.number() + 1;
   // A second try gets a folder of its own, since the first one's may still be being deleted.
@@ -76,8 +77,6 @@ v1::CheckpointOrder CheckpointTracker::Begin(const v1::StepRecord& at, uint64_t 
   last_ordered_.set_adam_count(at.decision().adam_count());
   *last_ordered_.mutable_scaler() = at.scaler();
   pending_.push_back(last_ordered_);
-  // A prune that this batch has already asked for must spare the new folder.
-  if (effects.prune) effects.prune->keep.insert(last_ordered_.name());
 
   v1::CheckpointOrder order;
   order.set_folder(FolderOf(last_ordered_.name()));
@@ -98,7 +97,8 @@ std::optional<CheckpointTracker::Failure> CheckpointTracker::AddShard(
   v1::Manifest manifest;
   for (const auto& [writer, shard] : reports) {
     if (!shard.has_written())
-      return Failure{checkpoint->name(), PassingError("rank ", writer, ": ", shard.error())};
+      return Failure{checkpoint->name(), PassingError("rank ", writer, ": ", shard.error()),
+                     reports};
     *manifest.add_shards() = shard.written();
   }
   manifest.set_run_id(run_id_);
@@ -124,6 +124,7 @@ void CheckpointTracker::Commit(const std::string& name, absl::Time wall_time, Ef
 }
 
 void CheckpointTracker::Abandon(const std::string& name, Effects& effects) {
+  unfinished_.push_back(name);
   pending_.erase(std::ranges::find(pending_, name, &v1::Checkpoint::name));
   PruneOthers(effects);
 }
@@ -192,6 +193,10 @@ void CheckpointTracker::PruneOthers(Effects& effects) {
   keep.clear();
   for (const v1::Checkpoint& checkpoint : committed_.checkpoints()) keep.insert(checkpoint.name());
   for (const v1::Checkpoint& checkpoint : pending_) keep.insert(checkpoint.name());
+  std::ranges::move(std::exchange(unfinished_, {}), std::back_inserter(effects.prune->drop));
+  const CheckpointLabel newest =
+      ParseCheckpointFolderName(last_ordered_.name()).value_or(CheckpointLabel());
+  effects.prune->spare_from = {newest.generation, newest.step};
 }
 
 }  // namespace lockstep

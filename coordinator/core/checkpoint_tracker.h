@@ -22,10 +22,11 @@ class CheckpointTracker {
   struct Failure {
     std::string name;
     absl::Status status;
+    std::map<int, v1::ShardReport> reports;  // By rank.
   };
 
-  // Restores the tracker from `committed` and `stored`. `job` must outlive the tracker. `root` is
-  // the folder that holds the checkpoints.
+  // Restores the tracker from `committed` and `stored`. `root` is the folder that holds the
+  // checkpoints.
   CheckpointTracker(const v1::ResolvedJob& job, std::string run_id, std::string root,
                     v1::CheckpointList committed, const v1::RunState& stored);
 
@@ -50,7 +51,7 @@ class CheckpointTracker {
   void EndGeneration();
 
   // Begins a checkpoint of the state after the step `at`, and returns the order for the ranks.
-  v1::CheckpointOrder Begin(const v1::StepRecord& at, uint64_t generation, Effects& effects);
+  v1::CheckpointOrder Begin(const v1::StepRecord& at, uint64_t generation);
 
   // Counts a rank's report once. With the last rank's report it asks for the manifest, or returns
   // the failure if a rank could not write its shard.
@@ -91,7 +92,7 @@ class CheckpointTracker {
   void ReplaceCommitted(const std::vector<v1::Checkpoint>& kept, Effects& effects);
   void PruneOthers(Effects& effects);
 
-  const v1::ResolvedJob& job_;
+  const v1::ResolvedJob job_;  // As a manifest has it.
   const std::string run_id_;
   const std::string root_;
 
@@ -106,6 +107,7 @@ class CheckpointTracker {
   // These are not. Ranks repeat their last report to a new coordinator.
   std::map<std::string, std::map<int, v1::ShardReport>> reports_;  // By name, and then by rank.
   std::map<std::string, std::string> damage_;                      // The reason, by name.
+  std::vector<std::string> unfinished_;  // Ordered and never committed, since the last prune.
   Retry retry_;
 };
 

@@ -39,14 +39,13 @@ struct Timeouts {
         step(Of(faults.step_timeout())),
         grace_period(Of(faults.grace_period())) {}
 
-  absl::Duration heartbeat;
-  absl::Duration step;
-  absl::Duration grace_period;
-
- private:
   static absl::Duration Of(const google::protobuf::Duration& duration) {
     return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
   }
+
+  absl::Duration heartbeat;
+  absl::Duration step;
+  absl::Duration grace_period;
 };
 
 }  // namespace lockstep

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "checkpoint/names.h"
 #include "proto/control.pb.h"
 #include "proto/record.pb.h"
 
@@ -47,11 +50,21 @@ struct ManifestWrite {
   v1::Manifest manifest;
 };
 
-// Deletes the checkpoint folders in `drop`, and every other folder of this run that is not in
-// `keep`. `drop` is needed for an adopted checkpoint, whose name carries another run's id.
+// Asks for the deletion of the checkpoint folders that are no longer needed.
 struct Prune {
   std::set<std::string> keep;
+  // These go whatever their names say. An adopted checkpoint's carries another run's id.
   std::vector<std::string> drop;
+  // The generation and step of the newest order. The folders are listed some time later, and those
+  // from here on may belong to orders that were given meanwhile.
+  std::pair<uint64_t, int64_t> spare_from = {std::numeric_limits<uint64_t>::max(), 0};
+
+  // Says whether a folder that a listing has found is to go, beside those in `drop`.
+  bool Dooms(const std::string& name, const std::string& run_id) const {
+    const std::optional<CheckpointLabel> label = ParseCheckpointFolderName(name);
+    return label && label->run_id == run_id && !keep.contains(name) &&
+           std::pair(label->generation, label->step) < spare_from;
+  }
 };
 
 // Everything that follows from one batch of inputs.

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/text.h"
 #include "coordinator/core/decide.h"
 #include "coordinator/core/names.h"
 
@@ -43,7 +44,7 @@ void EventLog::MoveTo(Effects& effects) {
   effects.notices = std::exchange(notices_, {});
 }
 
-v1::Event& EventLog::Add(v1::Event::Kind kind, std::string message, v1::Cause cause) {
+v1::Event& EventLog::Add(v1::Event::Kind kind, std::string_view message, v1::Cause cause) {
   ++(*totals_.mutable_events())[kind];
   v1::Event& event = events_.emplace_back();
   event.set_kind(kind);
@@ -51,7 +52,7 @@ v1::Event& EventLog::Add(v1::Event::Kind kind, std::string message, v1::Cause ca
   event.set_unix_micros(absl::ToUnixMicros(clock_.wall_time()));
   event.set_generation(members_.generation());
   event.set_step(steps_.head().decision().step());
-  event.set_message(std::move(message));
+  event.set_message(Printable(message));
   return event;
 }
 
@@ -61,7 +62,7 @@ void EventLog::AddWorkerLost(const Member& member, v1::Cause cause, const std::s
     absl::StrAppend(&message, ", last seen ", NameOf(member.progress.phase()), " at step ",
                     member.progress.step());
   }
-  v1::Event& event = Add(v1::Event::KIND_LOSS, std::move(message), cause);
+  v1::Event& event = Add(v1::Event::KIND_LOSS, message, cause);
   *event.mutable_worker() = member.identity;
   if (!member.rank) return;
   event.set_rank(*member.rank);
@@ -88,7 +89,7 @@ void EventLog::AddRecovery(v1::Cause cause, int64_t steps_to_redo, const std::st
   std::string message =
       absl::StrFormat("going on after %s: %s, with %d steps to redo. The loss scale stays at %.10g",
                       NameOf(cause), how, steps_to_redo, steps_.head().scaler().scale());
-  Add(v1::Event::KIND_RECOVERY, std::move(message), cause).set_steps_redone(steps_to_redo);
+  Add(v1::Event::KIND_RECOVERY, message, cause).set_steps_redone(steps_to_redo);
 }
 
 void EventLog::AddVerdict(const Verdict& verdict) {

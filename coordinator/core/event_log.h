@@ -28,7 +28,7 @@ class EventLog {
   void MoveTo(Effects& effects);
 
   // Returns the new event so that the caller can add to it. The next event invalidates it.
-  v1::Event& Add(v1::Event::Kind kind, std::string message, v1::Cause cause = v1::CAUSE_NONE);
+  v1::Event& Add(v1::Event::Kind kind, std::string_view message, v1::Cause cause = v1::CAUSE_NONE);
   // Adds a line for the log that is not kept in the record.
   void AddNotice(std::string notice) { notices_.push_back(std::move(notice)); }
 

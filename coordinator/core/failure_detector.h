@@ -37,6 +37,7 @@ class FailureDetector {
   void ReportLostPeer(std::string message);
   void ReportBadHost(int rank, std::string message);
   void EndGeneration() { broken_.reset(); }
+  bool collective_broke() const { return broken_.has_value(); }
 
   // The searches below visit every member, so they are not worth making after each message. Returns
   // true if it is time for them, and then starts the next period.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/text.h"
 
 namespace lockstep {
 namespace {
@@ -38,7 +39,7 @@ void AssignLocalRanks(const std::vector<Member*>& workers) {
 
 std::string Member::Name() const {
   return absl::StrCat(rank ? absl::StrCat("worker rank ", *rank) : "a worker", " (pid ",
-                      identity.pid(), " on ", identity.host(), ")");
+                      identity.pid(), " on ", Printable(identity.host()), ")");
 }
 
 Membership::Membership(int world_size, const v1::Membership& stored, absl::Time now)
@@ -70,7 +71,11 @@ std::string Membership::ReasonToRefuse(const v1::Join& identity, const std::stri
 }
 
 const Member& Membership::Attach(StreamId stream, const v1::Join& identity, absl::Time now) {
-  Member& member = members_.try_emplace(identity.incarnation(), Member{identity}).first->second;
+  const auto [entry, is_new] = members_.try_emplace(identity.incarnation(), Member{identity});
+  Member& member = entry->second;
+  // The question or its answer may have been lost with the stream before.
+  if (is_new ? identity.takes_checkups() : member.fitness == Member::Fitness::kAsked)
+    member.fitness = Member::Fitness::kUnasked;
   if (member.stream) {
     by_stream_.erase(*member.stream);
   } else if (member.rank) {
@@ -104,17 +109,40 @@ void Membership::Fence(uint64_t incarnation) {
   stored_.add_fenced(incarnation);
 }
 
+void Membership::MarkFit(const Member& member, const v1::Beacon& beacon) {
+  Mutable(member).fitness = Member::Fitness::kFit;
+  *Mutable(member).identity.mutable_beacon() = beacon;
+}
+
+void Membership::DoubtEveryone() {
+  for (auto& [incarnation, member] : members_) {
+    if (member.identity.takes_checkups()) member.fitness = Member::Fitness::kUnasked;
+  }
+}
+
+void Membership::ClearHolders() {
+  std::erase_if(suspects_, [&](const std::string& host) { return on_host_.contains(host); });
+}
+
+bool Membership::CanDoWithoutHostOf(const Member& member) const {
+  return std::ranges::count_if(std::views::values(by_stream_), [&](const Member* other) {
+           return other->available() && other->identity.host() != member.identity.host();
+         }) >= world_size_;
+}
+
 int Membership::CountAvailable() const {
   return static_cast<int>(
-      std::ranges::count(std::views::values(by_stream_), false, &Member::leaving));
+      std::ranges::count_if(std::views::values(by_stream_), &Member::available));
 }
 
 void Membership::BeginGeneration(const std::optional<v1::Checkpoint>& load) {
   std::vector<Member*> chosen;
   for (const auto& [stream, member] : by_stream_) {
-    if (!member->leaving) chosen.push_back(member);
+    if (member->available()) chosen.push_back(member);
   }
-  std::ranges::stable_partition(chosen, [](Member* one) { return one->identity.has_local_rank(); });
+  std::ranges::stable_sort(chosen, {}, [&](const Member* one) {
+    return std::pair(IsSuspect(*one), !one->identity.has_local_rank());
+  });
   chosen.resize(world_size_);
   AssignLocalRanks(chosen);
   std::ranges::sort(chosen, {}, [](Member* one) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,12 +24,16 @@ struct Member {
   bool seen_closing = false;
   // True if the worker is about to exit, because of a signal or because the run has ended.
   bool leaving = false;
+  // A member gets no rank until its checkup has passed.
+  enum class Fitness : uint8_t { kUnasked, kAsked, kFit };
+  Fitness fitness = Fitness::kFit;
   absl::Time last_heard;
   v1::Heartbeat progress;      // Its last heartbeat in the current generation.
   double compute_seconds = 0;  // As reported in its last vote.
 
   // Returns, for example, "worker rank 1 (pid 4242 on node-7)".
   std::string Name() const;
+  bool available() const { return stream && !leaving && fitness == Fitness::kFit; }
 };
 
 // A generation is one assignment of workers to all ranks. Any change of a holder ends it, and the
@@ -67,15 +72,27 @@ class Membership {
     Mutable(holder).compute_seconds = seconds;
   }
 
-  // Returns how many workers are connected and not leaving.
+  void MarkAsked(const Member& member) { Mutable(member).fitness = Member::Fitness::kAsked; }
+  void MarkFit(const Member& member, const v1::Beacon& beacon);
+  // Has every member that can take a checkup take another. Requires that there are no holders.
+  void DoubtEveryone();
+
+  // A suspect host is the last choice for a rank, until it has held one through a whole round.
+  void Suspect(const std::string& host) { suspects_.insert(host); }
+  void ClearHolders();
+  bool IsSuspect(const Member& member) const { return suspects_.contains(member.identity.host()); }
+  // True if the ranks could be filled with no worker from the host of `member`.
+  bool CanDoWithoutHostOf(const Member& member) const;
+
+  // Returns how many workers are connected, fit and not leaving.
   int CountAvailable() const;
   bool CanFillRanks() const {
     return connected() >= world_size_ && CountAvailable() >= world_size_;
   }
 
-  // Gives out every rank. Requires CanFillRanks(), and that the last generation has ended. Former
-  // holders are preferred to standbys, and keep their local ranks and so their GPUs. The workers of
-  // one host get neighbouring ranks.
+  // Gives out every rank. Requires CanFillRanks(), and that the last generation has ended. Suspect
+  // hosts come last. Former holders are preferred to standbys, and keep their local ranks and so
+  // their GPUs. The workers of one host get neighbouring ranks.
   void BeginGeneration(const std::optional<v1::Checkpoint>& load);
   // Takes back every rank, and removes the holders that are absent.
   void EndGeneration();
@@ -105,6 +122,7 @@ class Membership {
   std::map<StreamId, Member*> by_stream_;
   std::vector<const Member*> holders_;
   std::map<std::string, int> on_host_;  // The number of holders on each host.
+  std::set<std::string> suspects_;      // Not stored.
   int absent_;
   bool rejoining_;
 };

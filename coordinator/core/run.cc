@@ -4,19 +4,16 @@
 #include <utility>
 
 #include "absl/log/check.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "base/error.h"
+#include "base/text.h"
 #include "coordinator/core/decide.h"
-#include "coordinator/core/names.h"
 #include "job/job_version.h"
 #include "job/layout.h"
 
 namespace lockstep {
 namespace {
-
-// How long a run that has ended waits for absent holders, to tell them the outcome.
-constexpr absl::Duration kWaitToTellHolders = absl::Seconds(3);
 
 // The record has no field for the phase. This is the one place where it is derived.
 RunPhase RestorePhase(bool ended, const Membership& members, const StepLog& steps) {
@@ -24,6 +21,11 @@ RunPhase RestorePhase(bool ended, const Membership& members, const StepLog& step
   if (!members.has_holders()) return RunPhase::kWaitingForWorkers;
   if (!steps.started()) return RunPhase::kLoading;
   return steps.open_round() != nullptr ? RunPhase::kStepping : RunPhase::kIdle;
+}
+
+absl::Time LastCommitOr(absl::Time otherwise, const v1::RunState& state) {
+  const int64_t micros = state.totals().checkpoint_unix_micros();
+  return micros == 0 ? otherwise : std::min(absl::FromUnixMicros(micros), otherwise);
 }
 
 v1::Outcome OutcomeOf(const absl::Status& error) {
@@ -35,8 +37,10 @@ v1::Outcome OutcomeOf(const absl::Status& error) {
 Run::Run(const Setup& setup, absl::Time wall_time)
     : job_(setup.job),
       run_id_(setup.run_id),
+      storage_mark_(setup.storage_mark),
       timeouts_(spec().faults()),
       linger_(setup.linger),
+      one_host_(setup.one_host),
       clock_(wall_time),
       members_(WorldSize(spec().parallel()), setup.membership, clock_.now()),
       steps_(spec(), setup.tensor_names, setup.read_step, setup.state, wall_time),
@@ -46,11 +50,17 @@ Run::Run(const Setup& setup, absl::Time wall_time)
       events_(spec(), clock_, members_, steps_, setup.state),
       generation_(members_.world_size()),
       detector_(members_, clock_, timeouts_.heartbeat),
-      last_progress_(clock_.now()),
       outbox_(members_),
+      schedule_(spec().checkpoint(), LastCommitOr(wall_time, setup.state)),
+      hosts_(members_, spec().faults().max_restarts(),
+             one_host_ ? absl::ZeroDuration() : 2 * timeouts_.heartbeat),
+      partitions_(members_, clock_, outbox_, timeouts_.heartbeat),
+      storage_open_(setup.storage_open),
+      job_has_run_(steps_.steps_ever_decided() > 0 && setup.job_changes.empty()),
+      last_progress_(clock_.now()),
       stored_membership_(setup.membership),
       stored_checkpoints_(setup.checkpoints) {
-  effects_.writes.job = job_;
+  if (!setup.job_is_stored) effects_.writes.job = job_;
   if (setup.state.has_finish()) finish_ = setup.state.finish();
   if (setup.adopted) {
     steps_.Adopt(*setup.adopted);
@@ -83,6 +93,7 @@ Effects Run::Advance() {
   if (live()) SettleRound();
   if (live()) FinishDrain();
   if (live()) StopIfRequested();
+  if (live()) AskForCheckups();
   if (live()) FillRanks();
   if (live()) FinishLoading();
   if (live()) OrderIdleRanks();
@@ -125,6 +136,8 @@ void Run::BecomeLoading() {
 
   phase_ = RunPhase::kLoading;
   last_progress_ = clock_.now();
+  hosts_.OnRanksFilled();
+  partitions_.Reset();
   members_.BeginGeneration(*load);
   for (const Member* holder : members_.holders()) SendAssignment(*holder);
 }
@@ -134,6 +147,7 @@ void Run::BecomeIdle() {
   CHECK(phase_ == RunPhase::kLoading || phase_ == RunPhase::kStepping);
   CHECK(steps_.started() && steps_.open_round() == nullptr);
   phase_ = RunPhase::kIdle;
+  partitions_.Reset();
   last_progress_ = clock_.now();
 }
 
@@ -161,6 +175,8 @@ void Run::BecomeWaitingForWorkers(v1::Cause cause) {
   members_.EndGeneration();
   checkpoints_.EndGeneration();
   detector_.EndGeneration();
+  partitions_.EndGeneration();
+  hosts_.ForgetFailedCheckpoints();
   generation_ = GenerationState(members_.world_size());
   rendezvous_ = {};
 }
@@ -171,7 +187,7 @@ void Run::BecomeEnded(v1::Outcome outcome, const std::string& message) {
   phase_ = RunPhase::kEnded;
   last_progress_ = clock_.now();
   finish_.emplace().set_outcome(outcome);
-  finish_->set_message(message);
+  finish_->set_message(Printable(message));
   recovery_.ResetFailures();
   if (outcome == v1::OUTCOME_DONE) requests_.pause = requests_.stop = false;
   events_.Add(v1::Event::KIND_END, message);
@@ -195,7 +211,8 @@ void Run::OnMessage(StreamId stream, const v1::WorkerMessage& message) {
     return;
   }
   if (phase_ == RunPhase::kEnded) return;
-  if (message.has_leaving()) return OnLeaving(*member);
+  if (message.has_leaving()) return OnLeaving(*member, message.leaving().patient());
+  if (message.has_checkup()) return OnCheckup(*member, message.checkup());
   if (from_holder) return OnHolderMessage(*member, message);
 
   // The message belongs to a generation that is over. But a faulty process stays faulty, and a
@@ -215,9 +232,9 @@ void Run::OnJoin(StreamId stream, const v1::Join& join, uint64_t generation) {
     return outbox_.TellToExit(stream, "the coordinator refused this worker: " + why);
   if (std::max(join.job_version(), 1) < VersionOf(job_)) {
     const std::string why =
-        "its release is too old for this job's model family or schedule. Give the workers the "
-        "coordinator's release";
-    events_.AddNotice(absl::StrCat("refused a worker on ", absl::CEscape(join.host()), ": ", why));
+        "its release is too old for this job's model family, schedule or storage. Give the "
+        "workers the coordinator's release";
+    events_.AddNotice(absl::StrCat("refused a worker on ", Printable(join.host()), ": ", why));
     return outbox_.TellToExit(stream, "the coordinator refused this worker: " + why);
   }
   const Member* known = members_.FindByIncarnation(join.incarnation());
@@ -255,14 +272,43 @@ void Run::OnStreamClosed(StreamId stream) {
   members_.Remove(*member);
 }
 
+void Run::AskForCheckups() {
+  if (!storage_open_ || members_.connected() == std::ssize(members_.holders()) - members_.absent())
+    return;
+  std::vector<const Member*> unasked = members_.Everyone();
+  std::erase_if(unasked,
+                [](const Member* one) { return one->fitness != Member::Fitness::kUnasked; });
+  if (unasked.empty()) return;
+  v1::Checkup& checkup = *outbox_.To(StreamsOf(unasked)).mutable_checkup();
+  checkup.set_number(checkup_number_);
+  *checkup.mutable_job() = job_;
+  checkup.set_storage_mark(storage_mark_);
+  for (const Member* member : unasked) members_.MarkAsked(*member);
+}
+
+void Run::OnCheckup(const Member& member, const v1::CheckupResult& result) {
+  if (member.fitness != Member::Fitness::kAsked || result.number() != checkup_number_) return;
+  if (result.has_passed()) return members_.MarkFit(member, result.passed());
+  Reject(member, "cannot run the job: " + result.failed().message(), result.failed().lasting());
+}
+
 void Run::FillRanks() {
-  if (phase_ == RunPhase::kWaitingForWorkers && members_.CanFillRanks()) BecomeLoading();
+  if (phase_ != RunPhase::kWaitingForWorkers || !storage_open_ || !members_.CanFillRanks()) return;
+  const bool began_on_cpus = steps_.steps_ever_decided() > 0 && steps_.gpu_choices().micro() == 0;
+  if (const Member* odd = began_on_cpus ? nullptr : FindCpuAmongGpus(members_)) {
+    return Reject(*odd,
+                  "has no usable GPU, and other workers have. Set device to cuda to see why, or to "
+                  "cpu.",
+                  /*lasting=*/true);
+  }
+  BecomeLoading();
 }
 
 void Run::SendAssignment(const Member& holder) {
   v1::Assignment& assignment = *outbox_.To(*holder.stream).mutable_assignment();
   *assignment.mutable_job() = job_;
   assignment.set_run_id(run_id_);
+  assignment.set_storage_mark(storage_mark_);
   assignment.set_rank(*holder.rank);
   assignment.set_local_rank(holder.identity.local_rank());
   assignment.set_local_workers(members_.RanksOnHostOf(holder));
@@ -281,6 +327,7 @@ void Run::FinishLoading() {
   steps_.MarkStarted(ready);
   events_.AddRanksReady(ready.device(), recovery_.Finish());
   BecomeIdle();
+  partitions_.Calibrate();
 }
 
 // Steps -------------------------------------------------------------------------------------------
@@ -306,10 +353,9 @@ void Run::OnHolderMessage(const Member& holder, const v1::WorkerMessage& message
     case v1::WorkerMessage::kVote:
       return OnVote(holder, message.vote());
     case v1::WorkerMessage::kShard:
-      if (const auto failed = checkpoints_.AddShard(
-              *holder.rank, message.shard(), members_.generation(), steps_.gpu_choices(), effects_))
-        OnManifestWritten(failed->name, failed->status);
-      return;
+      return OnShard(holder, message.shard());
+    case v1::WorkerMessage::kSurvey:
+      return partitions_.AddResult(holder, message.survey());
     case v1::WorkerMessage::kFailure:
       return OnFailure(holder, message.failure());
     default:
@@ -371,6 +417,8 @@ void Run::SettleRound() {
   BecomeIdle();
   events_.AddVerdict(*verdict);
   recovery_.ForgiveHosts();
+  members_.ClearHolders();
+  job_has_run_ = true;
   checkpoints_.ForgetFailure();
   if (const auto* decided = std::get_if<StepDecided>(&*verdict); decided && decided->first_time)
     recovery_.ResetFailures();
@@ -379,9 +427,8 @@ void Run::SettleRound() {
   if (steps_.diverged())
     return BecomeEnded(v1::OUTCOME_DIVERGED, DescribeDivergence(spec(), steps_.head()));
 
-  // Catch-up passes over recorded skips, so the position may have jumped a multiple of the period.
-  const int64_t period = spec().checkpoint().every_steps();
-  const bool planned = period > 0 && steps_.position() / period > before / period;
+  const bool planned =
+      schedule_.IsDue(before, steps_.position(), checkpoints_.any_pending(), clock_.wall_time());
   if (planned || NeedsCheckpoint()) steps_.AttachCheckpoint(BeginCheckpoint());
   if (hold() == Hold::kNone) {
     steps_.AttachNextRound();
@@ -393,7 +440,7 @@ void Run::SettleRound() {
 
 // Checkpoints -------------------------------------------------------------------------------------
 
-// Returns whether a checkpoint is needed apart from those that `checkpoint.every_steps` plans.
+// Returns whether a checkpoint is needed apart from those that the schedule plans.
 bool Run::NeedsCheckpoint() const {
   return (hold() != Hold::kNone || requests_.checkpoint) && !position_saved() &&
          !checkpoints_.IsWriting(steps_.position());
@@ -401,7 +448,19 @@ bool Run::NeedsCheckpoint() const {
 
 v1::CheckpointOrder Run::BeginCheckpoint() {
   requests_.checkpoint = false;
-  return checkpoints_.Begin(steps_.at(), members_.generation(), effects_);
+  schedule_.OnOrdered(clock_.wall_time());
+  return checkpoints_.Begin(steps_.at(), members_.generation());
+}
+
+void Run::OnShard(const Member& holder, const v1::ShardReport& report) {
+  const std::optional<CheckpointTracker::Failure> failed = checkpoints_.AddShard(
+      *holder.rank, report, members_.generation(), steps_.gpu_choices(), effects_);
+  if (!failed) return;
+  OnManifestWritten(failed->name, failed->status);
+  if (const Member* culprit = hosts_.AddFailedCheckpoint(failed->reports)) {
+    const v1::ShardReport& own = failed->reports.at(*culprit->rank);
+    Reject(*culprit, "cannot write checkpoints: " + own.error(), own.lost_storage());
+  }
 }
 
 // A shard that could not be written also ends here, as an error.
@@ -411,245 +470,21 @@ void Run::OnManifestWritten(const std::string& name, const absl::Status& result)
   const int64_t step = pending->step();
   if (result.ok()) {
     checkpoints_.Commit(name, clock_.wall_time(), effects_);
+    schedule_.OnCommitted(clock_.wall_time());
+    hosts_.ForgetFailedCheckpoints();
     recovery_.ResetFailures();
     const std::string what =
         absl::StrCat("checkpoint of step ", step, " in ", checkpoints_.FolderOf(name));
     return events_.Add(v1::Event::KIND_CHECKPOINT, what).set_step(step);
   }
   checkpoints_.Abandon(name, effects_);
-  std::string what = absl::StrCat("the checkpoint of step ", step, " failed: ", result.message());
+  schedule_.OnFailed(clock_.wall_time());
+  std::string what = absl::StrCat("the checkpoint of step ", step,
+                                  " failed: ", absl::StripSuffix(result.message(), "."));
   if (phase_ == RunPhase::kIdle && step == steps_.position())
     checkpoints_.BackOff(what, clock_.now());
   what += step == spec().steps() ? ". It will be tried again." : ". Training goes on.";
   events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, what).set_step(step);
-}
-
-// Failures ----------------------------------------------------------------------------------------
-
-void Run::OnFailure(const Member& member, const v1::Failure& failure) {
-  const std::string message = absl::StrCat(member.Name(), ": ", failure.message());
-  switch (failure.kind()) {
-    case v1::Failure::KIND_BAD_INPUT:
-      return BecomeEnded(v1::OUTCOME_BAD_INPUT, message);
-    case v1::Failure::KIND_PEER_LOST:
-      return detector_.ReportLostPeer(message);
-    case v1::Failure::KIND_HOST:
-      return detector_.ReportBadHost(*member.rank, failure.message());
-    case v1::Failure::KIND_DAMAGED_CHECKPOINT: {
-      const v1::Checkpoint& loaded = members_.loaded();
-      checkpoints_.MarkDamaged(loaded.name(), failure.message());
-      const std::string what = absl::StrCat("cannot use the checkpoint of step ", loaded.step(),
-                                            ": ", failure.message());
-      events_.Add(v1::Event::KIND_CHECKPOINT_DAMAGED, what).set_step(loaded.step());
-      return BecomeWaitingForWorkers(v1::CAUSE_RESUME);
-    }
-    default:
-      return Evict(member, v1::CAUSE_WORKER_FAILED, "failed: " + failure.message());
-  }
-}
-
-void Run::DetectFailures() {
-  if (members_.TakeAllRejoined() && ranks_have_state())
-    events_.AddRecovery(v1::CAUSE_COORDINATOR_RESTART, 0, "every worker is back");
-  if (!detector_.TakeCheckDue()) return;
-
-  if (const std::optional<Absence> absence = detector_.FindHolderToReplace(idle_and_saved())) {
-    const std::string what = absence->holder->Name() + " is gone";
-    BecomeWaitingForWorkers(absence->drained ? v1::CAUSE_DRAIN : v1::CAUSE_WORKER_LOST);
-    if (!absence->drained) CountFailure(what);
-  }
-  // An eviction may remove other members too, so a second silent one waits for the next check.
-  if (const Member* silent = detector_.FindSilentMember()) {
-    if (!silent->stream) return Evict(*silent, v1::CAUSE_WORKER_LOST, "is gone");
-    return Evict(*silent, v1::CAUSE_WORKER_HUNG,
-                 absl::StrCat("has been silent for ", absl::FormatDuration(timeouts_.heartbeat),
-                              " (faults.heartbeat_timeout)"));
-  }
-
-  const std::optional<BrokenCollective> broken = detector_.FindUnexplainedCollective();
-  if (!broken) return;
-  if (!broken->rank_on_bad_host) {
-    events_.Add(v1::Event::KIND_LOSS, broken->message, v1::CAUSE_COLLECTIVE_FAILED);
-    BecomeWaitingForWorkers(v1::CAUSE_COLLECTIVE_FAILED);
-    return CountFailure(broken->message);
-  }
-  const Member blamed = *members_.holders()[*broken->rank_on_bad_host];
-  Evict(blamed, v1::CAUSE_WORKER_FAILED, "failed: " + broken->message);
-  if (recovery_.BlameHost(blamed.identity.host())) return;
-  // Hosts that have trained before may recover by themselves, so a restart is then worth trying.
-  BecomeEnded(steps_.steps_ever_decided() == 0 ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED,
-              absl::StrCat("gave up, since a new worker did not help: ", blamed.Name(), ": ",
-                           broken->message));
-}
-
-void Run::EnforceStepTimeout() {
-  const bool no_ranks = phase_ == RunPhase::kWaitingForWorkers;
-  const bool ranks_wait = phase_ == RunPhase::kIdle && generation_.all_ready();
-  const std::optional<int> writer = ranks_wait ? checkpoints_.RankStillWriting() : std::nullopt;
-  // A pause may last for any time, unless a rank still owes an answer or a shard.
-  if (requests_.pause && (no_ranks || (ranks_wait && !writer))) last_progress_ = clock_.now();
-  if (clock_.now() - last_progress_ <= timeouts_.step) return;
-
-  const std::string limit = absl::FormatDuration(timeouts_.step) + " (faults.step_timeout)";
-  if (no_ranks) {
-    BecomeEnded(v1::OUTCOME_FAILED,
-                absl::StrCat("only ", members_.CountAvailable(), " of ", members_.world_size(),
-                             " workers joined in ", limit));
-  } else if (ranks_wait && !checkpoints_.last_failure().empty()) {
-    BecomeEnded(v1::OUTCOME_FAILED,
-                absl::StrCat("gave up after ", limit, ": ", checkpoints_.last_failure()));
-  } else {
-    Evict(detector_.FindFurthestBehind(generation_, phase_, writer), v1::CAUSE_WORKER_HUNG,
-          "is furthest behind after no progress in " + limit);
-  }
-}
-
-void Run::Evict(const Member& member, v1::Cause cause, const std::string& how) {
-  const std::string what = absl::StrCat(member.Name(), " ", how);
-  const uint64_t incarnation = member.identity.incarnation();
-  const bool held_a_rank = member.rank.has_value();
-  // The loss of an absent holder is recorded when its generation ends.
-  if (member.stream) {
-    events_.AddWorkerLost(member, cause, how);
-    outbox_.TellToExit(*member.stream, "the coordinator has fenced this worker: it " + how);
-  }
-  if (held_a_rank) BecomeWaitingForWorkers(cause);
-  members_.Fence(incarnation);
-  if (held_a_rank) CountFailure(what);
-}
-
-void Run::CountFailure(const std::string& what) {
-  if (recovery_.CountFailure()) return;
-  BecomeEnded(v1::OUTCOME_FAILED,
-              absl::StrCat("gave up after ", spec().faults().max_restarts(),
-                           " restarts with no progress (faults.max_restarts): ", what));
-}
-
-// Drains and exits --------------------------------------------------------------------------------
-
-void Run::OnStopSignal() {
-  signalled_ = true;
-  BeginDrain();
-}
-
-// A worker was signalled to stop. A holder stays for a drain, and a standby may go at once.
-void Run::OnLeaving(const Member& member) {
-  members_.MarkLeaving(member);
-  if (member.rank) return BeginDrain();
-  events_.AddWorkerLost(member, v1::CAUSE_DRAIN, "stopped by a signal");
-  outbox_.TellToExit(*member.stream, "stopped by a signal");
-  members_.Remove(member);
-}
-
-void Run::BeginDrain() {
-  if (!drain_deadline_) drain_deadline_ = clock_.now() + timeouts_.grace_period;
-}
-
-// Lets the signalled processes exit once the state is saved, or can no longer be.
-void Run::FinishDrain() {
-  if (!drain_deadline_) return;
-  if (ranks_have_state() && clock_.now() < *drain_deadline_) {
-    if (phase_ == RunPhase::kStepping) return;
-    // A run whose last step is saved is about to end as done, which is the better exit.
-    const bool saved = position_saved() && !steps_.all_steps_done();
-    if (!saved && checkpoints_.last_failure().empty()) return;
-  }
-  drain_deadline_.reset();
-  // Ranks that are still loading have nothing that their checkpoint lacks.
-  const bool saved =
-      (phase_ == RunPhase::kLoading || phase_ == RunPhase::kIdle) && position_saved();
-  const std::string how =
-      saved ? absl::StrCat("stopped by a signal, with step ", steps_.position(), " saved")
-            : "stopped by a signal, with no new checkpoint";
-
-  std::vector<const Member*> leavers = members_.Everyone();
-  std::erase_if(leavers, [](const Member* one) { return !one->leaving || !one->stream; });
-  for (const Member* leaver : leavers) {
-    events_.AddWorkerLost(*leaver, v1::CAUSE_DRAIN, how);
-    outbox_.TellToExit(*leaver->stream, how);
-  }
-  if (std::ranges::any_of(leavers, [](const Member* one) { return one->rank.has_value(); }))
-    BecomeWaitingForWorkers(v1::CAUSE_DRAIN);
-  for (const Member* leaver : leavers) members_.Remove(*leaver);
-  if (!signalled_) return;
-  exit_.emplace().set_outcome(v1::OUTCOME_FAILED);
-  exit_->set_message(how);
-}
-
-// The holders stay in the record until they have been told the outcome, so that the next
-// coordinator tells them if this one dies first.
-void Run::ExitOnceWorkersKnow() {
-  const absl::Duration since_end = clock_.now() - last_progress_;
-  const bool all_told =
-      members_.connected() == 0 && std::ranges::all_of(members_.holders(), &Member::leaving);
-  if (!all_told && since_end < kWaitToTellHolders) return;
-  members_.EndGeneration();
-  if (!signalled_ && finish_->outcome() != v1::OUTCOME_FAILED && since_end < linger_) return;
-  exit_ = finish_;
-}
-
-// Operators ---------------------------------------------------------------------------------------
-
-absl::Status Run::OnCommand(v1::CommandRequest::Kind kind) {
-  if (phase_ == RunPhase::kEnded) return BadInput("the run has ended: ", finish_->message());
-  switch (kind) {
-    case v1::CommandRequest::KIND_PAUSE:
-      requests_.pause = true;
-      break;
-    case v1::CommandRequest::KIND_RESUME:
-      requests_.pause = requests_.stop = false;
-      break;
-    case v1::CommandRequest::KIND_CHECKPOINT:
-      if (!ranks_have_state())
-        return PassingError("no ranks hold the run's state just now, so there is nothing to save");
-      requests_.checkpoint = !position_saved() && !checkpoints_.IsWriting(steps_.position());
-      break;
-    case v1::CommandRequest::KIND_STOP:
-      requests_.stop = true;
-      break;
-    default:
-      return BadInput("the coordinator does not know command ", static_cast<int>(kind), ".");
-  }
-  events_.Add(v1::Event::KIND_COMMAND, "an operator asked for: " + NameOf(kind));
-  return absl::OkStatus();
-}
-
-// Ranks that have the run's state save it first. Without such ranks the run stops at once, since
-// the record has all that they would redo. A run that has decided its last step completes instead.
-void Run::StopIfRequested() {
-  if (!requests_.stop) return;
-  const bool can_stop = ranks_have_state() ? idle_and_saved() && !steps_.all_steps_done()
-                                           : steps_.head().decision().step() < spec().steps();
-  if (!can_stop) return;
-  const std::string saved =
-      ranks_have_state() ? absl::StrCat("step ", steps_.position(), " saved") : "no new checkpoint";
-  BecomeEnded(v1::OUTCOME_DONE, absl::StrCat("stopped by an operator, with ", saved,
-                                             ". Start the run again to go on."));
-}
-
-v1::RunStatus Run::Status() const {
-  v1::RunState state;
-  SaveTo(state);
-  v1::RunStatus status = StoredStatus(run_id_, spec(), state);
-  status.set_unix_micros(absl::ToUnixMicros(clock_.wall_time()));
-  status.set_generation(members_.generation());
-  status.set_workers_connected(members_.connected());
-  if (phase_ == RunPhase::kEnded) return status;
-  status.set_state(StateForOperators());
-  status.set_checkpoint_under_way(requests_.checkpoint || checkpoints_.any_pending());
-  AddRankStatuses(members_, generation_, phase_, clock_.now(), status);
-  return status;
-}
-
-// Operators see the phase together with the hold and any absent holders.
-v1::State Run::StateForOperators() const {
-  const bool waiting = phase_ == RunPhase::kWaitingForWorkers || members_.absent() > 0;
-  const bool loading = phase_ == RunPhase::kLoading;
-  if (requests_.pause && (waiting || loading || idle_and_saved())) return v1::STATE_PAUSED;
-  if (waiting) return v1::STATE_WAITING;
-  if (loading) return v1::STATE_LOADING;
-  if (hold() != Hold::kNone) return v1::STATE_SAVING;
-  return steps_.catching_up() ? v1::STATE_CATCHING_UP : v1::STATE_TRAINING;
 }
 
 }  // namespace lockstep

@@ -6,10 +6,11 @@
 //   3. Advance() hands over the step's row and the decision. ExecuteEffects() stores the first
 //      and then sends the second. The decision usually opens the next round too.
 //
-// A recovery:
+// A recovery, which begins in run_failures.cc:
 //   1. DetectFailures() or OnFailure() finds that a holder is lost. BecomeWaitingForWorkers() ends
 //      the generation, and the survivors abort their collectives.
-//   2. Once there are enough workers, BecomeLoading() assigns the ranks and names a checkpoint.
+//   2. Once enough workers have passed their checkups, BecomeLoading() assigns the ranks and names
+//      a checkpoint.
 //   3. When all have loaded it, FinishLoading() ends the recovery. The rounds that follow replay
 //      the recorded steps since the checkpoint, and then training goes on.
 //
@@ -26,15 +27,18 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "coordinator/core/change_detector.h"
+#include "coordinator/core/checkpoint_schedule.h"
 #include "coordinator/core/checkpoint_tracker.h"
 #include "coordinator/core/clock.h"
 #include "coordinator/core/effects.h"
 #include "coordinator/core/event_log.h"
 #include "coordinator/core/failure_detector.h"
 #include "coordinator/core/generation_state.h"
+#include "coordinator/core/host_faults.h"
 #include "coordinator/core/membership.h"
 #include "coordinator/core/operator_requests.h"
 #include "coordinator/core/outbox.h"
+#include "coordinator/core/partition_finder.h"
 #include "coordinator/core/phase.h"
 #include "coordinator/core/recovery_state.h"
 #include "coordinator/core/rendezvous.h"
@@ -57,6 +61,7 @@ class Run {
     v1::ResolvedJob job;
     std::string run_id;
     std::string checkpoint_root;
+    std::string storage_mark;  // See checkpoint/mark.h.
     // The name of each tensor id in votes. This is all that the core knows of the model.
     std::vector<std::string> tensor_names;
     StepReader read_step;
@@ -68,10 +73,15 @@ class Run {
 
     // One line for each key in which `job` differs from the stored job.
     std::vector<std::string> job_changes;
+    bool job_is_stored = false;  // True if the record has just this job already.
     // The checkpoint from which a run that has lost its record goes on.
     std::optional<v1::Checkpoint> adopted;
     // True if the stored holders are known to be dead, so that the run need not wait for them.
     bool new_workers = false;
+    // True if every worker runs on this host, so that no better host can be waited for.
+    bool one_host = false;
+    // If false, no generation begins until OnStorageOpened().
+    bool storage_open = true;
     // How long the coordinator stays up after an outcome that no restart would change.
     absl::Duration linger;
   };
@@ -87,8 +97,14 @@ class Run {
   void OnStreamClosed(StreamId stream);
   void OnManifestWritten(const std::string& name, const absl::Status& result);
   absl::Status OnCommand(v1::CommandRequest::Kind kind);
+  // The checkpoints' storage has been checked, and has the run's mark.
+  void OnStorageOpened() { storage_open_ = true; }
+  void OnRecordRestored(const std::string& how) {
+    events_.Add(v1::Event::KIND_RECORD_RESTORED, how);
+  }
   // The coordinator was signalled to stop. It drains and exits, and its workers wait for the next.
-  void OnStopSignal();
+  // A `patient` drain has no `faults.grace_period` to keep.
+  void OnStopSignal(bool patient = false);
 
   // Does whatever the inputs and the time have made due, and returns all effects since the last
   // call. They include every stored message that has changed.
@@ -113,7 +129,9 @@ class Run {
   void OnJoin(StreamId stream, const v1::Join& join, uint64_t generation);
   void OnHolderMessage(const Member& holder, const v1::WorkerMessage& message);
   void OnVote(const Member& holder, const v1::Vote& vote);
-  void OnLeaving(const Member& member);
+  void OnShard(const Member& holder, const v1::ShardReport& report);
+  void OnCheckup(const Member& member, const v1::CheckupResult& result);
+  void OnLeaving(const Member& member, bool patient);
   void OnFailure(const Member& member, const v1::Failure& failure);
 
   // The work that Advance() does, in this order. Each first checks whether it is due.
@@ -121,6 +139,7 @@ class Run {
   void SettleRound();
   void FinishDrain();
   void StopIfRequested();
+  void AskForCheckups();
   void FillRanks();
   void FinishLoading();
   void OrderIdleRanks();
@@ -129,10 +148,19 @@ class Run {
 
   void SendAssignment(const Member& holder);
   v1::CheckpointOrder BeginCheckpoint();
-  void BeginDrain();
+  void BeginDrain(bool patient);
+  // Each of these three is a part of DetectFailures().
+  void ReplaceCutOffHost();
+  void BlameBrokenCollective();
+  void GiveUpOnHosts();
+  // Evicts a worker for a fault of its host, which becomes the last choice for a rank.
+  void Reject(const Member& member, const std::string& how, bool lasting);
   // Fences a worker, and ends the generation if it holds a rank. Invalidates `member`.
-  void Evict(const Member& member, v1::Cause cause, const std::string& how);
-  void CountFailure(const std::string& what);
+  // `outcome` is the run's if that is one failure too many.
+  void Evict(const Member& member, v1::Cause cause, const std::string& how,
+             v1::Outcome outcome = v1::OUTCOME_FAILED);
+  void CountFailure(const std::string& what, v1::Outcome outcome = v1::OUTCOME_FAILED);
+  v1::Outcome OutcomeOfLastingFaults() const;
 
   Hold hold() const;
   bool NeedsCheckpoint() const;
@@ -149,8 +177,10 @@ class Run {
 
   const v1::ResolvedJob job_;
   const std::string run_id_;
+  const std::string storage_mark_;
   const Timeouts timeouts_;
   const absl::Duration linger_;
+  const bool one_host_;
   RunClock clock_;
 
   // Each of these parts restores its own share of the record, and writes it back.
@@ -166,6 +196,16 @@ class Run {
   Rendezvous rendezvous_;
   FailureDetector detector_;
 
+  // These start afresh with each coordinator.
+  Outbox outbox_;
+  CheckpointSchedule schedule_;
+  HostFaults hosts_;
+  PartitionFinder partitions_;
+  bool storage_open_;
+  bool job_has_run_;  // True once some hosts have computed a step of the job as it is now.
+  int64_t checkup_number_ = 1;      // It rises when earlier answers no longer count.
+  std::string reported_partition_;  // The message of the last such event, while it lasts.
+
   RunPhase phase_ = RunPhase::kWaitingForWorkers;
   std::optional<v1::Finish> finish_;  // Set in kEnded, and stored.
   absl::Time last_progress_;          // `faults.step_timeout` counts from here.
@@ -174,7 +214,6 @@ class Run {
   bool signalled_ = false;  // True if the coordinator itself is one of those processes.
   std::optional<v1::Finish> exit_;
 
-  Outbox outbox_;
   Effects effects_;
   v1::RunState assembled_;  // Scratch for Advance(), kept to reuse its memory.
   ChangeDetector stored_state_;

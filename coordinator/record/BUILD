@@ -26,6 +26,7 @@ cc_library(
         "//job:job_version",
         "//proto:job",
         "//proto:operator",
+        "//storage:file",
         "@deps//:sqlite",
     ],
 )

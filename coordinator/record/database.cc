@@ -1,16 +1,41 @@
 #include "coordinator/record/database.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "absl/crc/crc32c.h"
 #include "absl/strings/str_replace.h"
 #include "base/error.h"
 #include "base/status_macros.h"
+#include "google/protobuf/unknown_field_set.h"
 #include "sqlite3.h"
+#include "storage/file.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kBusyTimeoutMs = 10'000;
+
+// The checksum is a fixed32 field number 2047, which every reader of protobuf passes over.
+constexpr std::string_view kChecksumTag = "\xFD\x7F";
+constexpr size_t kTrailerBytes = kChecksumTag.size() + sizeof(uint32_t);
+
+std::string TrailerOf(std::string_view bytes, std::string_view salt) {
+  const auto crc = static_cast<uint32_t>(absl::ExtendCrc32c(absl::ComputeCrc32c(salt), bytes));
+  return absl::StrCat(kChecksumTag,
+                      std::string_view(reinterpret_cast<const char*>(&crc), sizeof crc));
+}
+
+// SQLite reports some failures of read(), such as EIO, as a malformed database.
+int LastSystemError(sqlite3* handle) {
+  int error = 0;
+  sqlite3_file_control(handle, "main", SQLITE_FCNTL_LAST_ERRNO, &error);
+  sqlite3_file* log = nullptr;
+  sqlite3_file_control(handle, "main", SQLITE_FCNTL_JOURNAL_POINTER, static_cast<void*>(&log));
+  if (error == 0 && log != nullptr && log->pMethods != nullptr)
+    log->pMethods->xFileControl(log, SQLITE_FCNTL_LAST_ERRNO, &error);
+  return error;
+}
 
 int Bind(sqlite3_stmt* statement, int index, const Database::Value& value) {
   if (const auto* integer = std::get_if<int64_t>(&value))
@@ -19,8 +44,9 @@ int Bind(sqlite3_stmt* statement, int index, const Database::Value& value) {
     return sqlite3_bind_text64(statement, index, text->data(), text->size(), SQLITE_STATIC,
                                SQLITE_UTF8);
   }
-  const std::string bytes =
-      std::get<const google::protobuf::MessageLite*>(value)->SerializeAsString();
+  const auto& blob = std::get<Database::Blob>(value);
+  std::string bytes = blob.message.SerializeAsString();
+  bytes += TrailerOf(bytes, blob.salt);
   return sqlite3_bind_blob64(statement, index, bytes.data(), bytes.size(),
                              SQLITE_TRANSIENT);  // NOLINT(performance-no-int-to-ptr)
 }
@@ -36,10 +62,18 @@ std::string Database::Row::Text(int column) const {
   return bytes == nullptr ? "" : std::string(bytes, sqlite3_column_bytes(statement_, column));
 }
 
-absl::Status Database::Row::Parse(int column, google::protobuf::MessageLite& message) const {
-  if (message.ParseFromString(Text(column))) return absl::OkStatus();
-  return BadInput(database_.file_, ": is damaged: a row is not a ", message.GetTypeName(),
-                  ". Restore it from a copy.");
+absl::Status Database::Row::Parse(int column, google::protobuf::Message& message,
+                                  std::string_view salt) const {
+  const std::string blob = Text(column);
+  const std::string_view body(blob.data(), blob.size() - std::min(blob.size(), kTrailerBytes));
+  if (blob.ends_with(TrailerOf(body, salt)) && message.ParseFromString(body))
+    return absl::OkStatus();
+  // A row whose checksum is wrong, or was hit itself, has a field that no message defines.
+  if (message.ParseFromString(blob) && message.GetReflection()->GetUnknownFields(message).empty() &&
+      !std::string_view(blob).substr(body.size()).starts_with(kChecksumTag))
+    return absl::OkStatus();
+  return database_.Damaged(
+      absl::StrCat("a stored ", message.GetDescriptor()->name(), " does not match its checksum"));
 }
 
 void Database::Close::operator()(sqlite3* handle) const { sqlite3_close(handle); }
@@ -94,13 +128,41 @@ absl::Status Database::Transaction(absl::FunctionRef<absl::Status()> body) {
   return status;
 }
 
+bool Database::HasMoved() const {
+  int moved = 0;
+  sqlite3_file_control(handle_.get(), "main", SQLITE_FCNTL_HAS_MOVED, &moved);
+  struct stat log = {};
+  const bool found = stat((file_ + "-wal").c_str(), &log) == 0;
+  if (!found && errno != ENOENT) return false;
+  if (log_inode_ == 0) log_inode_ = log.st_ino;
+  return moved != 0 || log.st_ino != log_inode_;
+}
+
+absl::Status Database::CopyTo(const std::filesystem::path& file) {
+  unlink(file.c_str());
+  ASSIGN_OR_RETURN(const Database copy, Open(file, /*create=*/true));
+  sqlite3_backup* backup = sqlite3_backup_init(copy.handle_.get(), "main", handle_.get(), "main");
+  if (backup == nullptr) return copy.LastError();
+  const int copied = sqlite3_backup_step(backup, -1);
+  sqlite3_backup_finish(backup);
+  return copied == SQLITE_DONE ? absl::OkStatus()
+                               : PassingError(file.string(), ": ", sqlite3_errstr(copied));
+}
+
+absl::Status Database::Damaged(std::string_view how) const {
+  return BadInput(file_, ": is damaged: ", how,
+                  ". Restore it from a copy, or move the record away and give --adopt-checkpoint.");
+}
+
 absl::Status Database::LastError() const {
   const int code = sqlite3_errcode(handle_.get());
-  const std::string message = absl::StrCat(file_, ": ", sqlite3_errmsg(handle_.get()));
-  if (code == SQLITE_NOTADB || code == SQLITE_CORRUPT)
-    return BadInput(message, ". Restore it from a copy.");
+  const std::string message = sqlite3_errmsg(handle_.get());
   // A full disk, an I/O error or a lock that another process holds may all pass.
-  return PassingError(message);
+  if (code != SQLITE_NOTADB && code != SQLITE_CORRUPT && code != SQLITE_ERROR)
+    return PassingError(file_, ": ", message);
+  if (const int error = LastSystemError(handle_.get()); error != 0)
+    return PassingError(file_, ": cannot be read: ", std::generic_category().message(error));
+  return Damaged(message);
 }
 
 }  // namespace lockstep

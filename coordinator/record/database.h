@@ -1,6 +1,7 @@
 // A thin wrapper of the SQLite calls that the record needs, with statuses for errors.
 #pragma once
 
+#include <sys/types.h>
 #include <cstdint>
 #include <filesystem>
 #include <initializer_list>
@@ -11,7 +12,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "google/protobuf/message_lite.h"
+#include "google/protobuf/message.h"
 
 struct sqlite3;
 struct sqlite3_stmt;
@@ -22,8 +23,12 @@ namespace lockstep {
 // otherwise a passing one.
 class Database {
  public:
-  // A message is stored as a blob.
-  using Value = std::variant<int64_t, std::string_view, const google::protobuf::MessageLite*>;
+  // A message is stored as a blob that ends in a checksum of itself and of `salt`.
+  struct Blob {
+    const google::protobuf::Message& message;
+    std::string_view salt;
+  };
+  using Value = std::variant<int64_t, std::string_view, Blob>;
 
   // One row of a result, valid only during the callback that receives it.
   class Row {
@@ -33,7 +38,9 @@ class Database {
 
     int64_t Integer(int column) const;
     std::string Text(int column) const;
-    absl::Status Parse(int column, google::protobuf::MessageLite& message) const;
+    // A blob with no checksum is from the first release, and is taken as it is.
+    absl::Status Parse(int column, google::protobuf::Message& message,
+                       std::string_view salt = "") const;
 
    private:
     const Database& database_;
@@ -50,6 +57,14 @@ class Database {
   // Commits if `body` succeeds, and otherwise leaves the database as it was.
   absl::Status Transaction(absl::FunctionRef<absl::Status()> body);
 
+  // True if the file or its write-ahead log is no longer at its path, so that nobody who opens the
+  // path would see what this connection does.
+  bool HasMoved() const;
+  // Writes all that this connection sees to a new file.
+  absl::Status CopyTo(const std::filesystem::path& file);
+
+  absl::Status Damaged(std::string_view how) const;
+
  private:
   struct Close {
     void operator()(sqlite3* handle) const;
@@ -58,6 +73,7 @@ class Database {
   absl::Status LastError() const;
 
   std::string file_;
+  mutable ino_t log_inode_ = 0;  // Of the write-ahead log, once HasMoved() has seen one.
   std::unique_ptr<sqlite3, Close> handle_;
 };
 

@@ -3,9 +3,12 @@
 #include "base/error.h"
 #include "base/status_macros.h"
 #include "job/job_version.h"
+#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
+
+using Blob = Database::Blob;
 
 constexpr const char* kSchema[] = {
     "CREATE TABLE run (id TEXT NOT NULL, job BLOB NOT NULL)",
@@ -39,8 +42,9 @@ absl::StatusOr<Record> Record::OpenToWrite(const RunFolder& folder) {
 }
 
 absl::StatusOr<Record> Record::OpenToRead(const RunFolder& folder) {
-  if (std::error_code ignored; !std::filesystem::exists(folder.record(), ignored))
-    return NoRun(folder);
+  const absl::StatusOr<bool> exists = LocalStorage().Exists(folder.record());
+  RETURN_IF_ERROR(exists.status());
+  if (!*exists) return NoRun(folder);
   ASSIGN_OR_RETURN(Database database, Database::Open(folder.record(), /*create=*/false));
   Record record(std::move(database));
   ASSIGN_OR_RETURN(const int64_t version, record.CheckedVersion(folder));
@@ -55,13 +59,13 @@ absl::Status Record::Write(const std::string& run_id, const Writes& writes) {
     return value ? database_.Execute(
                        "INSERT INTO state VALUES (?, ?) ON CONFLICT DO UPDATE SET value = "
                        "excluded.value",
-                       {name, &*value})
+                       {name, Blob{*value}})
                  : absl::OkStatus();
   };
   return database_.Transaction([&] {
     if (writes.job) {
       RETURN_IF_ERROR(database_.Execute("REPLACE INTO run (rowid, id, job) VALUES (1, ?, ?)",
-                                        {run_id, &*writes.job}));
+                                        {run_id, Blob{*writes.job, run_id}}));
       RETURN_IF_ERROR(
           database_.Execute(absl::StrCat("PRAGMA user_version = ", VersionOf(*writes.job))));
     }
@@ -72,43 +76,77 @@ absl::Status Record::Write(const std::string& run_id, const Writes& writes) {
     }
     if (writes.step)
       RETURN_IF_ERROR(database_.Execute("INSERT INTO steps VALUES (?, ?)",
-                                        {writes.step->decision().step(), &*writes.step}));
+                                        {writes.step->decision().step(), Blob{*writes.step}}));
     if (writes.validation) {
       absl::StatusOr<v1::StepRecord> row = ReadStep(writes.validation->step());
+      if (ClassOf(row.status()) == ErrorClass::kPassing) return row.status();
       if (row.ok()) {
         row->set_validation_loss(writes.validation->loss());
         RETURN_IF_ERROR(database_.Execute("UPDATE steps SET record = ? WHERE step = ?",
-                                          {&*row, writes.validation->step()}));
+                                          {Blob{*row}, writes.validation->step()}));
       }
     }
     for (const v1::Event& event : writes.events)
-      RETURN_IF_ERROR(database_.Execute("INSERT INTO events (event) VALUES (?)", {&event}));
+      RETURN_IF_ERROR(database_.Execute("INSERT INTO events (event) VALUES (?)", {Blob{event}}));
     RETURN_IF_ERROR(put("membership", writes.membership));
     RETURN_IF_ERROR(put("checkpoints", writes.checkpoints));
     return put("run", writes.state);
   });
 }
 
+absl::Status Record::Restore(const RunFolder& folder) {
+  const std::string path = folder.record();
+  RETURN_IF_ERROR(database_.CopyTo(path + ".restored"));
+  // A reader may have left a new log, which does not belong to the copy.
+  FileSystem& files = LocalFileSystem();
+  if (std::error_code ignored; std::filesystem::exists(path, ignored))
+    RETURN_IF_ERROR(files.Rename(path, path + ".replaced"));
+  for (const char* suffix : {"-wal", "-shm"}) RETURN_IF_ERROR(files.Remove(path + suffix));
+  RETURN_IF_ERROR(files.Rename(path + ".restored", path));
+  RETURN_IF_ERROR(files.SyncFolder(folder.path));
+  ASSIGN_OR_RETURN(*this, OpenToWrite(folder));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Record::Header> Record::ReadHeader() const {
   Header header;
-  RETURN_IF_ERROR(
-      database_.Query("SELECT 'job', job, id FROM run UNION ALL SELECT name, value, '' FROM state",
-                      {}, [&](const Database::Row& row) {
-                        const std::string name = row.Text(0);
-                        if (name == "run") return row.Parse(1, header.state);
-                        if (name == "membership") return row.Parse(1, header.membership);
-                        if (name == "checkpoints") return row.Parse(1, header.checkpoints);
-                        if (name != "job") return absl::OkStatus();
-                        header.run_id = row.Text(2);
-                        return row.Parse(1, header.job);
-                      }));
+  bool has_state = false;
+  const auto read = [&](const Database::Row& row) {
+    const std::string name = row.Text(0);
+    has_state |= name == "run";
+    if (name == "run") return row.Parse(1, header.state);
+    if (name == "membership") return row.Parse(1, header.membership);
+    if (name == "checkpoints") return row.Parse(1, header.checkpoints);
+    if (name != "job") return database_.Damaged("a part of the run's state has an unknown name");
+    header.run_id = row.Text(2);
+    return row.Parse(1, header.job, /*salt=*/header.run_id);
+  };
+  RETURN_IF_ERROR(database_.Query(
+      "SELECT 'job', job, id FROM run UNION ALL SELECT name, value, '' FROM state", {}, read));
+  if (has_state == header.run_id.empty())
+    return database_.Damaged("the job or its state is missing");
   return header;
+}
+
+absl::StatusOr<v1::RunState> Record::ReadState() const {
+  v1::RunState state;
+  RETURN_IF_ERROR(database_.Query("SELECT value FROM state WHERE name = 'run'", {},
+                                  [&](const Database::Row& row) { return row.Parse(0, state); }));
+  return state;
+}
+
+// The row has the step's number, and then its record.
+absl::Status Record::ParseStep(const Database::Row& row, v1::StepRecord& record) const {
+  RETURN_IF_ERROR(row.Parse(1, record));
+  if (record.decision().step() == row.Integer(0)) return absl::OkStatus();
+  return database_.Damaged(absl::StrCat("step ", row.Integer(0), " has the row of another"));
 }
 
 absl::StatusOr<v1::StepRecord> Record::ReadStep(int64_t step) const {
   v1::StepRecord record;
-  RETURN_IF_ERROR(database_.Query("SELECT record FROM steps WHERE step = ?", {step},
-                                  [&](const Database::Row& row) { return row.Parse(0, record); }));
+  RETURN_IF_ERROR(
+      database_.Query("SELECT step, record FROM steps WHERE step = ?", {step},
+                      [&](const Database::Row& row) { return ParseStep(row, record); }));
   if (!record.has_decision())
     return BadInput("the record has no step ", step,
                     ". `lockstep history` lists those that it has.");
@@ -118,12 +156,17 @@ absl::StatusOr<v1::StepRecord> Record::ReadStep(int64_t step) const {
 absl::Status Record::ForEachStepAfter(int64_t step,
                                       absl::FunctionRef<void(const v1::StepRecord&)> visit) const {
   v1::StepRecord record;
-  return database_.Query("SELECT record FROM steps WHERE step > ? ORDER BY step", {step},
-                         [&](const Database::Row& row) {
-                           RETURN_IF_ERROR(row.Parse(0, record));
-                           visit(record);
-                           return absl::OkStatus();
-                         });
+  std::optional<int64_t> next;
+  const auto read = [&](const Database::Row& row) {
+    RETURN_IF_ERROR(ParseStep(row, record));
+    if (next && *next != row.Integer(0))
+      return database_.Damaged(absl::StrCat("step ", *next, " is missing"));
+    next = row.Integer(0) + 1;
+    visit(record);
+    return absl::OkStatus();
+  };
+  return database_.Query("SELECT step, record FROM steps WHERE step > ? ORDER BY step", {step},
+                         read);
 }
 
 absl::Status Record::ForEachEventAfter(

@@ -16,7 +16,7 @@ namespace lockstep {
 class Record {
  public:
   // The newest version that this release reads. A record is written with the version of its job.
-  static constexpr int kFormatVersion = 2;
+  static constexpr int kFormatVersion = 3;
 
   // Everything in the record but the steps and the events. Its size does not grow with the run.
   struct Header {
@@ -34,7 +34,14 @@ class Record {
   // Stores all of `writes` or none, in one transaction that is synced before this returns.
   absl::Status Write(const std::string& run_id, const Writes& writes);
 
+  // True if the record was deleted or replaced since it was opened.
+  bool HasMoved() const { return database_.HasMoved(); }
+  // Puts such a record back, from the files that are still open. Anything else in its place is kept
+  // as record.sqlite.replaced. Requires the run folder's lock.
+  absl::Status Restore(const RunFolder& folder);
+
   absl::StatusOr<Header> ReadHeader() const;
+  absl::StatusOr<v1::RunState> ReadState() const;  // The same without the job, which may be large.
   absl::StatusOr<v1::StepRecord> ReadStep(int64_t step) const;
   absl::Status ForEachStepAfter(int64_t step,
                                 absl::FunctionRef<void(const v1::StepRecord&)> visit) const;
@@ -49,6 +56,8 @@ class Record {
 
   absl::StatusOr<int64_t> ReadInteger(std::string_view sql) const;
   absl::StatusOr<int64_t> CheckedVersion(const RunFolder& folder) const;
+
+  absl::Status ParseStep(const Database::Row& row, v1::StepRecord& record) const;
 
   Database database_;
 };

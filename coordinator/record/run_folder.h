@@ -16,6 +16,7 @@ struct RunFolder {
   // on.
   std::filesystem::path endpoints() const { return path / "endpoints.json"; }
 
+  // Returns an absolute path or an s3:// address if the job names one.
   std::filesystem::path checkpoints(const v1::JobSpec& spec) const {
     return spec.checkpoint().dir().empty() ? path / "checkpoints"
                                            : std::filesystem::path(spec.checkpoint().dir());

@@ -9,6 +9,7 @@ cc_library(
     srcs = ["metrics.cc"],
     hdrs = ["metrics.h"],
     deps = [
+        ":page_server",
         "//base:error",
         "//base:mutex",
         "//base:net",
@@ -43,46 +44,63 @@ cc_library(
 cc_library(
     name = "main",
     srcs = [
+        "checkpoint_keeper.cc",
+        "checkpoint_keeper.h",
+        "choose_job.cc",
+        "choose_job.h",
         "daemon.cc",
         "daemon.h",
         "main.cc",
         "resume.cc",
         "resume.h",
+        "storage_checks.cc",
+        "storage_checks.h",
     ],
     deps = [
-        ":checkpoint_store",
         ":metrics",
+        ":pruner",
         ":rpc_server",
         "//base:command_line",
         "//base:error",
         "//base:exit_code",
         "//base:log",
         "//base:net",
+        "//base:retry",
         "//base:signals",
         "//base:status_macros",
+        "//base:text",
+        "//checkpoint:checkpoint_storage",
+        "//checkpoint:listing",
         "//checkpoint:manifest",
+        "//checkpoint:mark",
         "//coordinator/core",
         "//coordinator/record",
         "//job:job_changes",
+        "//job:job_file",
+        "//job:layout",
         "//job:resolve",
         "//models:parameter_table",
         "//proto:job",
         "//rpc:credentials",
         "//rpc:health",
+        "//storage:address",
         "//storage:file",
         "@deps//:json",
     ],
 )
 
 cc_library(
-    name = "checkpoint_store",
-    srcs = ["checkpoint_store.cc"],
-    hdrs = ["checkpoint_store.h"],
+    name = "pruner",
+    srcs = ["pruner.cc"],
+    hdrs = ["pruner.h"],
     deps = [
         "//base:error",
         "//base:log",
+        "//base:mutex",
         "//base:status_macros",
+        "//checkpoint:hold",
         "//checkpoint:manifest",
+        "//checkpoint:mark",
         "//checkpoint:names",
         "//coordinator/core",
         "//storage",
@@ -90,12 +108,24 @@ cc_library(
 )
 
 cc_test(
-    name = "checkpoint_store_test",
+    name = "pruner_test",
     size = "small",
-    srcs = ["checkpoint_store_test.cc"],
+    srcs = ["pruner_test.cc"],
     deps = [
-        ":checkpoint_store",
+        ":pruner",
         "//base:testing",
+        "//checkpoint:hold",
+        "//checkpoint:listing",
         "//storage:faulty_file_system",
+    ],
+)
+
+cc_library(
+    name = "page_server",
+    srcs = ["page_server.cc"],
+    hdrs = ["page_server.h"],
+    deps = [
+        "//base:net",
+        "@deps//:microhttpd",
     ],
 )

@@ -4,25 +4,25 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <future>
-#include <list>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/net.h"
+#include "base/retry.h"
+#include "base/signals.h"
 #include "base/status_macros.h"
-#include "checkpoint/manifest.h"
 #include "coordinator/core/effect_executor.h"
 #include "coordinator/record/explain.h"
-#include "coordinator/server/checkpoint_store.h"
+#include "coordinator/server/checkpoint_keeper.h"
 #include "coordinator/server/metrics.h"
 #include "coordinator/server/resume.h"
 #include "coordinator/server/rpc_server.h"
+#include "job/job_file.h"
+#include "job/layout.h"
 #include "models/parameter_table.h"
 #include "nlohmann/json.hpp"
-#include "storage/local_storage.h"
 
 namespace lockstep {
 namespace {
@@ -41,24 +41,23 @@ absl::Time Now() {
   return origin + steady();
 }
 
-// Everything here runs on one thread. The daemon is its own target for the effects on the record,
-// the log and the checkpoint folders, and the RPC server takes those for the workers.
-class Daemon final : private OperatorHandler,
-                     private RecordWriter,
-                     private Reporter,
-                     private CheckpointFolders {
+// Everything here runs on one thread, which touches no storage but the run folder. The daemon is
+// its own target for the effects on the record and the log.
+class Daemon final : private OperatorHandler, private RecordWriter, private Reporter {
  public:
-  Daemon(OpenedRun& opened, Health* health, const std::atomic<int>& signal)
+  Daemon(OpenedRun& opened, const CoordinatorOptions& options, const std::atomic<int>& signal)
       : opened_(opened),
-        health_(health),
+        folder_(options.folder),
+        health_(options.health),
         signal_(signal),
+        keeper_(*opened.storage, opened.setup, opened.open_storage),
         run_(opened.setup, Now()),
-        metrics_(opened.setup.job.spec()),
-        pruner_(LocalStorage(), opened.setup.checkpoint_root, opened.setup.run_id) {}
+        metrics_(opened.setup.job.spec()) {}
 
   // The first batch stores the run before endpoints.json tells anyone where the coordinator is.
   absl::Status Listen(const CoordinatorOptions& options) {
-    ASSIGN_OR_RETURN(server_, RpcServer::Listen(options.listen, options.credentials));
+    ASSIGN_OR_RETURN(server_, RpcServer::Listen(options.listen, options.credentials,
+                                                WorldSize(options.job.spec().parallel())));
     RETURN_IF_ERROR(FinishBatch());
     ASSIGN_OR_RETURN(const HostPort metrics, metrics_.Serve(options.metrics_listen));
     const std::string workers = server_->address().ToString();
@@ -77,28 +76,43 @@ class Daemon final : private OperatorHandler,
           backlog_.empty() ? WaitForInputs() : std::exchange(backlog_, {});
       batch_began_ = Now();
       run_.Tick(batch_began_);
-      if (signal_ != 0) run_.OnStopSignal();
+      if (signal_ != 0) run_.OnStopSignal(StopIsPatient());
       for (const auto& [stream, message] : inputs) {
         message ? run_.OnMessage(stream, *message) : run_.OnStreamClosed(stream);
       }
+      if (batch_began_ - last_look_ >= kPulsePeriod) RETURN_IF_ERROR(KeepRecordInPlace());
       RETURN_IF_ERROR(FinishBatch());
       server_->AnswerOperators(*this);
       RETURN_IF_ERROR(command_failure_);
     }
+    RETURN_IF_ERROR(KeepRecordInPlace());
+    if (run_.phase() == RunPhase::kEnded) keeper_.RemoveMarkAtExit();
     if (!logged_end_) Log(run_.exit()->message());
     return run_.exit()->outcome();
   }
 
  private:
   absl::Status FinishBatch() {
-    std::erase_if(manifests_, [&](auto& entry) {
-      if (entry.second.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
-      run_.OnManifestWritten(entry.first, entry.second.get());
-      return true;
-    });
+    RETURN_IF_ERROR(keeper_.Report(run_));
     return ExecuteEffects(
         run_.Advance(),
-        {.record = *this, .workers = *server_, .reporter = *this, .checkpoints = *this});
+        {.record = *this, .workers = *server_, .reporter = *this, .checkpoints = keeper_});
+  }
+
+  // SQLite goes on writing to files that have been deleted, and they vanish with the process.
+  absl::Status KeepRecordInPlace() {
+    last_look_ = Now();
+    if (!opened_.record.HasMoved()) return absl::OkStatus();
+    const std::string what = folder_.record().string() + " was deleted or replaced";
+    // Without the lock's file, another coordinator may have the folder.
+    if (struct stat lock = {}; fstat(opened_.lock.get(), &lock) == 0 && lock.st_nlink == 0) {
+      return BadInput(what,
+                      ", with the rest of the run folder. If the checkpoints are left, go on "
+                      "from the newest with --adopt-checkpoint.");
+    }
+    RETURN_IF_ERROR(WithContext(opened_.record.Restore(folder_), what));
+    run_.OnRecordRestored(what + " while the run was live, and has been written again in full");
+    return FinishBatch();
   }
 
   // Also shows signs of life. `lockstep train` takes a coordinator for hung if the lock file's time
@@ -179,27 +193,18 @@ class Daemon final : private OperatorHandler,
     for (const std::string& notice : effects.notices) Log(notice);
   }
 
-  void StartPrune(const Prune& prune) override { pruner_.Start(prune); }
-
-  void StartManifestWrite(const ManifestWrite& write) override {
-    const std::string folder = opened_.setup.checkpoint_root + "/" + write.name;
-    manifests_.emplace_back(
-        write.name, std::async(std::launch::async, WriteManifest, std::ref(LocalStorage()), folder,
-                               write.manifest));
-  }
-
   OpenedRun& opened_;
+  const RunFolder folder_;
   Health* const health_;
   const std::atomic<int>& signal_;
+  CheckpointKeeper keeper_;
   Run run_;
   Metrics metrics_;
-  Pruner pruner_;
-  // The manifests that other threads are writing, each with the name of its checkpoint.
-  std::list<std::pair<std::string, std::future<absl::Status>>> manifests_;
   std::unique_ptr<RpcServer> server_;
   std::vector<WorkerInput> backlog_;  // Inputs that arrived while the record was blocked.
   absl::Time batch_began_;
   absl::Time last_pulse_;
+  absl::Time last_look_;  // At whether the record is in place.
   bool blocked_ = false;  // True while Write() is retrying.
   bool logged_end_ = false;
   absl::Status command_failure_;  // A command's write that failed, which ends the main loop.
@@ -210,11 +215,11 @@ class Daemon final : private OperatorHandler,
 absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
                                    const std::atomic<int>& signal) {
   const v1::ResolvedJob& job = options.job;
-  ASSIGN_OR_RETURN(OpenedRun opened,
-                   OpenRun(options.folder, job, options.adopt_checkpoint, options.lock_timeout));
-  opened.setup.linger = options.linger;
-  opened.setup.new_workers = options.new_workers;
-  opened.setup.read_step = [&](int64_t step) { return opened.record.ReadStep(step); };
+  ASSIGN_OR_RETURN(OpenedRun opened, OpenRun(options));
+  opened.setup.read_step = [&](int64_t step) {
+    return Retry(RetryPatience(job.spec().faults()) / 2,
+                 [&] { return opened.record.ReadStep(step); });
+  };
   for (const Parameter& parameter : LogicalParameters(job.model()))
     opened.setup.tensor_names.push_back(parameter.name);
 
@@ -229,7 +234,7 @@ absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
     for (const std::string& notice : job.notices()) Log("notice: " + notice);
   }
 
-  Daemon daemon(opened, options.health, signal);
+  Daemon daemon(opened, options, signal);
   const absl::Cleanup remove_endpoints = [&] { unlink(options.folder.endpoints().c_str()); };
   RETURN_IF_ERROR(daemon.Listen(options));
   return daemon.Serve();

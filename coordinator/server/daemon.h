@@ -25,6 +25,7 @@ struct CoordinatorOptions {
   absl::Duration lock_timeout;
   bool adopt_checkpoint = false;
   bool new_workers = false;
+  bool one_host = false;
 };
 
 // Serves until the run ends, or until the drain after a stop signal is over, and returns the exit

@@ -4,19 +4,13 @@
 #include "base/net.h"
 #include "base/signals.h"
 #include "base/status_macros.h"
-#include "coordinator/record/record.h"
+#include "coordinator/server/choose_job.h"
 #include "coordinator/server/daemon.h"
-#include "job/resolve.h"
+#include "job/job_paths.h"
 #include "rpc/credential_flags.h"
 
 namespace lockstep {
 namespace {
-
-absl::StatusOr<v1::ResolvedJob> StoredJob(const RunFolder& folder) {
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(folder));
-  ASSIGN_OR_RETURN(Record::Header header, record.ReadHeader());
-  return std::move(header.job);
-}
 
 struct CoordinatorFlags {
   std::string job;
@@ -26,6 +20,7 @@ struct CoordinatorFlags {
   std::vector<std::string> overrides;
   bool adopt_checkpoint = false;
   bool new_workers = false;
+  bool one_host = false;
   bool same_job = false;
   bool evaluate = false;
   absl::Duration linger;
@@ -51,6 +46,8 @@ absl::StatusOr<CoordinatorFlags> ParseFlags(std::span<char*> words) {
                  "with no record, go on from the newest whole checkpoint");
   line.AddSwitch("new-workers", &flags.new_workers,
                  "the run's earlier workers are all gone: do not wait for them");
+  line.AddSwitch("one-host", &flags.one_host,
+                 "every worker runs on this host, so its faults are the job's");
   line.AddSwitch("same-job", &flags.same_job,
                  "go on with the job in the record, whatever the file says now");
   line.AddSwitch("evaluate", &flags.evaluate, "take no step: only validate the initial weights");
@@ -72,7 +69,10 @@ absl::StatusOr<int> Main(std::span<char*> words) {
                                 .linger = flags.linger,
                                 .lock_timeout = flags.lock_timeout,
                                 .adopt_checkpoint = flags.adopt_checkpoint,
-                                .new_workers = flags.new_workers};
+                                .new_workers = flags.new_workers,
+                                .one_host = flags.one_host};
+  RETURN_IF_ERROR(CheckLocalFolder("--run-dir", flags.run_dir));
+  RaiseDescriptorLimit();
   ASSIGN_OR_RETURN(options.listen, HostPort::Parse("--listen", flags.listen));
   ASSIGN_OR_RETURN(options.metrics_listen,
                    HostPort::Parse("--metrics-listen", flags.metrics_listen));
@@ -82,7 +82,8 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Health> health, Health::Serve(flags.health_listen));
   options.health = health.get();
   ASSIGN_OR_RETURN(options.job, flags.same_job ? StoredJob(options.folder)
-                                               : ResolveJob(flags.job, flags.overrides));
+                                               : ChooseJob(options.folder, flags.job,
+                                                           flags.overrides, flags.new_workers));
   if (flags.evaluate) options.job.mutable_spec()->set_steps(0);
   return RunCoordinator(options, signal);
 }

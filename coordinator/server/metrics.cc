@@ -9,9 +9,9 @@
 #include "base/net.h"
 #include "coordinator/core/names.h"
 #include "prometheus/collectable.h"
-#include "prometheus/exposer.h"
 #include "prometheus/histogram.h"
 #include "prometheus/metric_family.h"
+#include "prometheus/text_serializer.h"
 
 namespace lockstep {
 namespace {
@@ -59,7 +59,7 @@ std::string NameOfNumber(int number) {
 
 }  // namespace
 
-// Holds what the next scrape shows. Collect() runs on the HTTP server's threads.
+// Holds what the next scrape shows. Collect() runs on the HTTP server's thread.
 class Metrics::Collector final : public prometheus::Collectable {
  public:
   explicit Collector(double clip_norm) : clip_norm(clip_norm) {}
@@ -154,24 +154,20 @@ class Metrics::Collector final : public prometheus::Collectable {
   }
 };
 
-struct Metrics::Server : prometheus::Exposer {
-  using Exposer::Exposer;
-};
-
 Metrics::Metrics(const v1::JobSpec& spec)
     : collector_(std::make_shared<Collector>(spec.optimizer().clip_norm())) {}
 Metrics::~Metrics() = default;
 
 absl::StatusOr<HostPort> Metrics::Serve(HostPort address) {
-  try {
-    server_ = std::make_unique<Server>(address.ToString());
-  } catch (const std::exception&) {
+  server_ = PageServer::Listen(address, "/metrics", [collector = collector_] {
+    return prometheus::TextSerializer().Serialize(collector->Collect());
+  });
+  if (server_ == nullptr) {
     return HostError(
         "cannot serve metrics on ", address.ToString(),
         ": the port is taken, or the address is not this machine's. Change --metrics-listen.");
   }
-  server_->RegisterCollectable(collector_);
-  address.port = server_->GetListeningPorts().front();
+  address.port = server_->port();
   return address;
 }
 

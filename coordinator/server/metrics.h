@@ -6,12 +6,13 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/net.h"
+#include "coordinator/server/page_server.h"
 #include "proto/operator.pb.h"
 
 namespace lockstep {
 
 // Every label value exists from the start, at 0, so that increase() sees the first event. Counters
-// show the record's totals, and so survive a restart. Scrapes run on other threads, and see
+// show the record's totals, and so survive a restart. Scrapes run on another thread, and see
 // what the daemon last passed in.
 class Metrics {
  public:
@@ -27,10 +28,9 @@ class Metrics {
 
  private:
   class Collector;
-  struct Server;
 
   const std::shared_ptr<Collector> collector_;
-  std::unique_ptr<Server> server_;
+  std::unique_ptr<PageServer> server_;
 };
 
 }  // namespace lockstep

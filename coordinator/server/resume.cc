@@ -4,18 +4,21 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <climits>
 #include <random>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/retry.h"
 #include "base/status_macros.h"
+#include "checkpoint/checkpoint_storage.h"
+#include "checkpoint/listing.h"
 #include "checkpoint/manifest.h"
-#include "coordinator/server/checkpoint_store.h"
+#include "coordinator/server/storage_checks.h"
 #include "job/job_changes.h"
-#include "storage/local_storage.h"
+#include "job/job_file.h"
+#include "storage/address.h"
 
 namespace lockstep {
 namespace {
@@ -32,6 +35,11 @@ absl::Status CreateWritableFolder(const fs::path& folder, std::string_view setti
 
 absl::StatusOr<Descriptor> Lock(const RunFolder& folder, absl::Duration timeout) {
   RETURN_IF_ERROR(CreateWritableFolder(folder.path, "--run-dir"));
+  if (const std::string_view kind = NetworkFileSystemOf(folder.path); !kind.empty()) {
+    return BadInput(folder.path.string(), ": is on ", kind,
+                    ", where the record is not safe. Put --run-dir on a local or block disk, and "
+                    "name the shared one in checkpoint.dir.");
+  }
   Descriptor lock(open(folder.lock().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   for (const absl::Time deadline = absl::Now() + timeout;;
        absl::SleepFor(absl::Milliseconds(100))) {
@@ -45,10 +53,11 @@ absl::StatusOr<Descriptor> Lock(const RunFolder& folder, absl::Duration timeout)
 
 // Sets up a run whose record is empty. Checkpoints without a record are refused unless `adopt` is
 // set, since a run must never silently start again from step 1.
-absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup) {
+absl::Status BeginOrAdopt(Storage& storage, const RunFolder& folder, bool adopt,
+                          Run::Setup& setup) {
   setup.run_id = absl::StrFormat("%08x", std::random_device()());
   const fs::path root = setup.checkpoint_root;
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListCheckpoints(LocalStorage(), root));
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListCheckpoints(storage, root));
   if (names.empty() && !adopt) return absl::OkStatus();
   if (!adopt) {
     return BadInput(root.string(), ": holds checkpoints, but ", folder.path.string(),
@@ -57,7 +66,7 @@ absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup
                     setup.job.spec().checkpoint().dir().empty() ? "--run-dir." : "checkpoint.dir.");
   }
   for (const std::string& name : names) {
-    const absl::StatusOr<v1::Manifest> manifest = ReadWholeCheckpoint(LocalStorage(), root / name);
+    const absl::StatusOr<v1::Manifest> manifest = ReadWholeCheckpoint(storage, root / name);
     // After any other error the checkpoint may be whole, and to adopt an older one would lose
     // steps.
     if (ClassOf(manifest.status()) == ErrorClass::kCorruption) {
@@ -81,56 +90,19 @@ absl::Status BeginOrAdopt(const RunFolder& folder, bool adopt, Run::Setup& setup
       ": has no whole checkpoint to adopt. Restore one from a copy, or use a new --run-dir.");
 }
 
-// A record that was put back from a copy would prune the checkpoints that it does not know.
-absl::Status RefuseStaleRecord(const RunFolder& folder, const Record::Header& stored,
-                               const fs::path& root) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListCheckpoints(LocalStorage(), root));
-  for (const std::string& name : names) {
-    const CheckpointLabel label = *ParseCheckpointFolderName(name);
-    if (label.run_id != stored.run_id || label.step <= stored.state.totals().steps()) continue;
-    return BadInput(
-        folder.record().string(), ": is older than the checkpoint ", (root / name).string(),
-        ". Restore the newer record, or move this one away and give --adopt-checkpoint.");
-  }
-  return absl::OkStatus();
-}
-
-// A copy of a run folder has the same run id and a lock of its own, so it would prune the
-// original's checkpoints in a shared `checkpoint.dir`. A file there names the run folder that owns
-// them.
-absl::Status ClaimSharedCheckpoints(const RunFolder& folder, const Run::Setup& setup) {
-  std::error_code ignored;
-  const fs::path claim = fs::path(setup.checkpoint_root) / (".owner-" + setup.run_id);
-  const RunFolder owner = {ReadFile(claim, PATH_MAX).value_or("")};
-  if (!owner.path.empty() && !fs::equivalent(owner.path, folder.path, ignored)) {
-    const absl::StatusOr<Record> record = Record::OpenToRead(owner);
-    const absl::StatusOr<Record::Header> header =
-        record.ok() ? record->ReadHeader() : record.status();
-    if (header.ok() && header->run_id == setup.run_id &&
-        fs::equivalent(owner.checkpoints(header->job.spec()), setup.checkpoint_root, ignored)) {
-      return BadInput(folder.path.string(), ": is a copy of ", owner.path.string(),
-                      ", whose checkpoints are in ", setup.checkpoint_root,
-                      ". Copy those too, and change checkpoint.dir.");
-    }
-  }
-  const fs::path ours = fs::canonical(folder.path, ignored);
-  return owner.path == ours ? absl::OkStatus() : WriteFileAtomically(claim, ours.native());
-}
-
 // Sets up a run from its record, if the job's changes allow that. A run that failed or was stopped
 // loses its outcome here, and so goes on.
-absl::Status Resume(Record::Header stored, Run::Setup& setup) {
+absl::Status Resume(Storage& storage, Record::Header stored, Run::Setup& setup) {
   const int64_t last_step = stored.state.head().decision().step();
   const std::optional<v1::Outcome> outcome =
       stored.state.has_finish() ? std::optional(stored.state.finish().outcome()) : std::nullopt;
   setup.run_id = stored.run_id;
   // Before the first step any key may change, so that a job that the workers refused can be mended.
-  if (last_step == 0 && stored.state.totals().steps() == 0) {
-    if (stored.job.SerializeAsString() != setup.job.SerializeAsString()) {
-      stored.state = {};
-      stored.membership.clear_ranks();
-    }
-  } else {
+  setup.job_is_stored = stored.job.SerializeAsString() == setup.job.SerializeAsString();
+  if (!setup.job_is_stored && last_step == 0 && stored.state.totals().steps() == 0) {
+    stored.state = {};
+    stored.membership.clear_ranks();
+  } else if (!setup.job_is_stored) {
     ASSIGN_OR_RETURN(setup.job_changes, ChangesOnResume(stored.job, setup.job, last_step));
     CarryGpuArithmetic(stored.job, setup.job, *stored.state.mutable_gpu_choices());
   }
@@ -145,7 +117,7 @@ absl::Status Resume(Record::Header stored, Run::Setup& setup) {
     const auto& all = stored.checkpoints.checkpoints();
     if (!all.empty()) {
       const fs::path last = fs::path(setup.checkpoint_root) / all.rbegin()->name();
-      over = ClassOf(ReadWholeCheckpoint(LocalStorage(), last).status()) != ErrorClass::kCorruption;
+      over = ClassOf(ReadWholeCheckpoint(storage, last).status()) != ErrorClass::kCorruption;
     }
   }
   if (outcome && !over) {
@@ -158,21 +130,67 @@ absl::Status Resume(Record::Header stored, Run::Setup& setup) {
   return absl::OkStatus();
 }
 
+// Checks the storage of a run that no worker is waiting for.
+absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup) {
+  const auto open = [&]() -> absl::Status {
+    RETURN_IF_ERROR(checks.RequireMounted(setup.checkpoints));
+    RETURN_IF_ERROR(checks.RefuseStaleRecord());
+    if (!IsS3Address(setup.checkpoint_root))
+      RETURN_IF_ERROR(CreateWritableFolder(checks.root, "checkpoint.dir"));
+    return checks.Claim();
+  };
+  absl::Status opened = Retry(RetryPatience(setup.job.spec().faults()), open);
+  return ClassOf(opened) == ErrorClass::kHost ? BadInput(opened.message()) : opened;
+}
+
+// A mount that is missing may yet come. If it does not, the ranks find out whether they see one.
+CheckpointKeeper::Opener OpenStorageLater(const StorageChecks& checks, const Run::Setup& setup) {
+  const absl::Time enough = absl::Now() + StoragePatience(setup.job.spec().faults());
+  return [checks, enough, listed = setup.checkpoints]() -> absl::Status {
+    if (absl::Now() < enough) RETURN_IF_ERROR(checks.RequireMounted(listed));
+    RETURN_IF_ERROR(checks.RefuseStaleRecord());
+    return checks.Claim();
+  };
+}
+
 }  // namespace
 
-absl::StatusOr<OpenedRun> OpenRun(const RunFolder& folder, const v1::ResolvedJob& job, bool adopt,
-                                  absl::Duration lock_timeout) {
-  Run::Setup setup = {.job = job, .checkpoint_root = fs::absolute(folder.checkpoints(job.spec()))};
-  ASSIGN_OR_RETURN(Descriptor lock, Lock(folder, lock_timeout));
-  ASSIGN_OR_RETURN(Record record, Record::OpenToWrite(folder));
-  ASSIGN_OR_RETURN(Record::Header stored, record.ReadHeader());
-  RETURN_IF_ERROR(RefuseStaleRecord(folder, stored, setup.checkpoint_root));
-  RETURN_IF_ERROR(stored.run_id.empty() ? BeginOrAdopt(folder, adopt, setup)
-                                        : Resume(std::move(stored), setup));
-  RETURN_IF_ERROR(CreateWritableFolder(setup.checkpoint_root, "checkpoint.dir"));
-  if (!job.spec().checkpoint().dir().empty())
-    RETURN_IF_ERROR(ClaimSharedCheckpoints(folder, setup));
-  return OpenedRun{std::move(lock), std::move(record), std::move(setup)};
+absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
+  const RunFolder& folder = options.folder;
+  const v1::JobSpec& spec = options.job.spec();
+  const bool named = !spec.checkpoint().dir().empty();
+  Run::Setup setup = {
+      .job = options.job,
+      .checkpoint_root = named ? folder.checkpoints(spec) : fs::absolute(folder.checkpoints(spec)),
+      .new_workers = options.new_workers,
+      .one_host = options.one_host,
+      .linger = options.linger};
+  std::unique_ptr<Storage> storage = CheckpointStorage(setup.checkpoint_root, spec.faults());
+  ASSIGN_OR_RETURN(Descriptor lock, Lock(folder, options.lock_timeout));
+  const absl::Duration patience = RetryPatience(spec.faults());
+  ASSIGN_OR_RETURN(Record record, Retry(patience, [&] { return Record::OpenToWrite(folder); }));
+  ASSIGN_OR_RETURN(Record::Header stored, Retry(patience, [&] { return record.ReadHeader(); }));
+
+  const bool under_way = !stored.run_id.empty() && !stored.state.has_finish() &&
+                         !options.new_workers &&
+                         stored.job.spec().checkpoint().dir() == spec.checkpoint().dir();
+  if (stored.run_id.empty()) {
+    RETURN_IF_ERROR(Retry(
+        patience, [&] { return BeginOrAdopt(*storage, folder, options.adopt_checkpoint, setup); }));
+  } else {
+    RETURN_IF_ERROR(Resume(*storage, std::move(stored), setup));
+  }
+  // On one host, nothing in the run folder can be missing for a worker alone.
+  if (named || !options.one_host)
+    setup.storage_mark = setup.checkpoint_root + "/" + MarkName(setup.run_id);
+
+  const StorageChecks checks = {*storage,           folder,       setup.checkpoint_root,
+                                setup.storage_mark, setup.run_id, named};
+  setup.storage_open = !under_way;
+  if (!under_way) RETURN_IF_ERROR(OpenStorageNow(checks, setup));
+  CheckpointKeeper::Opener later = under_way ? OpenStorageLater(checks, setup) : nullptr;
+  return OpenedRun{std::move(lock), std::move(record), std::move(storage), std::move(setup),
+                   std::move(later)};
 }
 
 }  // namespace lockstep

@@ -15,6 +15,11 @@ namespace {
 
 constexpr int kMaxWorkerMessageBytes = 4 << 20;
 constexpr std::chrono::milliseconds kShutdownGrace{200};
+// Connections that say nothing must not take the descriptors that the record and the checkpoints
+// need, nor for long the places of workers. A worker's own always has a call under way.
+constexpr int kSpareConnections = 512;
+constexpr int kHandshakeMillis = 3'000;
+constexpr int kIdleMillis = 3'000;
 
 // Streams carry raw bytes, so that a message for all workers is serialised only once.
 using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
@@ -55,12 +60,16 @@ class GrpcServer final
     server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
   }
 
-  bool Start(const HostPort& address) {
+  bool Start(const HostPort& address, int workers) {
     address_ = address;
     grpc::ServerBuilder builder;
     builder.AddListeningPort(address.ToString(), TransportOf(credentials_.tls), &address_.port);
     // With gRPC's default, two runs could listen on one port and steal each other's workers.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
+                               2 * workers + kSpareConnections);
+    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMillis);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleMillis);
     builder.SetMaxReceiveMessageSize(kMaxWorkerMessageBytes);
     builder.RegisterService(this);
     builder.RegisterService(&operators_);
@@ -202,9 +211,10 @@ class GrpcServer final
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Listen(const HostPort& address,
-                                                             const ServerCredentials& credentials) {
+                                                             const ServerCredentials& credentials,
+                                                             int workers) {
   auto server = std::make_unique<GrpcServer>(credentials);
-  if (server->Start(address)) return server;
+  if (server->Start(address, workers)) return server;
   return HostError(
       "cannot listen on ", address.ToString(),
       ": the port is taken, or the address is not this machine's. Change --listen.",

@@ -26,8 +26,10 @@ struct WorkerInput {
 // that are closing a moment to deliver what was sent, and breaks the others.
 class RpcServer : public WorkerTransport {
  public:
+  // It keeps some hundreds of connections more than `workers` need, and refuses the rest.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Listen(const HostPort& address,
-                                                           const ServerCredentials& credentials);
+                                                           const ServerCredentials& credentials,
+                                                           int workers);
 
   // Returns the address with the port that was taken, which matters if port 0 was asked for.
   virtual HostPort address() const = 0;

@@ -229,8 +229,8 @@ absl::StatusOr<int> CountGpus() {
     return NoGpuError("no GPU is visible");
   // A GPU that is broken is not a reason to train on the CPU.
   if (error == cudaErrorSystemDriverMismatch || error == cudaErrorCompatNotSupportedOnDevice) {
-    return BadInput(Check(error).message(),
-                    ". Repair this host's NVIDIA driver, or set device to cpu.");
+    return HostError(Check(error).message(),
+                     ". Repair this host's NVIDIA driver, or set device to cpu.");
   }
   RETURN_IF_ERROR(Check(error));
   return count;

@@ -74,7 +74,8 @@ def test_a_wrong_client_is_refused(
         "lockstep-worker", *flags(own="worker", other="operator"), "--connect-timeout=1s"
     )
     assert message in worker.communicate(timeout=30)[1]
-    assert (worker.returncode, run.events()) == (code, [])
+    # A certificate may be one host's fault, and exit code 2 would fail the Job of all workers.
+    assert (worker.returncode, run.events()) == (1 if authority == "theirs" else code, [])
 
 
 def test_credentials_saved_on_windows_work(keys, address, tmp_path):

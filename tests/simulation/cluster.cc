@@ -27,6 +27,10 @@ bool Cluster::RunToTheEnd() {
       KillCoordinator();
       std::ranges::for_each(slots_, Kill);
     }
+    if (world_.Fault(300))
+      world_.cut_off = std::string(1, static_cast<char>('a' + world_.random() % 3));
+    if (world_.OneIn(100)) world_.cut_off.clear();
+    if (prune_ && world_.OneIn(10)) FinishPrune();
     for (Slot& slot : slots_) RunWorker(slot);
     RunCoordinator();
   }
@@ -86,7 +90,7 @@ void Cluster::Listen(Slot& slot) {
              Receive(connection, connection.down)) {
     if (message->has_finish()) return Kill(slot);
     slot.silence = 0;
-    slot.worker->conversation().Hear(*message);
+    slot.worker->Hear(*message);
   }
   if ((connection.closed && connection.down.empty()) || ++slot.silence > kPatience)
     return Disconnect(slot);
@@ -173,10 +177,18 @@ void Cluster::HangUp(StreamId stream) {
 }
 
 void Cluster::StartPrune(const Prune& prune) {
-  if (!SurvivesToNextEffect()) return;
+  if (SurvivesToNextEffect()) prune_ = prune;
+}
+
+// The folders are listed only now, when more may have been ordered and committed.
+void Cluster::FinishPrune() {
+  const Prune prune = *std::exchange(prune_, std::nullopt);
   std::erase_if(world_.shards, [&](const auto& entry) {
-    return !prune.keep.contains(entry.first.substr(entry.first.rfind('/') + 1));
+    const std::string name = entry.first.substr(entry.first.rfind('/') + 1);
+    return prune.Dooms(name, "id") || std::ranges::count(prune.drop, name) > 0;
   });
+  for (const v1::Checkpoint& listed : world_.record.stored().checkpoints.checkpoints())
+    EXPECT_TRUE(world_.shards.contains("/checkpoints/" + listed.name())) << listed.name();
 }
 
 void Cluster::StartManifestWrite(const ManifestWrite& write) {
@@ -216,6 +228,7 @@ void Cluster::KillCoordinator() {
   run_.reset();
   crashed_ = false;
   manifests_.clear();
+  prune_.reset();
   for (const auto& [id, connection] : std::exchange(streams_, {})) connection->closed = true;
 }
 

@@ -56,6 +56,7 @@ class Cluster final : private RecordWriter,
   void HangUp(StreamId stream) override;
   void Report(const Effects& /*effects*/) override {}  // The simulation keeps no log.
   void StartPrune(const Prune& prune) override;
+  void FinishPrune();
   void StartManifestWrite(const ManifestWrite& write) override;
   void CheckBeforeStoring(const Writes& writes) const;
   void CheckBeforeSending(const v1::CoordinatorMessage& message) const;
@@ -74,6 +75,7 @@ class Cluster final : private RecordWriter,
   int crash_odds_ = 0;                  // In this batch, a crash precedes one effect in so many.
   bool crashed_ = false;                // The rest of this batch's effects are lost.
   std::vector<std::string> manifests_;  // Those that are being written.
+  std::optional<Prune> prune_;          // One that has yet to list the folders.
   std::map<StreamId, std::shared_ptr<Connection>> streams_;
   StreamId last_stream_ = 0;
   bool ended_ = false;

@@ -17,18 +17,22 @@ void Weights::Apply(const v1::Decision& decision) {
 }
 
 ModelWorker::ModelWorker(World& world, uint64_t incarnation)
-    : world_(world), conversation_([&] {
+    : world_(world), host_(1, static_cast<char>('a' + incarnation % 3)), conversation_([&] {
         v1::Join identity;
         identity.set_incarnation(incarnation);
-        identity.set_host(incarnation % 2 == 0 ? "a" : "b");
+        identity.set_host(host_);
+        identity.set_takes_checkups(true);
         return identity;
       }()) {}
 
 std::vector<v1::WorkerMessage> ModelWorker::Work() {
   if (conversation_.dismissed()) CloseSockets();
   if (phase_ == Phase::kIdle) {
-    if (std::optional<v1::Assignment> assignment = conversation_.TakeAssignment())
+    if (std::optional<v1::Assignment> assignment = conversation_.TakeAssignment()) {
       Begin(*std::move(assignment));
+    } else if (const std::optional<v1::Checkup> checkup = conversation_.TakeCheckup()) {
+      TakeCheckup(*checkup);
+    }
   } else if (writing_ && world_.OneIn(4)) {
     FinishShard();
   } else if (phase_ == Phase::kComputing) {
@@ -40,7 +44,28 @@ std::vector<v1::WorkerMessage> ModelWorker::Work() {
   return std::exchange(said_, {});
 }
 
+void ModelWorker::Hear(const v1::CoordinatorMessage& message) {
+  conversation_.Hear(message);
+  if (!message.has_survey()) return;
+  v1::SurveyResult& result = *Say().mutable_survey();
+  result.set_number(message.survey().number());
+  for (int i = 0; i < message.survey().beacons_size(); ++i) {
+    const std::string& peer = message.survey().beacons(i).address();
+    if (peer != host_ && (peer == world_.cut_off || host_ == world_.cut_off))
+      result.add_unreachable(i);
+  }
+}
+
+void ModelWorker::TakeCheckup(const v1::Checkup& checkup) {
+  v1::CheckupResult& result = *Say().mutable_checkup();
+  result.set_number(checkup.number());
+  if (world_.Fault(20)) return result.mutable_failed()->set_message("EIO");
+  result.mutable_passed()->set_address(host_);
+  result.mutable_passed()->set_carries_collectives(true);
+}
+
 void ModelWorker::Begin(v1::Assignment assignment) {
+  generation().hosts.insert(host_);
   assignment_ = std::move(assignment);
   // Unless the assignment fixes the micro-batch, each generation chooses a different one.
   micro_ = assignment_.gpu_choices().micro();
@@ -107,7 +132,12 @@ void ModelWorker::Compute() {
     world_.bad_host = false;
     return Fail(v1::Failure::KIND_HOST);
   }
+  if (world_.lost_mount && world_.Fault(100)) {
+    world_.lost_mount = false;
+    return Fail(v1::Failure::KIND_OWN, /*lasting=*/true);
+  }
   if (generation().broken) return Fail(v1::Failure::KIND_PEER_LOST);
+  if (generation().hosts.size() > 1 && generation().hosts.contains(world_.cut_off)) return;
   for (const auto& [rank, round] : generation().rounds) {
     if (round < order_.round()) return;
   }
@@ -135,8 +165,10 @@ void ModelWorker::FinishShard() {
   report.mutable_written();
 }
 
-void ModelWorker::Fail(v1::Failure::Kind kind) {
-  Say().mutable_failure()->set_kind(kind);
+void ModelWorker::Fail(v1::Failure::Kind kind, bool lasting) {
+  v1::Failure& failure = *Say().mutable_failure();
+  failure.set_kind(kind);
+  failure.set_lasting(lasting);
   CloseSockets();
 }
 

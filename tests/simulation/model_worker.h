@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,8 @@ struct World {
   int faults_left = 0;
   bool flaky_devices = false;  // A fault may also change a vote.
   bool bad_host = false;       // True until a worker has blamed its host. Two could end the run.
+  bool lost_mount = false;     // True until a worker has had a lasting fault, of which one is safe.
+  std::string cut_off;         // A host that no other reaches just now, if any.
   int micro = 0;               // The micro-batch of the first decided step, which must stay.
   MemoryRecord record;
   std::map<std::string, std::map<int, Weights>> shards;  // By folder, then rank.
@@ -47,7 +50,8 @@ struct World {
   struct Generation {
     std::map<int, int64_t> rounds;  // By rank, the last round whose collectives it has entered.
     std::map<int64_t, std::string> decisions;  // By round, as the first rank heard them.
-    bool broken = false;                       // A rank has closed its sockets.
+    std::set<std::string> hosts;
+    bool broken = false;  // A rank has closed its sockets.
   };
   std::map<uint64_t, Generation> generations;
 };
@@ -57,6 +61,8 @@ class ModelWorker {
   ModelWorker(World& world, uint64_t incarnation);
   ~ModelWorker() { CloseSockets(); }
 
+  // Takes in a message, as worker/link/coordinator_link.cc would.
+  void Hear(const v1::CoordinatorMessage& message);
   Conversation& conversation() { return conversation_; }
 
   // Does one piece of work, as worker/daemon.cc would, and returns the messages to send.
@@ -65,6 +71,7 @@ class ModelWorker {
  private:
   enum class Phase : uint8_t { kIdle, kListening, kComputing };
 
+  void TakeCheckup(const v1::Checkup& checkup);
   void Begin(v1::Assignment assignment);
   void Take(const v1::CoordinatorMessage& answer);
   void Load();
@@ -74,12 +81,13 @@ class ModelWorker {
   void Obey(const Orders& orders);
   void Compute();
   void FinishShard();
-  void Fail(v1::Failure::Kind kind);
+  void Fail(v1::Failure::Kind kind, bool lasting = false);
   void CloseSockets();
   v1::WorkerMessage& Say() { return said_.emplace_back(); }
   World::Generation& generation() { return world_.generations[conversation_.generation()]; }
 
   World& world_;
+  const std::string host_;
   Conversation conversation_;
   std::vector<v1::WorkerMessage> said_;
   Phase phase_ = Phase::kIdle;

@@ -17,7 +17,7 @@ constexpr int kSteps = 12;
 std::string Job(int ranks, std::string_view policy) {
   return absl::StrCat(
       "{steps: ", kSteps, ", precision: fp16, parallel: {data: ", ranks,
-      "}, checkpoint: {every_steps: 4, keep: 2},",
+      "}, checkpoint: {every_steps: 4, every: 3s, keep: 2},",
       " data: {validation: v}, validation: {every_steps: 5},",
       " loss_scale: {initial: 128, growth_interval: 2, policy: ", policy, "},",
       " faults: {heartbeat_timeout: 2s, grace_period: 2s, step_timeout: 2m, max_restarts: 1000}}");
@@ -65,6 +65,7 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
     world.faults_left = 1 + seed % 23;
     world.flaky_devices = seed % 7 == 0;
     world.bad_host = true;
+    world.lost_mount = ranks > 1;
     ASSERT_TRUE(Cluster(world, ranks + seed % 5 / 3).RunToTheEnd());
     CheckEnding(world, ranks);
     EXPECT_TRUE(world.flaky_devices || Rows(world) == undisturbed[job]);
@@ -75,11 +76,12 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
     for (const auto& [cause, count] : totals.recoveries())
       seen[NameOf(static_cast<v1::Cause>(cause))] += count;
     seen["bad_host"] += world.bad_host ? 0 : 1;
+    seen["lost_mount"] += ranks > 1 && !world.lost_mount ? 1 : 0;
     seen["skip"] += totals.steps() - totals.applied();
   }
-  for (const char* what :
-       {"skip", "bad_host", "caught_up", "mismatch", "checkpoint_failed", "worker_lost",
-        "worker_hung", "worker_failed", "drain", "coordinator_restart"}) {
+  for (const char* what : {"skip", "bad_host", "caught_up", "mismatch", "checkpoint_failed",
+                           "worker_lost", "worker_hung", "worker_failed", "drain",
+                           "coordinator_restart", "lost_mount", "partition", "host_cut_off"}) {
     EXPECT_GE(seen[what], kSchedules / 200) << "too few schedules had " << what;
   }
 }

@@ -128,6 +128,11 @@ cc_library(
 cc_library(name = "json")
 
 cc_library(
+    name = "microhttpd",
+    linkopts = ["-lmicrohttpd"],
+)
+
+cc_library(
     name = "onednn",
     linkopts = [
         "-ldnnl",
@@ -137,10 +142,7 @@ cc_library(
 
 cc_library(
     name = "prometheus",
-    linkopts = [
-        "-lprometheus-cpp-pull",
-        "-lprometheus-cpp-core",
-    ],
+    linkopts = ["-lprometheus-cpp-core"],
 )
 
 cc_library(
@@ -150,6 +152,15 @@ cc_library(
         "-lutf8_validity",
     ],
     deps = [":abseil"],
+)
+
+cc_library(
+    name = "s3",
+    linkopts = [
+        "-laws-cpp-sdk-s3",
+        "-laws-cpp-sdk-core",
+        "-laws-crt-cpp",
+    ],
 )
 
 cc_library(

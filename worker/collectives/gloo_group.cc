@@ -290,8 +290,8 @@ absl::StatusOr<std::unique_ptr<Group>> ConnectGlooGroup(const GlooOptions& optio
   try {
     transport = NewTransport(options.address);
   } catch (const std::exception&) {
-    return BadInput("cannot listen for peers on ", options.address,
-                    ". Give --address an address of this host.");
+    return HostError("cannot listen for peers on ", options.address,
+                     ". Give --address an address of this host.");
   }
   try {
     return std::make_unique<GlooGroup>(options,

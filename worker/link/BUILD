@@ -64,6 +64,7 @@ cc_library(
     srcs = ["coordinator_link.cc"],
     hdrs = ["coordinator_link.h"],
     deps = [
+        ":beacon",
         ":channel",
         ":conversation",
         ":deadlines",
@@ -71,7 +72,10 @@ cc_library(
         "//base:error",
         "//base:log",
         "//base:mutex",
+        "//base:retry",
+        "//base:signals",
         "//base:status_macros",
+        "//base:text",
         "//job:job_version",
         "//worker/collectives:group",
     ],
@@ -97,5 +101,16 @@ cc_test(
         ":coordinator_link",
         ":fake_coordinator",
         "//base:testing",
+    ],
+)
+
+cc_library(
+    name = "beacon",
+    srcs = ["beacon.cc"],
+    hdrs = ["beacon.h"],
+    deps = [
+        "//base:error",
+        "//proto:control",
+        "//storage:file",
     ],
 )

@@ -34,8 +34,11 @@ void Conversation::Hear(const v1::CoordinatorMessage& message) {
     assigned_ = generation;
     ended_ = generation - 1;
     assignment_ = message.assignment();
+    checkup_.reset();
     identity_.set_run_id(assignment_->run_id());
     identity_.set_local_rank(assignment_->local_rank());
+  } else if (message.has_checkup()) {
+    checkup_ = message.checkup();
   } else if (message.has_dismissal()) {
     // A dismissal can end only a generation that this worker was assigned to. One that names a
     // later generation must not make that generation's assignment look over when it arrives.

@@ -33,6 +33,9 @@ class Conversation {
   // Moves the worker to the newest generation and returns its assignment, if there is a new one.
   std::optional<v1::Assignment> TakeAssignment();
 
+  // Returns the checkup that the coordinator waits for, if there is one.
+  std::optional<v1::Checkup> TakeCheckup() { return std::exchange(checkup_, std::nullopt); }
+
   // Returns the next answer to a question: an entry, an order, a decision or a refusal. Each is
   // returned once, however often it was received.
   std::optional<v1::CoordinatorMessage> TakeAnswer();
@@ -64,6 +67,7 @@ class Conversation {
   uint64_t working_ = 0;   // The generation of the last assignment that was taken.
   uint64_t ended_ = 0;     // This generation and all before it are over.
   std::optional<v1::Assignment> assignment_;  // Set from its arrival until it is taken.
+  std::optional<v1::Checkup> checkup_;  // The same. The coordinator repeats it on a new stream.
   std::optional<v1::WorkerMessage> leaving_;  // A request to leave outlasts generations.
   GenerationState current_;                   // The state of generation `working_`.
 };

@@ -13,8 +13,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/retry.h"
+#include "base/signals.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "job/job_version.h"
+#include "worker/link/beacon.h"
 
 namespace lockstep {
 namespace {
@@ -25,9 +29,10 @@ v1::Join NewIdentity() {
   std::random_device random;
   v1::Join identity;
   identity.set_incarnation(std::uniform_int_distribution<uint64_t>()(random));
-  identity.set_host(host);
+  identity.set_host(Printable(host));
   identity.set_pid(getpid());
   identity.set_job_version(kNewestJobVersion);
+  identity.set_takes_checkups(true);
   return identity;
 }
 
@@ -57,15 +62,34 @@ CoordinatorLink::~CoordinatorLink() {
   timer_.join();
 }
 
-std::optional<v1::Assignment> CoordinatorLink::AwaitAssignment() {
-  const MutexLock lock(mutex_);
-  progress_.Clear();
-  while (!finish_) {
-    if (std::optional<v1::Assignment> assignment = conversation_.TakeAssignment())
-      return assignment;
-    changed_.Wait(mutex_);
+std::optional<v1::Assignment> CoordinatorLink::AwaitAssignment(const Examiner& examine) {
+  while (true) {
+    std::optional<v1::Checkup> checkup;
+    {
+      const MutexLock lock(mutex_);
+      progress_.Clear();
+      if (finish_) return std::nullopt;
+      if (std::optional<v1::Assignment> assignment = conversation_.TakeAssignment())
+        return assignment;
+      checkup = conversation_.TakeCheckup();
+      if (!checkup) changed_.Wait(mutex_);
+    }
+    if (checkup) AnswerCheckup(*checkup, examine);
   }
-  return std::nullopt;
+}
+
+void CoordinatorLink::AnswerCheckup(const v1::Checkup& checkup, const Examiner& examine) {
+  const absl::StatusOr<v1::Beacon> beacon = examine ? examine(checkup) : v1::Beacon();
+  v1::WorkerMessage message;
+  v1::CheckupResult& result = *message.mutable_checkup();
+  result.set_number(checkup.number());
+  if (beacon.ok()) {
+    *result.mutable_passed() = *beacon;
+  } else {
+    result.mutable_failed()->set_message(Printable(beacon.status().message()));
+    result.mutable_failed()->set_lasting(!IsPassing(beacon.status()));
+  }
+  Send(std::move(message));
 }
 
 void CoordinatorLink::Publish(const std::string& key, const std::string& value) {
@@ -119,11 +143,13 @@ void CoordinatorLink::ReportShard(const v1::ShardReport& report) {
   Send(std::move(message));
 }
 
-void CoordinatorLink::ReportFailure(v1::Failure::Kind kind, std::string_view message) {
+void CoordinatorLink::ReportFailure(v1::Failure::Kind kind, std::string_view message,
+                                    bool lasting) {
   if (GenerationIsOver()) return;
   v1::WorkerMessage report;
   report.mutable_failure()->set_kind(kind);
-  report.mutable_failure()->set_message(message);
+  report.mutable_failure()->set_message(Printable(message));
+  report.mutable_failure()->set_lasting(lasting);
   Send(std::move(report));
 }
 
@@ -188,8 +214,10 @@ void CoordinatorLink::RunReader() {
     const absl::Status ending = ReadOneStream();
     const MutexLock lock(mutex_);
     channel_ = nullptr;
-    deadlines_.OnStreamEnded(ending.message());
-    if (ClassOf(ending) == ErrorClass::kJob) GiveUp(ending.message(), v1::OUTCOME_BAD_INPUT);
+    deadlines_.OnStreamEnded(ending.message(), /*refused=*/ClassOf(ending) == ErrorClass::kHost);
+    // A token that has worked before is being replaced.
+    if (ClassOf(ending) == ErrorClass::kJob && !deadlines_.welcomed())
+      GiveUp(ending.message(), v1::OUTCOME_BAD_INPUT);
     if (!finish_) stopping_.WaitUntil(mutex_, After(deadlines_.RetryPause()));
   }
   groups_.AbortThrough(std::numeric_limits<uint64_t>::max());
@@ -233,6 +261,19 @@ void CoordinatorLink::Receive(const v1::CoordinatorMessage& message) {
   }
   changed_.NotifyAll();
   if (ended_generation) groups_.AbortThrough(*ended_generation);
+  if (message.has_survey()) StartSurvey(message.survey());
+}
+
+// The reader thread must not wait long, so a survey that finds another under way gets no answer.
+void CoordinatorLink::StartSurvey(const v1::Survey& survey) {
+  if (survey_.valid() &&
+      survey_.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready)
+    return;
+  survey_ = std::async(std::launch::async, [this, survey] {
+    v1::WorkerMessage message;
+    *message.mutable_survey() = TakeSurvey(survey);
+    Send(std::move(message));
+  });
 }
 
 void CoordinatorLink::RunTimer() {
@@ -241,7 +282,7 @@ void CoordinatorLink::RunTimer() {
     const Deadlines::Due due = AwaitTick();
     if (signals_ != 0 && !asked_to_leave) {
       v1::WorkerMessage request;
-      request.mutable_leaving();
+      request.mutable_leaving()->set_patient(StopIsPatient());
       asked_to_leave = TrySend(std::move(request));
     } else if (due.heartbeat) {
       TrySend(MakeHeartbeat());
@@ -256,8 +297,8 @@ Deadlines::Due CoordinatorLink::AwaitTick() {
   const absl::Duration tick = deadlines_.TickPeriod();
   stopping_.WaitUntil(mutex_, After(tick));
   const bool holds_work = !conversation_.dismissed() && progress_.phase() != v1::PHASE_WAITING;
-  Deadlines::Due due =
-      deadlines_.Tick(tick, {.signalled = signals_ != 0, .holds_work = holds_work});
+  Deadlines::Due due = deadlines_.Tick(
+      tick, {.signalled = signals_ != 0, .holds_work = holds_work, .patient = StopIsPatient()});
   if (due.new_stream) channel_->Cancel();
   if (due.give_up) GiveUp(*due.give_up);
   return due;

@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,6 +29,7 @@ namespace lockstep {
 //   - The reader thread opens one stream after another, and takes in their messages.
 //   - The timer thread sends heartbeats and keeps the deadlines, so that a long step does not look
 //     like a dead worker.
+//   - A survey of the peers' beacons has a thread while it lasts.
 //
 // When a generation ends, the calls that wait in it fail with CANCELLED, and its groups are
 // aborted. The same happens when the link finishes, which is when the coordinator sends Finish or
@@ -46,8 +49,12 @@ class CoordinatorLink final : public Rendezvous {
                   const std::atomic<int>& signals, absl::Duration exit_deadline = absl::Seconds(3));
   ~CoordinatorLink() override;
 
-  // Waits for the next generation and begins it. Returns nothing once the link has finished.
-  std::optional<v1::Assignment> AwaitAssignment();
+  // Finds out whether this host can run the job, and returns the worker's beacon if it can.
+  using Examiner = std::function<absl::StatusOr<v1::Beacon>(const v1::Checkup&)>;
+
+  // Waits for the next generation and begins it, and takes any checkup meanwhile. Without an
+  // examiner, each passes. Returns nothing once the link has finished.
+  std::optional<v1::Assignment> AwaitAssignment(const Examiner& examine = nullptr);
 
   void Publish(const std::string& key, const std::string& value) override;
   absl::StatusOr<std::string> Await(const std::string& key) override;
@@ -65,7 +72,7 @@ class CoordinatorLink final : public Rendezvous {
   void ReportShard(const v1::ShardReport& report);
 
   // Does nothing if the generation is over, since its end is then what caused the failure.
-  void ReportFailure(v1::Failure::Kind kind, std::string_view message);
+  void ReportFailure(v1::Failure::Kind kind, std::string_view message, bool lasting = false);
 
   // Waits until the link has finished, and returns how the worker's part in the run ended.
   v1::Finish AwaitFinish();
@@ -83,6 +90,7 @@ class CoordinatorLink final : public Rendezvous {
   void SendInTurn(v1::WorkerMessage message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(send_mutex_)
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::StatusOr<v1::CoordinatorMessage> AwaitAnswer() ABSL_LOCKS_EXCLUDED(mutex_);
+  void AnswerCheckup(const v1::Checkup& checkup, const Examiner& examine);
   bool Finished() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // These run on the reader thread. ReadOneStream() returns why its stream ended.
@@ -90,6 +98,7 @@ class CoordinatorLink final : public Rendezvous {
   absl::Status ReadOneStream();
   absl::Status BeginStream(const std::shared_ptr<Channel>& channel);
   void Receive(const v1::CoordinatorMessage& message);
+  void StartSurvey(const v1::Survey& survey);
 
   // These run on the timer thread.
   void RunTimer();
@@ -123,6 +132,7 @@ class CoordinatorLink final : public Rendezvous {
   bool finish_taken_ ABSL_GUARDED_BY(mutex_) = false;
 
   // The threads come last, since they use all the other members as soon as they start.
+  std::future<void> survey_;  // Only the reader thread starts one.
   std::thread reader_;
   std::thread timer_;
 };

@@ -13,6 +13,7 @@ constexpr absl::Duration kLongestHeartbeatPeriod = absl::Seconds(1);
 constexpr absl::Duration kShortestRetryPause = absl::Milliseconds(25);
 constexpr absl::Duration kLongestRetryPause = absl::Milliseconds(300);
 constexpr absl::Duration kWaitForWelcome = absl::Seconds(10);
+constexpr absl::Duration kWaitForCertificate = absl::Seconds(10);  // It may be being replaced.
 
 absl::Duration FromProto(const google::protobuf::Duration& duration) {
   return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
@@ -31,7 +32,8 @@ void Deadlines::OnStreamOpened() {
   stream_silence_ = absl::ZeroDuration();
 }
 
-void Deadlines::OnStreamEnded(std::string_view why) {
+void Deadlines::OnStreamEnded(std::string_view why, bool refused) {
+  refused_ = refused;
   connected_ = false;
   last_error_ = why;
 }
@@ -53,7 +55,8 @@ Deadlines::Due Deadlines::Tick(absl::Duration elapsed, WorkerState worker) {
   since_message_ += elapsed;
   stream_silence_ += elapsed;
   since_heartbeat_ += elapsed;
-  if (worker.signalled) since_signal_ += elapsed;
+  refused_for_ = refused_ ? refused_for_ + elapsed : absl::ZeroDuration();
+  if (worker.signalled && !worker.patient) since_signal_ += elapsed;
 
   const bool heartbeat = since_heartbeat_ >= limits_.heartbeat_period;
   if (heartbeat) since_heartbeat_ = absl::ZeroDuration();
@@ -71,11 +74,12 @@ absl::Duration Deadlines::RetryPause() const {
 }
 
 std::optional<std::string> Deadlines::ReasonToGiveUp(WorkerState worker) const {
+  if (!welcomed_ && refused_for_ > kWaitForCertificate) return last_error_;
   if (since_message_ > limits_.outage) {
     const std::string how_long = absl::FormatDuration(limits_.outage);
     if (welcomed_) {
       return absl::StrCat("the coordinator has been silent for ", how_long,
-                          " (faults.coordinator_outage)");
+                          " (faults.coordinator_outage)", refused_ ? ": " + last_error_ : "");
     }
     return absl::StrCat("no coordinator answered at ", address_, " in ", how_long, " (",
                         last_error_, "). Check --coordinator, and that it is running.");

@@ -19,6 +19,7 @@ class Deadlines {
   struct WorkerState {
     bool signalled = false;   // The process has been told to stop.
     bool holds_work = false;  // It is in a generation, and is not merely waiting for an order.
+    bool patient = false;     // The signal was Ctrl-C, which has no grace period.
   };
 
   // What the worker must do now.
@@ -33,9 +34,12 @@ class Deadlines {
   Deadlines(std::string address, absl::Duration connect_timeout);
 
   void OnStreamOpened();
-  void OnStreamEnded(std::string_view why);  // Also when a stream could not be opened.
+  // Also when a stream could not be opened. `refused` says that this host rejected the certificate.
+  void OnStreamEnded(std::string_view why, bool refused = false);
   void OnMessage();
   void OnWelcome(const v1::FaultSpec& faults);
+
+  bool welcomed() const { return welcomed_; }
 
   // Lets `elapsed` pass.
   Due Tick(absl::Duration elapsed, WorkerState worker);
@@ -59,7 +63,9 @@ class Deadlines {
   Limits limits_;
   bool welcomed_ = false;
   bool connected_ = false;
+  bool refused_ = false;
   std::string last_error_;
+  absl::Duration refused_for_;
   absl::Duration since_message_;   // On any stream.
   absl::Duration stream_silence_;  // Since the current stream opened, or brought a message.
   absl::Duration since_heartbeat_;

@@ -36,7 +36,12 @@ class GrpcChannel final : public Channel {
     if (stream_->Read(&message)) return message;
     const MutexLock lock(write_mutex_);
     ended_ = true;
-    return WhyCallFailed(stream_->Finish(), coordinator_);
+    const grpc::Status ending = stream_->Finish();
+    absl::Status why = WhyCallFailed(ending, coordinator_);
+    // Other hosts may well trust a certificate that this one does not.
+    if (ClassOf(why) == ErrorClass::kJob && ending.error_code() == grpc::UNAVAILABLE)
+      return HostError(why.message());
+    return why;
   }
 
   void Cancel() override { context_.TryCancel(); }
@@ -53,17 +58,21 @@ class GrpcChannel final : public Channel {
 
 class GrpcDialer final : public Dialer {
  public:
-  GrpcDialer(HostPort coordinator, ClientCredentials credentials)
-      : coordinator_(std::move(coordinator)), credentials_(std::move(credentials)) {}
+  GrpcDialer(HostPort coordinator, ClientCredentialFlags files)
+      : coordinator_(std::move(coordinator)), files_(std::move(files)) {}
 
   absl::StatusOr<std::unique_ptr<Channel>> Open(absl::FunctionRef<bool()> keep_trying) override {
-    const std::shared_ptr<grpc::Channel> connection = Dial(coordinator_, credentials_.tls);
+    // The files are read for each connection, since they may have been replaced.
+    const absl::StatusOr<ClientCredentials> credentials = ClientCredentials::Read(files_);
+    if (credentials.ok()) credentials_ = *credentials;
+    if (!credentials_) return HostError(credentials.status().message());
+    const std::shared_ptr<grpc::Channel> connection = Dial(coordinator_, credentials_->tls);
     for (int poll = 0; poll < kPollsPerAttempt && keep_trying(); ++poll) {
       // gRPC tells why a connection failed only through a call on it. So a failed connection gets a
       // channel too, whose first Read() returns the reason.
       if (connection->WaitForConnected(std::chrono::system_clock::now() + kPollPeriod) ||
           connection->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
-        return std::make_unique<GrpcChannel>(connection, coordinator_, credentials_.token);
+        return std::make_unique<GrpcChannel>(connection, coordinator_, credentials_->token);
       }
     }
     return PassingError("it does not answer");
@@ -73,13 +82,14 @@ class GrpcDialer final : public Dialer {
 
  private:
   const HostPort coordinator_;
-  const ClientCredentials credentials_;
+  const ClientCredentialFlags files_;
+  std::optional<ClientCredentials> credentials_;  // As they were last read.
 };
 
 }  // namespace
 
-std::unique_ptr<Dialer> NewGrpcDialer(HostPort coordinator, ClientCredentials credentials) {
-  return std::make_unique<GrpcDialer>(std::move(coordinator), std::move(credentials));
+std::unique_ptr<Dialer> NewGrpcDialer(HostPort coordinator, ClientCredentialFlags files) {
+  return std::make_unique<GrpcDialer>(std::move(coordinator), std::move(files));
 }
 
 }  // namespace lockstep

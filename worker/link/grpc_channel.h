@@ -9,6 +9,6 @@
 
 namespace lockstep {
 
-std::unique_ptr<Dialer> NewGrpcDialer(HostPort coordinator, ClientCredentials credentials);
+std::unique_ptr<Dialer> NewGrpcDialer(HostPort coordinator, ClientCredentialFlags files);
 
 }  // namespace lockstep

@@ -63,6 +63,7 @@ cc_library(
         "//base:mutex",
         "//base:status_macros",
         "//checkpoint:manifest",
+        "//checkpoint:mark",
         "//proto:control",
         "//storage",
     ],

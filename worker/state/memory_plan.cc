@@ -35,11 +35,16 @@ absl::Status MemoryPlan::Allocate(Device& device) {
     const int64_t bytes = host ? inventory_[Use::kHost] : inventory_.on_device();
     absl::StatusOr<Buffer> buffer = device.Allocate(pool->bytes, pool->memory);
     if (IsOutOfMemory(buffer.status())) {
-      return BadInput(absl::StrFormat(
-          "this rank needs %.2f GiB of %s memory on %s: %s. Lower batch.micro, or shard more: "
-          "`lockstep plan JOB --devices N --memory SIZE` lists the layouts that fit.",
-          bytes * 0x1p-30, host ? "host" : "device", device.Description(),
-          buffer.status().message()));
+      const std::string what = absl::StrFormat("this rank needs %.2f GiB of %s memory on %s: %s",
+                                               bytes * 0x1p-30, host ? "host" : "device",
+                                               device.Description(), buffer.status().message());
+      if (!host && !device.IsHost() && bytes <= device.MemoryBytes()) {
+        return OutOfMemoryError(what +
+                                ". End the other processes that hold it: nvidia-smi lists them.");
+      }
+      return BadInput(what,
+                      ". Lower batch.micro, or shard more: `lockstep plan JOB --devices N --memory "
+                      "SIZE` lists the layouts that fit.");
     }
     if (!buffer.ok()) return buffer.status();
     pool->buffer = *std::move(buffer);

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/status_macros.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/mark.h"
 
 namespace lockstep {
 namespace {
@@ -19,7 +20,8 @@ absl::Status TooSlow(const std::filesystem::path& file) {
                       "faults.step_timeout. Set checkpoint.copy to true");
 }
 
-absl::StatusOr<v1::Shard> Commit(absl::StatusOr<std::unique_ptr<ObjectWriter>> written,
+absl::StatusOr<v1::Shard> Commit(Storage& storage,
+                                 absl::StatusOr<std::unique_ptr<ObjectWriter>> written,
                                  const std::filesystem::path& file) {
   ASSIGN_OR_RETURN(const std::unique_ptr<ObjectWriter> out, std::move(written));
   RETURN_IF_ERROR(out->Commit());
@@ -27,6 +29,7 @@ absl::StatusOr<v1::Shard> Commit(absl::StatusOr<std::unique_ptr<ObjectWriter>> w
   shard.set_file(file.filename().string());
   shard.set_bytes(out->size());
   shard.set_crc32c(out->crc32c());
+  RETURN_IF_ERROR(CheckShard(storage, file.parent_path(), shard));
   return shard;
 }
 
@@ -49,7 +52,7 @@ ShardWriter::ShardWriter(const ModelState& state, bool on_host, bool from_a_copy
 }
 
 absl::Status ShardWriter::Start(Storage& storage, std::filesystem::path file, Stream& stream,
-                                absl::Duration timeout, Done done) {
+                                absl::Duration timeout, Done done, std::filesystem::path mark) {
   if (thread_.joinable()) thread_.join();
   for (Part& part : parts_) {
     const Tensor shard = state_.Shard(part.role, part.unit);
@@ -67,15 +70,17 @@ absl::Status ShardWriter::Start(Storage& storage, std::filesystem::path file, St
     reading_state_ = !from_a_copy_;
     given_up_ = false;
   }
-  thread_ = std::jthread([this, &storage, file = std::move(file),
+  thread_ = std::jthread([this, &storage, file = std::move(file), mark = std::move(mark),
                           done = std::move(done)](const std::stop_token& stop) {
-    absl::StatusOr<std::unique_ptr<ObjectWriter>> written = Write(storage, file, stop);
+    const absl::Status mounted = RequireMark(storage, mark);
+    absl::StatusOr<std::unique_ptr<ObjectWriter>> written =
+        mounted.ok() ? Write(storage, file, stop) : mounted;
     {
       const MutexLock lock(mutex_);
       reading_state_ = false;
     }
     reading_ended_.NotifyAll();
-    const absl::StatusOr<v1::Shard> shard = Commit(std::move(written), file);
+    const absl::StatusOr<v1::Shard> shard = Commit(storage, std::move(written), file);
     if (!stop.stop_requested()) done(shard);
   });
   return absl::OkStatus();

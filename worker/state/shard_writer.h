@@ -34,10 +34,11 @@ class ShardWriter {
   ShardWriter(const ModelState& state, bool on_host, bool from_a_copy, MemoryPlan& plan);
 
   // Waits for the previous shard and for the stream, and starts a thread that writes `file`. That
-  // thread calls `done`, with the committed shard or with the storage's error. Start() itself
-  // returns only the device's errors. `storage` must outlive the writer.
+  // thread calls `done`, with the shard once it is committed and read back, or with the storage's
+  // error. It writes nothing unless it sees `mark`. Start() itself returns only the device's
+  // errors. `storage` must outlive the writer.
   absl::Status Start(Storage& storage, std::filesystem::path file, Stream& stream,
-                     absl::Duration timeout, Done done);
+                     absl::Duration timeout, Done done, std::filesystem::path mark = {});
 
   // Gives up a shard that is being written, without calling `done`. It waits for any storage call
   // that is under way.

@@ -1,6 +1,8 @@
-#include "coordinator/server/checkpoint_store.h"
+#include "coordinator/server/pruner.h"
 
 #include "base/testing.h"
+#include "checkpoint/hold.h"
+#include "checkpoint/listing.h"
 #include "storage/faulty_file_system.h"
 
 namespace lockstep {
@@ -8,7 +10,7 @@ namespace {
 
 using testing::ElementsAre;
 
-class CheckpointStoreTest : public testing::Test {
+class PrunerTest : public testing::Test {
  protected:
   void Add(const std::string& name, bool committed = true) {
     CHECK_OK(WriteObject(storage_, root_ / name / "rank-00000.safetensors", "shard"));
@@ -23,7 +25,7 @@ class CheckpointStoreTest : public testing::Test {
   Storage& storage_ = files_.storage();
 };
 
-TEST_F(CheckpointStoreTest, ListsCommittedCheckpointsNewestFirst) {
+TEST_F(PrunerTest, ListsCommittedCheckpointsNewestFirst) {
   for (const char* name : {"step-5-ours-g1", "step-10-ours-g2", "step-10-ours-g10", "copy.bak"})
     Add(name);
   Add("step-15-ours-g10", /*committed=*/false);
@@ -31,7 +33,7 @@ TEST_F(CheckpointStoreTest, ListsCommittedCheckpointsNewestFirst) {
               ElementsAre("step-10-ours-g10", "step-10-ours-g2", "step-5-ours-g1"));
 }
 
-TEST_F(CheckpointStoreTest, AFailedListingIsNotAnEmptyOne) {
+TEST_F(PrunerTest, AFailedListingIsNotAnEmptyOne) {
   Add("step-5-ours-g1");
   for (const FileCalls& calls :
        {FileCalls{.operation = FileOperation::kList}, FileCalls{.path_contains = "manifest"}}) {
@@ -41,7 +43,7 @@ TEST_F(CheckpointStoreTest, AFailedListingIsNotAnEmptyOne) {
   }
 }
 
-TEST_F(CheckpointStoreTest, PrunesThisRunsFoldersAndOthersOnlyByName) {
+TEST_F(PrunerTest, PrunesThisRunsFoldersAndOthersOnlyByName) {
   for (const char* name : {"step-1-adopted-g1", "step-2-other-g1", "step-3-ours-g1",
                            "step-3-ours-g1.bak", "step-5-ours-g1"})
     Add(name);
@@ -51,7 +53,7 @@ TEST_F(CheckpointStoreTest, PrunesThisRunsFoldersAndOthersOnlyByName) {
               ElementsAre("step-2-other-g1", "step-3-ours-g1.bak", "step-5-ours-g1"));
 }
 
-TEST_F(CheckpointStoreTest, AFailedDeletionIsFinishedByTheNextPrune) {
+TEST_F(PrunerTest, AFailedDeletionIsFinishedByTheNextPrune) {
   Add("step-3-ours-g1");
   files_.Fail({.operation = FileOperation::kRemove, .path_contains = "rank-", .count = 1});
   PruneNow({});
@@ -61,17 +63,33 @@ TEST_F(CheckpointStoreTest, AFailedDeletionIsFinishedByTheNextPrune) {
   EXPECT_THAT(storage_.List(root_).value(), ElementsAre());
 }
 
-TEST_F(CheckpointStoreTest, AHungDeletionHoldsUpNoCallerAndIsNotStartedTwice) {
+TEST_F(PrunerTest, AHungListingHoldsUpNoCallerAndSparesWhatIsOrderedMeanwhile) {
   Add("step-3-ours-g1");
-  files_.Hang({.operation = FileOperation::kRemove});
+  files_.Hang({.operation = FileOperation::kList});
   {
     Pruner pruner(storage_, root_, "ours");
-    pruner.Start({});
+    pruner.Start({.spare_from = {1, 5}});
     files_.WaitUntilACallHangs();
-    pruner.Start({});
-    EXPECT_EQ(files_.calls_struck(), 1);
+    Add("step-7-ours-g1");
+    Add("step-2-ours-g2");
     files_.Heal();
   }
+  EXPECT_THAT(storage_.List(root_).value(), ElementsAre("step-2-ours-g2", "step-7-ours-g1"));
+}
+
+TEST_F(PrunerTest, AHoldSparesAllThenOneAndThenNone) {
+  Add("step-3-ours-g1");
+  Add("step-4-ours-g1");
+  {
+    Hold hold(storage_, root_);
+    PruneNow({});
+    EXPECT_EQ(ListCheckpoints(storage_, root_)->size(), 2);
+    hold.Narrow("step-3-ours-g1");
+    PruneNow({});
+    EXPECT_THAT(ListCheckpoints(storage_, root_).value(), ElementsAre("step-3-ours-g1"));
+  }
+  ASSERT_OK(WriteObject(storage_, root_ / ".hold-of-a-killed-reader", "1000 step-3-ours-g1"));
+  PruneNow({});
   EXPECT_THAT(storage_.List(root_).value(), ElementsAre());
 }
 

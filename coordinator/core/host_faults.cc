@@ -1,0 +1,76 @@
+#include "coordinator/core/host_faults.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+// To replace a worker costs the steps since the last checkpoint, so one failure is not enough. A
+// host that has lost its mount goes even if none can take its place, since a restart may mount it.
+constexpr int kFailuresWithAReplacement = 2;
+constexpr int kFailuresWithoutStorage = 3;
+
+}  // namespace
+
+void HostFaults::Add(std::string what, bool lasting, absl::Time now) {
+  if (lasting) {
+    ++waiting_.lasting;
+    waiting_.first_lasting = std::min(waiting_.first_lasting, now);
+    waiting_.last_lasting = what;
+  }
+  waiting_.last = std::move(what);
+}
+
+std::optional<HostFaults::Verdict> HostFaults::FindVerdict(absl::Time now) const {
+  if (now < waiting_.first_lasting + patience_) return std::nullopt;
+  const bool hope = std::ranges::any_of(members_.Everyone(), [&](const Member* member) {
+    return member->fitness == Member::Fitness::kFit || !members_.IsSuspect(*member);
+  });
+  if (!hope && waiting_.lasting >= members_.world_size())
+    return Verdict{.every_host = true, .message = waiting_.last_lasting};
+  if (waiting_.lasting > max_restarts_ && members_.CountAvailable() > 0)
+    return Verdict{.every_host = false, .message = waiting_.last_lasting};
+  return std::nullopt;
+}
+
+const Member* HostFaults::AddFailedCheckpoint(const std::map<int, v1::ShardReport>& reports) {
+  std::set<std::string> failing;
+  for (const auto& [rank, report] : reports) {
+    if (!report.has_written()) failing.insert(members_.holders()[rank]->identity.host());
+  }
+  std::erase_if(failed_checkpoints_,
+                [&](const auto& entry) { return !failing.contains(entry.first); });
+  for (const std::string& host : failing) ++failed_checkpoints_[host];
+
+  // Where every host fails, the storage is at fault, and new workers could not load from it.
+  const bool others_wrote = std::ranges::any_of(members_.holders(), [&](const Member* holder) {
+    return !failing.contains(holder->identity.host());
+  });
+  for (const auto& [rank, report] : reports) {
+    if (report.has_written() || !(others_wrote || report.lost_storage())) continue;
+    const Member* holder = members_.holders()[rank];
+    const int failures = failed_checkpoints_[holder->identity.host()];
+    if ((failures >= kFailuresWithAReplacement && members_.CanDoWithoutHostOf(*holder)) ||
+        (failures >= kFailuresWithoutStorage && report.lost_storage()))
+      return holder;
+  }
+  return nullptr;
+}
+
+const Member* FindCpuAmongGpus(const Membership& members) {
+  const Member* on_cpu = nullptr;
+  bool any_gpu = false;
+  for (const Member* member : members.Everyone()) {
+    if (!member->available() || !member->identity.has_beacon()) continue;
+    if (member->identity.beacon().carries_collectives()) {
+      on_cpu = member;
+    } else {
+      any_gpu = true;
+    }
+  }
+  return any_gpu ? on_cpu : nullptr;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+// Counts the faults that workers find with their own hosts, to tell one bad host from a job that no
+// host can run.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+#include "coordinator/core/membership.h"
+
+namespace lockstep {
+
+// Nothing here is stored: a new coordinator gives every host its chance again.
+class HostFaults {
+ public:
+  struct Verdict {
+    bool every_host;  // Otherwise some hosts are fit, but too few.
+    std::string message;
+  };
+
+  // There is no verdict until `patience` after the first fault, since good hosts may join later
+  // than bad ones. `members` must outlive the object.
+  HostFaults(const Membership& members, int max_restarts, absl::Duration patience)
+      : members_(members), max_restarts_(max_restarts), patience_(patience) {}
+
+  // Counts a fault that keeps the ranks from being filled. `what` names the worker and the cause.
+  void Add(std::string what, bool lasting, absl::Time now);
+  void OnRanksFilled() { waiting_ = {}; }
+  const std::string& last() const { return waiting_.last; }  // Empty if there is none.
+
+  // Returns why the ranks will not be filled however long the run waits, once that is clear.
+  std::optional<Verdict> FindVerdict(absl::Time now) const;
+
+  // Takes in the reports, by rank, of a checkpoint that failed. Returns a holder whose host has
+  // cost the run too many in a row, or null.
+  const Member* AddFailedCheckpoint(const std::map<int, v1::ShardReport>& reports);
+  void ForgetFailedCheckpoints() { failed_checkpoints_.clear(); }
+
+ private:
+  struct Wait {
+    absl::Time first_lasting = absl::InfiniteFuture();
+    int lasting = 0;
+    std::string last, last_lasting;
+  };
+
+  const Membership& members_;
+  const int max_restarts_;
+  const absl::Duration patience_;
+  Wait waiting_;
+  std::map<std::string, int> failed_checkpoints_;  // In a row, by host.
+};
+
+// With `device: auto`, a host whose GPU has gone offers its CPUs. Returns such a member if others
+// have GPUs, or null.
+const Member* FindCpuAmongGpus(const Membership& members);
+
+}  // namespace lockstep

@@ -1,0 +1,167 @@
+// The part of Run that decides who is to blame for a failure, and when to give up.
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/core/run.h"
+
+namespace lockstep {
+
+void Run::OnFailure(const Member& member, const v1::Failure& failure) {
+  const std::string message = absl::StrCat(member.Name(), ": ", failure.message());
+  switch (failure.kind()) {
+    case v1::Failure::KIND_BAD_INPUT:
+      // What a host refuses, such as a model that its GPU is too small for, another may take.
+      if (one_host_ || !(job_has_run_ || members_.CanDoWithoutHostOf(member)))
+        return BecomeEnded(v1::OUTCOME_BAD_INPUT, message);
+      return Reject(member, "failed: " + failure.message(), /*lasting=*/true);
+    case v1::Failure::KIND_PEER_LOST:
+      return detector_.ReportLostPeer(message);
+    case v1::Failure::KIND_HOST:
+      return detector_.ReportBadHost(*member.rank, failure.message());
+    case v1::Failure::KIND_DAMAGED_CHECKPOINT: {
+      const v1::Checkpoint& loaded = members_.loaded();
+      checkpoints_.MarkDamaged(loaded.name(), failure.message());
+      const std::string what = absl::StrCat("cannot use the checkpoint of step ", loaded.step(),
+                                            ": ", failure.message());
+      events_.Add(v1::Event::KIND_CHECKPOINT_DAMAGED, what).set_step(loaded.step());
+      return BecomeWaitingForWorkers(v1::CAUSE_RESUME);
+    }
+    default:
+      return Reject(member, "failed: " + failure.message(), failure.lasting());
+  }
+}
+
+void Run::Reject(const Member& member, const std::string& how, bool lasting) {
+  const bool held_a_rank = member.rank.has_value();
+  const std::string what = absl::StrCat(member.Name(), " ", how);
+  members_.Suspect(member.identity.host());
+  Evict(member, v1::CAUSE_WORKER_FAILED, how,
+        lasting ? OutcomeOfLastingFaults() : v1::OUTCOME_FAILED);
+  if (phase_ != RunPhase::kWaitingForWorkers) return;
+  hosts_.Add(what, lasting, clock_.now());
+  // The other hosts may have the same fault, such as data that has changed.
+  if (held_a_rank && lasting) {
+    ++checkup_number_;
+    members_.DoubtEveryone();
+  }
+}
+
+// Hosts that have trained before may recover by themselves, so a restart is then worth trying.
+v1::Outcome Run::OutcomeOfLastingFaults() const {
+  return one_host_ || !job_has_run_ ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED;
+}
+
+void Run::DetectFailures() {
+  if (members_.TakeAllRejoined() && ranks_have_state()) {
+    events_.AddRecovery(v1::CAUSE_COORDINATOR_RESTART, 0, "every worker is back");
+    partitions_.Calibrate();
+  }
+  if (!detector_.TakeCheckDue()) return;
+
+  if (const std::optional<Absence> absence = detector_.FindHolderToReplace(idle_and_saved())) {
+    const std::string what = absence->holder->Name() + " is gone";
+    BecomeWaitingForWorkers(absence->drained ? v1::CAUSE_DRAIN : v1::CAUSE_WORKER_LOST);
+    if (!absence->drained) CountFailure(what);
+  }
+  // An eviction may remove other members too, so a second silent one waits for the next check.
+  if (const Member* silent = detector_.FindSilentMember()) {
+    if (!silent->stream) return Evict(*silent, v1::CAUSE_WORKER_LOST, "is gone");
+    return Evict(*silent, v1::CAUSE_WORKER_HUNG,
+                 absl::StrCat("has been silent for ", absl::FormatDuration(timeouts_.heartbeat),
+                              " (faults.heartbeat_timeout)"));
+  }
+
+  if (phase_ == RunPhase::kWaitingForWorkers) return GiveUpOnHosts();
+  if (phase_ == RunPhase::kEnded) return;
+  // Idle ranks are in no collective, so their standing still says nothing of the network.
+  const bool working = phase_ != RunPhase::kIdle || detector_.collective_broke();
+  working ? partitions_.Watch(detector_.collective_broke()) : partitions_.Reset();
+  if (partitions_.partition()) return ReplaceCutOffHost();
+  reported_partition_.clear();
+  if (!partitions_.investigating()) BlameBrokenCollective();
+}
+
+void Run::GiveUpOnHosts() {
+  const std::optional<HostFaults::Verdict> verdict = hosts_.FindVerdict(clock_.now());
+  if (!verdict || members_.CanFillRanks()) return;
+  if (verdict->every_host) return BecomeEnded(v1::OUTCOME_BAD_INPUT, verdict->message);
+  BecomeEnded(OutcomeOfLastingFaults(),
+              "gave up, since too few hosts can run the job: " + verdict->message);
+}
+
+// With no other host to take its ranks, the run waits for the link until `faults.step_timeout`.
+void Run::ReplaceCutOffHost() {
+  const Partition partition = *partitions_.partition();
+  const Member& culprit = *members_.FindByIncarnation(partition.cut_off);
+  if (std::exchange(reported_partition_, partition.message) != partition.message)
+    events_.Add(v1::Event::KIND_PARTITION, partition.message, v1::CAUSE_HOST_CUT_OFF);
+  const bool replaceable =
+      members_.CanDoWithoutHostOf(culprit) && partition.workers_seen >= members_.CountAvailable();
+  if (!replaceable && clock_.now() - last_progress_ <= timeouts_.step) return;
+  members_.Suspect(culprit.identity.host());
+  Evict(culprit, v1::CAUSE_HOST_CUT_OFF, "has to go, since " + partition.message);
+}
+
+void Run::BlameBrokenCollective() {
+  const std::optional<BrokenCollective> broken = detector_.FindUnexplainedCollective();
+  if (!broken) return;
+  if (!broken->rank_on_bad_host) {
+    events_.Add(v1::Event::KIND_LOSS, broken->message, v1::CAUSE_COLLECTIVE_FAILED);
+    BecomeWaitingForWorkers(v1::CAUSE_COLLECTIVE_FAILED);
+    return CountFailure(broken->message);
+  }
+  const Member blamed = *members_.holders()[*broken->rank_on_bad_host];
+  members_.Suspect(blamed.identity.host());
+  Evict(blamed, v1::CAUSE_WORKER_FAILED, "failed: " + broken->message);
+  if (recovery_.BlameHost(blamed.identity.host())) return;
+  BecomeEnded(steps_.steps_ever_decided() == 0 ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED,
+              absl::StrCat("gave up, since a new worker did not help: ", blamed.Name(), ": ",
+                           broken->message));
+}
+
+void Run::EnforceStepTimeout() {
+  const bool no_ranks = phase_ == RunPhase::kWaitingForWorkers;
+  const bool ranks_wait = phase_ == RunPhase::kIdle && generation_.all_ready();
+  const std::optional<int> writer = ranks_wait ? checkpoints_.RankStillWriting() : std::nullopt;
+  // A pause may last for any time, unless a rank still owes an answer or a shard.
+  if (requests_.pause && (no_ranks || (ranks_wait && !writer))) last_progress_ = clock_.now();
+  if (clock_.now() - last_progress_ <= timeouts_.step || partitions_.partition()) return;
+
+  const std::string limit = absl::FormatDuration(timeouts_.step) + " (faults.step_timeout)";
+  if (no_ranks) {
+    const std::string why =
+        storage_open_ ? absl::StrCat("only ", members_.CountAvailable(), " of ",
+                                     members_.world_size(), " workers joined in ", limit)
+                      : absl::StrCat("the checkpoints' storage could not be opened in ", limit);
+    BecomeEnded(v1::OUTCOME_FAILED, hosts_.last().empty() ? why : why + ": " + hosts_.last());
+  } else if (ranks_wait && !checkpoints_.last_failure().empty()) {
+    BecomeEnded(v1::OUTCOME_FAILED,
+                absl::StrCat("gave up after ", limit, ": ", checkpoints_.last_failure()));
+  } else {
+    Evict(detector_.FindFurthestBehind(generation_, phase_, writer), v1::CAUSE_WORKER_HUNG,
+          "is furthest behind after no progress in " + limit);
+  }
+}
+
+void Run::Evict(const Member& member, v1::Cause cause, const std::string& how,
+                v1::Outcome outcome) {
+  const std::string what = absl::StrCat(member.Name(), " ", how);
+  const uint64_t incarnation = member.identity.incarnation();
+  const bool held_a_rank = member.rank.has_value();
+  // The loss of an absent holder is recorded when its generation ends.
+  if (member.stream) {
+    events_.AddWorkerLost(member, cause, how);
+    outbox_.TellToExit(*member.stream, "the coordinator has fenced this worker: it " + how);
+  }
+  if (held_a_rank) BecomeWaitingForWorkers(cause);
+  members_.Fence(incarnation);
+  if (held_a_rank) CountFailure(what, outcome);
+}
+
+void Run::CountFailure(const std::string& what, v1::Outcome outcome) {
+  if (recovery_.CountFailure()) return;
+  BecomeEnded(outcome, absl::StrCat("gave up after ", spec().faults().max_restarts(),
+                                    " restarts with no progress (faults.max_restarts): ", what));
+}
+
+}  // namespace lockstep

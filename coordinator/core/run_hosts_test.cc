@@ -1,0 +1,181 @@
+// Hosts that are unfit, cut off or without their storage, as transcripts.
+#include "coordinator/core/run_fixture.h"
+
+namespace lockstep {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr char kUnfit[] = "failed {lasting: true message: 'no data'}";
+
+// A host's name is also its beacon's address.
+class HostsTest : public RunTest {
+ protected:
+  std::string Arrive(StreamId stream, const std::string& host) {
+    return Say(stream, absl::StrCat("join {takes_checkups: true host: '", host,
+                                    "' incarnation: ", stream, " pid: ", stream, "}"));
+  }
+  std::string Answer(StreamId stream, const std::string& result, int number = 1) {
+    return Say(stream, absl::StrCat("checkup {number: ", number, " ", result, "}"));
+  }
+  std::string Enlist(StreamId stream, const std::string& host, bool on_cpu = true) {
+    Arrive(stream, host);
+    return Answer(stream, absl::StrCat("passed {address: '", host,
+                                       "' carries_collectives: ", on_cpu ? "true" : "false", "}"));
+  }
+  void StartOnTwoHosts(const std::string& yaml = "", bool on_cpu = true) {
+    Create(yaml);
+    Enlist(1, "a", on_cpu);
+    Enlist(2, "b", on_cpu);
+    Both("ready {}");
+  }
+
+  // Lets time pass while the holders answer each survey. `cuts` has whom each of them cannot reach.
+  void Stall(absl::Duration time, const std::map<StreamId, std::set<std::string>>& cuts) {
+    for (; time > absl::ZeroDuration(); time -= RunClock::kLongestTick) {
+      for (const auto& [stream, hosts] : cuts) {
+        std::string result = absl::StrCat("survey {number: ", survey_.number());
+        for (int i = 0; i < survey_.beacons_size(); ++i) {
+          if (hosts.contains(survey_.beacons(i).address()))
+            absl::StrAppend(&result, " unreachable: ", i);
+        }
+        Say(stream, result + "}");
+      }
+      Pass(RunClock::kLongestTick, {{cuts.begin()->first, "heartbeat {}"}});
+    }
+  }
+};
+
+TEST_F(HostsTest, AWorkerGetsNoRankUntilItsCheckupHasPassed) {
+  Create("");
+  Enlist(1, "a");
+  EXPECT_EQ(Arrive(2, "b"), "to 2: dismissal; to 2: checkup");
+  EXPECT_EQ(Answer(2, kUnfit), "to 2: exit 1");
+  EXPECT_THAT(run_->Status().detail(), HasSubstr("on b) cannot run the job: no data"));
+  EXPECT_THAT(Enlist(3, "c"), HasSubstr("to 3: rank 1"));
+}
+
+TEST_F(HostsTest, AHostThatHasFailedIsTheLastChoice) {
+  StartOnTwoHosts();
+  Say(2, "failure {kind: KIND_OWN}");
+  Enlist(3, "b");  // With no other, it gets the rank.
+  Enlist(4, "b");
+  Enlist(5, "c");
+  EXPECT_THAT(Say(3, "failure {kind: KIND_OWN}"), HasSubstr("to 5: rank 1"));
+}
+
+TEST_F(HostsTest, AFaultThatEveryHostHasIsTheJobsOnceBetterHostsHaveHadTimeToCome) {
+  StartOnTwoHosts();
+  Both(Vote());
+  EXPECT_THAT(Say(2, "failure {kind: KIND_OWN lasting: true}"), HasSubstr("to 1: checkup"));
+  Answer(1, kUnfit, /*number=*/2);
+  Pass(absl::Seconds(19), {{9, "heartbeat {}"}});
+  EXPECT_FALSE(stored().has_finish());
+  Pass(absl::Seconds(2), {{9, "heartbeat {}"}});
+  EXPECT_EQ(stored().finish().outcome(), v1::OUTCOME_BAD_INPUT);
+  EXPECT_THAT(stored().finish().message(), HasSubstr("no data"));
+}
+
+TEST_F(HostsTest, AnOutageThatEveryHostSeesIsWaitedFor) {
+  Create("");
+  for (StreamId stream = 1; stream < 30; ++stream) {
+    Arrive(stream, "a");
+    Answer(stream, "failed {message: 'HTTP 503'}");
+    Pass(absl::Seconds(2), {{99, "heartbeat {}"}});
+  }
+  EXPECT_FALSE(stored().has_finish());
+}
+
+TEST_F(HostsTest, WhatOneHostRefusesDoesNotEndARunThatHasTrained) {
+  StartOnTwoHosts();
+  Both(Vote());
+  EXPECT_THAT(Say(2, "failure {kind: KIND_BAD_INPUT}"), HasSubstr("to 2: exit 1"));
+  EXPECT_FALSE(stored().has_finish());
+}
+
+TEST_F(HostsTest, WithDeviceAutoAHostWithoutAGpuGivesWayToOnesThatHaveOne) {
+  Create("");
+  Enlist(1, "a", /*on_cpu=*/false);
+  EXPECT_EQ(Enlist(2, "b"), "to 2: exit 1");
+  EXPECT_THAT(Enlist(3, "c", /*on_cpu=*/false), HasSubstr("to 3: rank 1"));
+}
+
+TEST_F(HostsTest, AStandbyShowsWhichOfTwoHostsIsCutOff) {
+  StartOnTwoHosts();
+  Stall(absl::Seconds(7), {{1, {"b", "c"}}, {2, {"a"}}});
+  EXPECT_THAT(run_->Status().partition(), HasSubstr("is cut off from"));
+  EXPECT_THAT(events_, Not(HasSubstr("loss")));
+  Enlist(3, "c");
+  Stall(absl::Seconds(7), {{1, {"b", "c"}}, {2, {"a"}}, {3, {}}});
+  EXPECT_THAT(events_,
+              HasSubstr("(pid 1 on a) has to go, since host a (a) is cut off from b (b), c"));
+  EXPECT_THAT(events_, Not(HasSubstr("on b) has to go")));
+}
+
+TEST_F(HostsTest, ALongStepOnAWholeNetworkBlamesNoOne) {
+  StartOnTwoHosts();
+  Stall(absl::Seconds(60), {{1, {}}, {2, {}}});
+  EXPECT_GT(survey_.number(), 1);
+  EXPECT_EQ(run_->Status().state(), v1::STATE_TRAINING);
+}
+
+TEST_F(HostsTest, OnGpusOnlyBeaconsThatHaveWorkedCount) {
+  StartOnTwoHosts("", /*on_cpu=*/false);
+  Stall(absl::Seconds(30), {{1, {"b"}}, {2, {"a"}}});
+  EXPECT_EQ(run_->Status().partition(), "");
+  Stall(absl::Seconds(30), {{1, {}}, {2, {}}});
+  Stall(absl::Seconds(30), {{1, {"b"}}, {2, {"a"}}});
+  EXPECT_NE(run_->Status().partition(), "");
+}
+
+TEST_F(HostsTest, AHostThatAloneCannotWriteShardsIsReplacedButAnOutageCostsNoWorker) {
+  StartOnTwoHosts("checkpoint: {every_steps: 1}");
+  Enlist(3, "c");
+  for (const int number : {1, 2, 3}) {
+    Both(Vote());
+    Both(absl::StrCat("shard {error: 'down' number: ", number, "}"));
+  }
+  EXPECT_THAT(events_, Not(HasSubstr("loss")));
+  Both(Vote());
+  Say(1, "shard {number: 4 written {}}");
+  EXPECT_THAT(Say(2, "shard {number: 4 error: 'EIO'}"), HasSubstr("to 3: rank 1"));
+}
+
+TEST_F(RunTest, ACheckpointByTimeFollowsTheLastCommitThroughARestart) {
+  Start("checkpoint: {every_steps: 0, every: 5s}");
+  const std::map<StreamId, std::string> both = {{1, "heartbeat {}"}, {2, "heartbeat {}"}};
+  Pass(absl::Seconds(5), both);
+  EXPECT_THAT(Both(Vote()), HasSubstr("checkpoint"));
+  Both("shard {number: 1 written {}}");
+  Pass(absl::Seconds(4), both);
+  Restart();
+  Join(1);
+  Join(2);
+  EXPECT_THAT(Both(Vote()), Not(HasSubstr("checkpoint")));
+  Pass(absl::Seconds(1), both);
+  EXPECT_THAT(Both(Vote()), HasSubstr("checkpoint"));
+}
+
+TEST_F(RunTest, ACheckpointThatFailsIsTriedAgainAtALaterStep) {
+  Start("checkpoint: {every_steps: 0}");
+  Both(Vote());
+  ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_CHECKPOINT));
+  Both(Vote());
+  Both("shard {number: 1 error: 'EIO'}");
+  EXPECT_THAT(Both(Vote()), Not(HasSubstr("checkpoint")));
+  Pass(absl::Seconds(1), {{1, "heartbeat {}"}});
+  EXPECT_THAT(Both(Vote()), HasSubstr("checkpoint"));
+}
+
+TEST_F(RunTest, APatientDrainOutlastsTheGracePeriod) {
+  Start("faults: {grace_period: 1s}");
+  Say(2, "leaving {patient: true}");
+  Pass(absl::Seconds(30), {{1, "heartbeat {}"}, {2, "heartbeat {}"}});
+  Both(Vote());
+  Both("shard {number: 1 written {}}");
+  EXPECT_THAT(events_, HasSubstr("with step 1 saved"));
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,78 @@
+#include "coordinator/server/checkpoint_keeper.h"
+
+#include "base/log.h"
+#include "base/retry.h"
+#include "base/status_macros.h"
+#include "checkpoint/manifest.h"
+#include "job/job_file.h"
+
+namespace lockstep {
+namespace {
+
+// Storage that works answers within this time. A run that it refuses then changes nothing.
+constexpr std::chrono::milliseconds kWaitForOpening{300};
+
+bool IsReady(const std::future<absl::Status>& result) {
+  return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+absl::Status KeepOpening(const CheckpointKeeper::Opener& open, const std::stop_token& stop) {
+  std::string logged;
+  return Retry(absl::InfiniteDuration(), open, [&](const absl::Status& error) {
+    if (ClassOf(error) == ErrorClass::kJob || stop.stop_requested()) return false;
+    if (std::exchange(logged, error.message()) != error.message())
+      Log(absl::StrCat("waiting for the checkpoints' storage: ", error.message()));
+    return true;
+  });
+}
+
+}  // namespace
+
+CheckpointKeeper::CheckpointKeeper(Storage& storage, const Run::Setup& setup, const Opener& open)
+    : storage_(storage),
+      root_(setup.checkpoint_root),
+      mark_(setup.storage_mark),
+      patience_(RetryPatience(setup.job.spec().faults())),
+      pruner_(std::in_place, storage, root_, setup.run_id, mark_) {
+  if (open == nullptr) return;
+  opening_ = std::async(std::launch::async, KeepOpening, open, closing_.get_token());
+  opening_.wait_for(kWaitForOpening);
+}
+
+CheckpointKeeper::~CheckpointKeeper() {
+  closing_.request_stop();
+  opening_ = {};
+  pruner_.reset();
+  if (remove_mark_ && !mark_.empty()) storage_.Remove(mark_).IgnoreError();
+}
+
+// A later prune finds what this one would have.
+void CheckpointKeeper::StartPrune(const Prune& prune) {
+  if (!opening_.valid()) pruner_->Start(prune);
+}
+
+void CheckpointKeeper::StartManifestWrite(const ManifestWrite& write) {
+  // A shard that another host has just written may take a moment to show here, so any error may
+  // pass.
+  const auto commit = [this, write] {
+    return Retry(
+        patience_, [&] { return WriteManifest(storage_, root_ / write.name, write.manifest); },
+        [&](const absl::Status&) { return !closing_.stop_requested(); });
+  };
+  manifests_.emplace_back(write.name, std::async(std::launch::async, commit));
+}
+
+absl::Status CheckpointKeeper::Report(Run& run) {
+  if (opening_.valid() && IsReady(opening_)) {
+    RETURN_IF_ERROR(opening_.get());
+    run.OnStorageOpened();
+  }
+  std::erase_if(manifests_, [&](auto& entry) {
+    if (!IsReady(entry.second)) return false;
+    run.OnManifestWritten(entry.first, entry.second.get());
+    return true;
+  });
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep

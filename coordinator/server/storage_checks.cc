@@ -1,0 +1,90 @@
+#include "coordinator/server/storage_checks.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "absl/strings/match.h"
+#include "base/retry.h"
+#include "base/status_macros.h"
+#include "checkpoint/listing.h"
+#include "checkpoint/mark.h"
+#include "checkpoint/names.h"
+#include "coordinator/record/record.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Returns an empty path if there is no claim.
+absl::StatusOr<fs::path> ReadClaim(Storage& storage, const fs::path& claim) {
+  const absl::StatusOr<std::unique_ptr<ObjectReader>> object = storage.Open(claim);
+  if (ClassOf(object.status()) == ErrorClass::kJob) return fs::path();
+  RETURN_IF_ERROR(object.status());
+  return ReadAll(**object, PATH_MAX);
+}
+
+bool KeepsCheckpointsIn(const RunFolder& folder, const std::string& run_id, const fs::path& root) {
+  const absl::StatusOr<Record> record = Record::OpenToRead(folder);
+  const absl::StatusOr<Record::Header> header =
+      record.ok() ? record->ReadHeader() : record.status();
+  if (!header.ok() || header->run_id != run_id) return false;
+  std::error_code ignored;
+  const fs::path theirs = folder.checkpoints(header->job.spec());
+  return theirs == root || fs::equivalent(theirs, root, ignored);
+}
+
+// A copy of a run folder has the same run id and a lock of its own, so it would prune the
+// original's checkpoints in a shared `checkpoint.dir`. An object there names the run folder that
+// owns them.
+absl::Status ClaimAgainstCopies(const StorageChecks& checks) {
+  const fs::path claim = checks.root / (".owner-" + checks.run_id);
+  ASSIGN_OR_RETURN(const fs::path owner, ReadClaim(checks.storage, claim));
+  std::error_code ignored;
+  if (!owner.empty() && !fs::equivalent(owner, checks.folder.path, ignored) &&
+      KeepsCheckpointsIn({owner}, checks.run_id, checks.root)) {
+    return BadInput(checks.folder.path.string(), ": is a copy of ", owner.string(),
+                    ", whose checkpoints are in ", checks.root.string(),
+                    ". Copy those too, and change checkpoint.dir.");
+  }
+  const fs::path ours = fs::canonical(checks.folder.path, ignored);
+  return owner == ours ? absl::OkStatus() : WriteObject(checks.storage, claim, ours.native());
+}
+
+}  // namespace
+
+absl::Status StorageChecks::RequireMounted(const v1::CheckpointList& listed) const {
+  if (listed.checkpoints().empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, storage.List(root));
+  const std::string& newest = listed.checkpoints().rbegin()->name();
+  if (std::ranges::any_of(names, [&](const std::string& name) {
+        return name == newest || absl::StrContains(name, run_id);
+      }))
+    return absl::OkStatus();
+  return LastingFault(absl::StrCat(root.string(), ": has none of the run's checkpoints, such as ",
+                                   newest, ". Mount their storage, or move them there."));
+}
+
+absl::Status StorageChecks::RefuseStaleRecord() const {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListCheckpoints(storage, root));
+  for (const std::string& name : names) {
+    const CheckpointLabel label = *ParseCheckpointFolderName(name);
+    if (label.run_id != run_id) continue;
+    // This is the run's newest. The record is read after the listing, since the run may be going
+    // on.
+    ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(folder));
+    ASSIGN_OR_RETURN(const v1::RunState state, record.ReadState());
+    if (label.step <= state.totals().steps()) break;
+    return BadInput(
+        folder.record().string(), ": is older than the checkpoint ", (root / name).string(),
+        ". Restore the newer record, or move this one away and give --adopt-checkpoint.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StorageChecks::Claim() const {
+  if (named_by_job) RETURN_IF_ERROR(ClaimAgainstCopies(*this));
+  return PlaceMark(storage, mark);
+}
+
+}  // namespace lockstep

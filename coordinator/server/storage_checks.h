@@ -1,0 +1,32 @@
+// What a coordinator makes sure of before it writes or deletes anything beside the checkpoints.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/status.h"
+#include "coordinator/record/run_folder.h"
+#include "proto/record.pb.h"
+#include "storage/storage.h"
+
+namespace lockstep {
+
+struct StorageChecks {
+  Storage& storage;
+  RunFolder folder;
+  std::filesystem::path root;
+  std::filesystem::path mark;
+  std::string run_id;
+  bool named_by_job;  // False if `root` is the default, in the run folder.
+
+  // Returns a lasting fault if the record has checkpoints, and the root shows nothing of the run.
+  absl::Status RequireMounted(const v1::CheckpointList& listed) const;
+
+  // A record that was put back from a copy would prune the checkpoints that it does not know.
+  absl::Status RefuseStaleRecord() const;
+
+  // Makes the root this run folder's, and places the mark.
+  absl::Status Claim() const;
+};
+
+}  // namespace lockstep

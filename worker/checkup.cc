@@ -1,0 +1,57 @@
+#include "worker/checkup.h"
+
+#include <random>
+
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "checkpoint/checkpoint_storage.h"
+#include "checkpoint/mark.h"
+#include "job/job_file.h"
+#include "kernels/cuda/device.h"
+#include "kernels/errors.h"
+#include "storage/fingerprint.h"
+#include "worker/backend.h"
+#include "worker/read_input.h"
+#include "worker/state/model_state.h"
+
+namespace lockstep {
+namespace {
+
+absl::Status CheckData(const v1::ResolvedJob& job) {
+  for (const auto* files : {&job.train_files(), &job.validation_files()}) {
+    for (const v1::Fingerprint& file : *files) {
+      RETURN_IF_ERROR(OpenUnchanged(file).status());
+      if (file.has_mask()) RETURN_IF_ERROR(OpenUnchanged(file.mask()).status());
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckStorage(const std::filesystem::path& mark, const v1::FaultSpec& faults) {
+  if (mark.empty()) return absl::OkStatus();
+  const std::unique_ptr<Storage> storage = CheckpointStorage(mark, faults);
+  RETURN_IF_ERROR(RequireMark(*storage, mark));
+  const std::string probe = absl::StrFormat("%s-%08x", mark.string(), std::random_device()());
+  absl::Status written = WriteObject(*storage, probe, "");
+  if (written.ok()) storage->Remove(probe).IgnoreError();
+  // A full disk costs checkpoints, but the run can still load one and go on.
+  return IsPassing(written) ? absl::OkStatus() : written;
+}
+
+}  // namespace
+
+absl::StatusOr<bool> CheckDevice(const v1::JobSpec& spec) {
+  if (spec.device() == v1::DEVICE_CPU) return false;
+  const absl::Status listed = cuda::ListGpus(0, DTypeOf(spec.precision())).status();
+  RETURN_IF_ERROR(IsNoGpu(listed) ? RefuseCpu(spec, listed.message()) : listed);
+  return listed.ok();
+}
+
+absl::Status CheckFiles(const v1::Checkup& checkup) {
+  const v1::FaultSpec& faults = checkup.job().spec().faults();
+  RETURN_IF_ERROR(ReadInput(RetryPatience(faults), [&] { return CheckData(checkup.job()); }));
+  return ReadInput(RetryPatience(faults),
+                   [&] { return CheckStorage(checkup.storage_mark(), faults); });
+}
+
+}  // namespace lockstep
