@@ -95,6 +95,29 @@ def test_a_system_error_on_one_worker_costs_only_that_worker(train, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("scene", "message"),
+    [
+        ({"DOUBLE_GPUS": "0"}, "GPU"),
+        ({"DOUBLE_DRIVER_ERROR": "803"}, "803"),
+        ({"DOUBLE_TAKEN": str(2**32 - 1000)}, "memory"),
+    ],
+    ids=["no GPU", "a driver that does not match", "memory held by another process"],
+)
+def test_a_host_with_a_bad_gpu_costs_only_its_worker(
+    start, network, endless, doubled, scene, message
+):
+    cluster = start("device=cuda", "steps=3", network=network, hosts=[])
+    cluster.add_worker(network.add("bad"), scene, programs=doubled)
+    cluster.add_worker(network.add("a"), programs=doubled)
+    [loss, *_] = cluster.wait_for(lambda: endless.events("loss"))
+    cluster.add_worker(network.add("b"), programs=doubled)
+    cluster.wait_for_exit(0)
+    assert message in loss["message"]
+    assert set(cluster.lost_hosts()) == {"bad"}
+    assert len(endless.history()) == 3
+
+
+@pytest.mark.parametrize(
     ("deterministic", "algorithms"), [("true", "ring-only"), ("false", "any-algorithm")]
 )
 def test_deterministic_decides_whether_nccl_may_choose(train, tmp_path, deterministic, algorithms):

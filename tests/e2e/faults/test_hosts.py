@@ -1,0 +1,95 @@
+"""One host loses its data or its storage, or never had them."""
+
+import time
+
+from tests.faults.job import assert_undisturbed
+from tests.faults.storm import Storm
+from tests.harness import lockstep
+
+
+def test_data_that_one_host_lacks_for_a_moment_costs_nothing(start, network, endless, tmp_path):
+    a, b = network.add("a"), network.add("b")
+    cluster = start("faults.heartbeat_timeout=10s", network=network, hosts=[a, b])
+    cluster.advance(30)
+    with b.without(tmp_path / "data"):
+        stood_at = cluster.step()
+        time.sleep(0.5)
+        assert cluster.step() <= stood_at + 5
+    cluster.advance(30)
+    cluster.stop()
+    assert cluster.lost_hosts() == []
+    assert_undisturbed(endless)
+
+
+def test_a_host_that_loses_its_data_for_good_is_replaced(start, network, endless, tmp_path):
+    a, b, c = (network.add(name) for name in "abc")
+    cluster = start(network=network, hosts=[a, b])
+    cluster.advance(30)
+    with b.without(tmp_path / "data"):
+        cluster.wait_for(lambda: cluster.workers[1].exits)
+        assert str(tmp_path / "data") in cluster.ask("status")["detail"]
+        cluster.add_worker(c)
+        cluster.advance(30)
+        cluster.stop()
+    assert set(cluster.lost_hosts()) == {"b"}
+    assert set(cluster.workers[1].exits) == {1}
+    assert_undisturbed(endless)
+
+
+def test_storage_that_a_host_does_not_share_is_found_before_step_1(
+    start, network, endless, tmp_path
+):
+    a, b = network.add("a"), network.add("b")
+    with b.without(tmp_path / "shared"):
+        cluster = start(
+            "faults={heartbeat_timeout: 1s, max_restarts: 1}", network=network, hosts=[a, b]
+        )
+        last_line = cluster.wait_for_exit(2)
+    assert f"on b) cannot run the job: {tmp_path}/shared: is not the storage" in last_line
+    assert endless.history() == []
+
+
+def test_a_host_whose_mount_falls_away_costs_no_checkpoint(start, network, endless, tmp_path):
+    a, b, c = (network.add(name) for name in "abc")
+    cluster = start(network=network, hosts=[a, b])
+    cluster.wait_for(lambda: cluster.step() > 50)
+    with b.without(tmp_path / "shared"):
+        cluster.wait_for(lambda: cluster.workers[1].exits)
+        lockstep("export", endless.folder, tmp_path / "meanwhile")
+        cluster.add_worker(c)
+        cluster.advance(50)
+        cluster.stop()
+    assert (
+        "rank 1: " + str(tmp_path / "shared") in endless.events("checkpoint_failed")[0]["message"]
+    )
+    assert set(cluster.lost_hosts()) == {"b"}
+    assert_undisturbed(endless)
+
+
+def test_a_checkpoint_that_one_host_cannot_see_is_not_called_damaged(
+    start, network, endless, tmp_path
+):
+    a, b = network.add("a"), network.add("b")
+    cluster = start("checkpoint.every_steps=0", network=network, hosts=[a, b])
+    cluster.advance(10)
+    cluster.ask("checkpoint")
+    # The survivor on b takes no new checkup, so it meets the empty folder as it loads.
+    with b.without(tmp_path / "shared"):
+        cluster.workers[0].kill()
+        cluster.wait_for(lambda: cluster.workers[1].exits)
+    cluster.advance(10)
+    cluster.stop()
+    assert_undisturbed(endless)
+
+
+def test_data_that_every_host_lacks_is_the_jobs_fault(start, tmp_path):
+    cluster = start("faults.heartbeat_timeout=1s")
+    cluster.advance(10)
+    (tmp_path / "data/2.txt").unlink()
+    assert f"{tmp_path}/data/2.txt: cannot be read" in cluster.wait_for_exit(2)
+
+
+def test_a_short_storm_changes_no_bit(start, network, endless, tmp_path):
+    """`./dev chaos` makes a long one."""
+    Storm(start, network, tmp_path, seed=1).rage(12)
+    assert_undisturbed(endless)
