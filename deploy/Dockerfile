@@ -25,6 +25,8 @@ RUN cp /root/.cache/lockstep/cudnn-*/lib/* /out/cuda/lib/lockstep
 FROM debian:12-slim AS base
 RUN useradd --uid 10001 --no-create-home lockstep \
     && install -d -o lockstep -g lockstep /record /shared
+# For checkpoints on S3.
+COPY --from=build-cpu /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build-cpu /out/example /opt/lockstep/example
 ENV PATH=/opt/lockstep/bin:/usr/bin:/bin
 

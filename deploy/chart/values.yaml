@@ -53,6 +53,9 @@ storage:
   # /shared, for every pod. ReadWriteMany.
   shared: {size: 100Gi, storageClassName: "", existingClaim: ""}
 
+# More environment variables for every pod, such as the credentials for checkpoints on S3.
+env: []
+
 # More volumes for every pod, such as one with your data.
 volumes: []
 volumeMounts: []

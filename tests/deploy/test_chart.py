@@ -198,6 +198,20 @@ def test_the_workers_follow_from_the_job_and_text_stays_text():
     assert json.loads(text)["data"]["train"] == odd
 
 
+def test_checkpoints_on_s3_and_their_credentials_reach_every_pod():
+    key = {"name": "AWS_ACCESS_KEY_ID", "valueFrom": {"secretKeyRef": {"name": "s3", "key": "id"}}}
+    checkpoint = {"dir": "s3://bucket/first", "every": "30m"}
+    values = {"job": {"checkpoint": checkpoint}, "env": [key]}
+    objects = render(values)
+    job = json.loads(objects["ConfigMap", "trial-job"]["data"]["job.json"])
+    assert checkpoint.items() <= job["checkpoint"].items()
+    pods = [
+        objects["Job", f"trial-{part}-1"]["spec"]["template"] for part in ("coordinator", "workers")
+    ]
+    pods.append(render(values | {"toolbox": True})["Pod", "trial-toolbox"])
+    assert all(key in pod["spec"]["containers"][0]["env"] for pod in pods)
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

@@ -114,4 +114,7 @@ coordinator's host and the token's key.
 - {name: LOCKSTEP_TLS_KEY, value: /credentials/client.key}
 - {name: LOCKSTEP_TOKEN_FILE, value: /credentials/{{ index . 2 }}}
 {{- end }}
+{{- range $root.Values.env }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}

@@ -12,7 +12,11 @@ spec:
     - name: toolbox
       image: {{ .Values.coordinator.image | quote }}
       command: [sleep, 1d]
-      env: [{name: LOCKSTEP_RUN_DIR, value: /record/run}]
+      env:
+        - {name: LOCKSTEP_RUN_DIR, value: /record/run}
+        {{- range .Values.env }}
+        - {{ toJson . }}
+        {{- end }}
       securityContext:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
