@@ -18,7 +18,7 @@ absl::Status RequireMark(Storage& storage, const std::filesystem::path& mark) {
   if (exists) return absl::OkStatus();
   return LastingFault(absl::StrCat(
       mark.parent_path().string(),
-      ": is not the storage that the coordinator sees, since it lacks ", mark.filename().string(),
+      ": is not the storage that the coordinator marked, since it lacks ", mark.filename().string(),
       ". Mount it on this host, or put checkpoint.dir on storage that every host "
       "shares."));
 }

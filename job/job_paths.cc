@@ -7,9 +7,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "base/error.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -102,17 +100,8 @@ absl::StatusOr<std::string> ResolveCheckpointDir(const JobFile& file) {
   if (written.empty()) return written;
   if (!absl::StartsWithIgnoreCase(written, kS3Prefix))
     return Absolute(file, "checkpoint.dir", written);
-  const std::vector<std::string> parts =
-      absl::StrSplit(written.substr(kS3Prefix.size()), '/', absl::SkipEmpty());
-  const auto is_odd = [](const std::string& part) {
-    return part == "." || part == ".." || Printable(part) != part;
-  };
-  if (parts.empty() || std::ranges::any_of(parts, is_odd)) {
-    return file.places.Refuse(
-        "checkpoint.dir", "is ", written,
-        ". Write s3://BUCKET/PREFIX, with no . or .. and no control characters.");
-  }
-  return absl::StrCat(kS3Prefix, absl::StrJoin(parts, "/"));
+  if (const std::optional<std::string> address = NormalS3Address(written)) return *address;
+  return file.places.Refuse("checkpoint.dir", "is ", written, ". ", kHowToWriteS3);
 }
 
 absl::Status CheckLocalFolder(std::string_view flag, const fs::path& folder) {

@@ -16,6 +16,7 @@ cc_library(
         "//base:command_line",
         "//base:error",
         "//base:net",
+        "//base:retry",
         "//base:status_macros",
         "//storage:file",
     ],
@@ -33,10 +34,17 @@ cc_library(
 )
 
 cc_library(
+    name = "connection_limits",
+    hdrs = ["connection_limits.h"],
+    deps = ["@deps//:grpc"],
+)
+
+cc_library(
     name = "health",
     srcs = ["health.cc"],
     hdrs = ["health.h"],
     deps = [
+        ":connection_limits",
         ":stall_detector",
         "//base:error",
         "//base:net",

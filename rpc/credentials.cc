@@ -7,6 +7,7 @@
 #include "absl/strings/strip.h"
 #include "base/error.h"
 #include "base/net.h"
+#include "base/retry.h"
 #include "base/status_macros.h"
 #include "storage/file.h"
 
@@ -67,6 +68,21 @@ absl::StatusOr<ClientCredentials> ClientCredentials::Read(const ClientCredential
   if (!flags.tls.certificate.empty() && flags.tls.authority.empty())
     return BadInput("--tls-cert needs --tls-ca, the authority of the coordinator's certificate.");
   return credentials;
+}
+
+absl::Status AwaitFiles(const ClientCredentialFlags& flags, absl::Duration patience) {
+  const auto read = [&]() -> absl::Status {
+    for (const std::string& path :
+         {flags.tls.authority, flags.tls.certificate, flags.tls.key, flags.token_file}) {
+      if (path.empty()) continue;
+      ASSIGN_OR_RETURN(const std::string text, ReadTrimmed(path));
+      if (text.empty()) return PassingError(path, ": is empty");
+    }
+    return absl::OkStatus();
+  };
+  const absl::Status status = Retry(patience, read, [](const absl::Status&) { return true; });
+  if (status.ok()) return status;
+  return HostError(absl::StripSuffix(status.message(), "."), ". Put the file on this host.");
 }
 
 absl::StatusOr<ServerCredentials> ServerCredentials::Read(const ServerCredentialFlags& flags,

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "base/net.h"
 #include "rpc/credential_flags.h"
 
@@ -23,6 +24,10 @@ struct ClientCredentials {
   // A file of the wrong kind, or flags that do not go together, are bad input.
   static absl::StatusOr<ClientCredentials> Read(const ClientCredentialFlags& flags);
 };
+
+// Waits up to `patience` for files that are missing or empty, as while they are replaced. After
+// that the fault is this host's.
+absl::Status AwaitFiles(const ClientCredentialFlags& flags, absl::Duration patience);
 
 // What the coordinator shows its clients, and what it requires of them.
 struct ServerCredentials {

@@ -8,12 +8,14 @@
 #include "base/status_macros.h"
 #include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/grpcpp.h"
+#include "rpc/connection_limits.h"
 #include "rpc/stall_detector.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kMaxRequestBytes = 1024;
+constexpr int kMostConnections = 256;
 
 class GrpcHealth final : public Health {
  public:
@@ -30,6 +32,7 @@ class GrpcHealth final : public Health {
     grpc::ServerBuilder builder;
     builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    LimitConnections(builder, kMostConnections);
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     builder.RegisterCallbackGenericService(&unimplemented_);
     server_ = builder.BuildAndStart();

@@ -119,8 +119,12 @@ cc_test(
 
 cc_library(
     name = "address",
+    srcs = ["address.cc"],
     hdrs = ["address.h"],
-    deps = ["@deps//:abseil"],
+    deps = [
+        "//base:text",
+        "@deps//:abseil",
+    ],
 )
 
 cc_library(

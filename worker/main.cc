@@ -1,4 +1,5 @@
 // The `lockstep-worker` program: its flags, and the options that they give the daemon.
+#include <algorithm>
 #include <iostream>
 
 #include "base/command_line.h"
@@ -14,6 +15,8 @@
 
 namespace lockstep {
 namespace {
+
+constexpr absl::Duration kWaitForFiles = absl::Seconds(5);
 
 // Prints the GPU and libraries that this worker would use. `lockstep doctor` parses the lines.
 int Probe() {
@@ -67,6 +70,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   if (flags.probe) return Probe();
   WorkerOptions options = {.connect_timeout = flags.connect_timeout, .address = flags.address};
   ASSIGN_OR_RETURN(options.coordinator, HostPort::Parse("--coordinator", flags.coordinator));
+  RETURN_IF_ERROR(AwaitFiles(flags.credentials, std::min(flags.connect_timeout, kWaitForFiles)));
   RETURN_IF_ERROR(ClientCredentials::Read(flags.credentials).status());
   options.credentials = flags.credentials;
   RaiseDescriptorLimit();

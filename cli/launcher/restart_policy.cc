@@ -35,16 +35,18 @@ void RestartPolicy::OnCoordinatorExit(const Children::Exit& exit, bool run_has_e
   if (!drained && ++coordinator_restarts_ > faults_.max_restarts()) GiveUp(exit);
 }
 
-// The coordinator enforces faults.max_restarts for workers that have joined. The limit here is a
-// looser one, for workers that die before they join and that the coordinator therefore never sees.
+// The coordinator decides how long to bear with workers that have joined and told it their faults.
+// The limit here is a looser one, for workers that crash or that it never sees.
 void RestartPolicy::OnWorkerExit(const Children::Exit& exit, bool run_has_ended, absl::Time now) {
   --workers_running_;
+  const bool has_joined = joined_.erase(exit.pid) > 0;
   if (exit.code() != kExitFailure || run_has_ended) {
     // If no coordinator is running, one must still be started, to give the run's exit code.
     if (coordinator_ != Coordinator::kNone && !wind_down_)
       wind_down_ = {now + kWindDown, KnownExitCode(exit)};
     return;
   }
+  if (has_joined && !exit.killed()) return;
   const int64_t limit = (faults_.max_restarts() + int64_t{1}) * workers_needed_;
   if (++worker_restarts_ > limit && !wind_down_) GiveUp(exit);
 }

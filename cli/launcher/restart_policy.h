@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "absl/time/time.h"
@@ -25,6 +26,7 @@ class RestartPolicy {
   // `workers` is how many workers the run needs, with its standbys.
   void OnCoordinatorListening(const v1::FaultSpec& faults, int workers);
   void OnWorkerStarted() { ++workers_running_; }
+  void OnWorkerJoined(pid_t pid) { joined_.insert(pid); }
 
   // A step or a checkpoint was recorded, so earlier restarts no longer count against the limit.
   void OnProgress() { coordinator_restarts_ = worker_restarts_ = 0; }
@@ -76,6 +78,7 @@ class RestartPolicy {
   bool coordinator_was_killed_ = false;  // True if a signal ended the previous coordinator.
   int workers_needed_ = 0;
   int workers_running_ = 0;
+  std::set<pid_t> joined_;
 
   // These count the restarts since the run last made progress.
   int64_t coordinator_restarts_ = 0;

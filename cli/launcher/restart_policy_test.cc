@@ -109,6 +109,16 @@ TEST(RestartPolicy, ANewCoordinatorWaitsForEarlierWorkersWhileOneLives) {
   EXPECT_TRUE(policy.EarlierWorkersAreGone());
 }
 
+TEST(RestartPolicy, WorkersThatJoinAndFailTheirCheckupsAreLeftToTheCoordinator) {
+  RestartPolicy policy = Running();
+  for (int failure = 0; failure < 20; ++failure) {
+    policy.OnWorkerJoined(ExitedWith(1).pid);
+    policy.OnWorkerExit(ExitedWith(1), kGoingOn, kNow);
+    ASSERT_EQ(policy.exit_code(), std::nullopt);
+    ASSERT_EQ(StartAll(policy), 1);
+  }
+}
+
 TEST(RestartPolicy, WorkersThatKeepDyingEndTheRun) {
   RestartPolicy policy = Running();
   for (int death = 0; death < (2 + 1) * kWorkers; ++death) {

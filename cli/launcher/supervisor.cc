@@ -118,7 +118,10 @@ absl::Status Supervisor::FollowRecord() {
   }
   RETURN_IF_ERROR(record_->ForEachEventAfter(last_event_, [&](int64_t id, const v1::Event& event) {
     last_event_ = id;
-    if (event.kind() == v1::Event::KIND_JOIN) hang_detector_.ForgetWorker(event.worker().pid());
+    if (event.kind() == v1::Event::KIND_JOIN) {
+      hang_detector_.ForgetWorker(event.worker().pid());
+      policy_.OnWorkerJoined(event.worker().pid());
+    }
     if (event.kind() == v1::Event::KIND_CHECKPOINT) policy_.OnProgress();
     // A replay differed from the record, so the steps from there on are decided and shown again.
     if (event.kind() == v1::Event::KIND_MISMATCH)

@@ -132,6 +132,14 @@ Finding CheckBucket(const fs::path& address) {
           status.ok() ? address.string() + " can be written to" : std::string(status.message())};
 }
 
+Finding CheckCheckpointDir(const std::string& written) {
+  if (const std::optional<std::string> address = NormalS3Address(written))
+    return CheckBucket(*address);
+  if (std::error_code ignored; HasUrlScheme(written) && !fs::exists(written, ignored))
+    return {"checkpoint-dir", kFailed, absl::StrCat(written, ": is not a folder. ", kHowToWriteS3)};
+  return CheckStorage("checkpoint-dir", written, /*holds_record=*/false);
+}
+
 Finding CheckCoordinator(const OperatorFlags& flags) {
   const absl::StatusOr<OperatorClient> client = OperatorClient::Open(flags);
   const absl::StatusOr<v1::RunStatus> status = client.ok() ? client->GetStatus() : client.status();
@@ -168,11 +176,7 @@ absl::StatusOr<int> DoctorVerb(CommandLine& line) {
   if (!flags.run_dir.empty() || flags.checkpoint_dir.empty())
     findings.push_back(CheckStorage("run-dir", flags.run_dir.empty() ? "." : flags.run_dir,
                                     /*holds_record=*/true));
-  if (!flags.checkpoint_dir.empty())
-    findings.push_back(
-        IsS3Address(flags.checkpoint_dir)
-            ? CheckBucket(flags.checkpoint_dir)
-            : CheckStorage("checkpoint-dir", flags.checkpoint_dir, /*holds_record=*/false));
+  if (!flags.checkpoint_dir.empty()) findings.push_back(CheckCheckpointDir(flags.checkpoint_dir));
   findings.push_back(CheckCoordinator(flags));
 
   Json all = Json::array();

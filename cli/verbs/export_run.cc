@@ -98,7 +98,12 @@ struct Exporter {
 absl::StatusOr<int64_t> ExportModel(const fs::path& from, const fs::path& out,
                                     const ExportOptions& options) {
   constexpr absl::Duration kPatience = absl::Seconds(3);
-  const Exporter exporter = {from.has_filename() ? from : from.parent_path(), out, options};
+  const std::optional<std::string> address = NormalS3Address(from.native());
+  if (std::error_code ignored;
+      !address && HasUrlScheme(from.native()) && !fs::exists(from, ignored))
+    return BadInput(from.string(), ": is not a folder. ", kHowToWriteS3);
+  const fs::path folder = from.has_filename() ? from : from.parent_path();
+  const Exporter exporter = {address.value_or(folder), out, options};
   return Retry(kPatience, [&] { return exporter.Export(); });
 }
 

@@ -7,6 +7,7 @@
 #include "base/command_line.h"
 #include "base/error.h"
 #include "base/exit_code.h"
+#include "base/log.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "cli/render/plot.h"
@@ -15,6 +16,7 @@
 #include "coordinator/core/decide.h"
 #include "coordinator/core/names.h"
 #include "coordinator/record/record.h"
+#include "coordinator/record/tally.h"
 #include "storage/file.h"
 
 namespace lockstep {
@@ -89,6 +91,15 @@ absl::StatusOr<int> WritePlot(const Record& record, const std::string& file, boo
   return kExitDone;
 }
 
+absl::StatusOr<Record> OpenAndCheck(const RunFolder& folder) {
+  const int64_t tally = ReadTally(folder);
+  ASSIGN_OR_RETURN(Record record, Record::OpenToRead(folder));
+  RETURN_IF_ERROR(record.Verify());
+  ASSIGN_OR_RETURN(const v1::RunState state, record.ReadState());
+  if (const std::string lost = DescribeLostSteps(folder, tally, state); !lost.empty()) Log(lost);
+  return record;
+}
+
 struct HistoryFlags {
   std::string run_dir;
   bool json = false;
@@ -108,7 +119,7 @@ absl::StatusOr<int> HistoryVerb(CommandLine& line) {
                "draw the loss, the scale with its skips, and the norm");
   RETURN_IF_ERROR(line.Parse());
 
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead({flags.run_dir}));
+  ASSIGN_OR_RETURN(const Record record, OpenAndCheck({flags.run_dir}));
   if (!flags.plot.empty()) return WritePlot(record, flags.plot, flags.json);
   RETURN_IF_ERROR((flags.events ? PrintEvents : PrintSteps)(record, flags.json));
   if (!std::cout.flush()) return absl::UnavailableError("cannot write the output");

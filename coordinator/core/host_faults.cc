@@ -1,6 +1,8 @@
 #include "coordinator/core/host_faults.h"
 
 #include <algorithm>
+#include <functional>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -14,8 +16,14 @@ constexpr int kFailuresWithoutStorage = 3;
 
 }  // namespace
 
-void HostFaults::Add(std::string what, bool lasting, absl::Time now) {
-  if (lasting) {
+void HostFaults::TrustHolders() {
+  for (const Member* holder : members_.holders()) waiting_.trusted[holder->identity.host()] = false;
+}
+
+void HostFaults::Add(const std::string& host, std::string what, bool lasting, absl::Time now) {
+  const bool trusted = waiting_.trusted.contains(host);
+  if (lasting && (trusted || waiting_.trusted.empty())) {
+    if (trusted) waiting_.trusted[host] = true;
     ++waiting_.lasting;
     waiting_.first_lasting = std::min(waiting_.first_lasting, now);
     waiting_.last_lasting = what;
@@ -28,7 +36,10 @@ std::optional<HostFaults::Verdict> HostFaults::FindVerdict(absl::Time now) const
   const bool hope = std::ranges::any_of(members_.Everyone(), [&](const Member* member) {
     return member->fitness == Member::Fitness::kFit || !members_.IsSuspect(*member);
   });
-  if (!hope && waiting_.lasting >= members_.world_size())
+  // A host that has not come back may be restarting.
+  const bool all_heard =
+      std::ranges::all_of(waiting_.trusted | std::views::values, std::identity());
+  if (!hope && all_heard && waiting_.lasting >= members_.world_size())
     return Verdict{.every_host = true, .message = waiting_.last_lasting};
   if (waiting_.lasting > max_restarts_ && members_.CountAvailable() > 0)
     return Verdict{.every_host = false, .message = waiting_.last_lasting};

@@ -24,8 +24,11 @@ class HostFaults {
   HostFaults(const Membership& members, int max_restarts, absl::Duration patience)
       : members_(members), max_restarts_(max_restarts), patience_(patience) {}
 
+  // The present holders are about to lose their ranks, on hosts that have trained the job. Until
+  // the ranks are filled again, no other host's fault counts against the job.
+  void TrustHolders();
   // Counts a fault that keeps the ranks from being filled. `what` names the worker and the cause.
-  void Add(std::string what, bool lasting, absl::Time now);
+  void Add(const std::string& host, std::string what, bool lasting, absl::Time now);
   void OnRanksFilled() { waiting_ = {}; }
   const std::string& last() const { return waiting_.last; }  // Empty if there is none.
 
@@ -42,6 +45,7 @@ class HostFaults {
     absl::Time first_lasting = absl::InfiniteFuture();
     int lasting = 0;
     std::string last, last_lasting;
+    std::map<std::string, bool> trusted;  // By host: whether it has had a lasting fault.
   };
 
   const Membership& members_;

@@ -69,12 +69,15 @@ Run::Run(const Setup& setup, absl::Time wall_time)
     events_.Add(v1::Event::KIND_CHECKPOINT_ADOPTED,
                 "adopted " + checkpoints_.FolderOf(setup.adopted->name()));
   }
+  const bool shortened = !setup.lost_steps.empty();
+  if (shortened) events_.Add(v1::Event::KIND_RECORD_SHORTENED, setup.lost_steps);
   for (const std::string& change : setup.job_changes)
     events_.Add(v1::Event::KIND_JOB_CHANGED, change);
 
-  // Workers learn the job only from an assignment, so a changed job needs a new generation.
+  // Workers learn the job only from an assignment, so a changed job needs a new generation. So
+  // do ranks that are ahead of the record.
   const bool job_changed = !setup.job_changes.empty();
-  if (job_changed || setup.new_workers) members_.EndGeneration();
+  if (job_changed || shortened || setup.new_workers) members_.EndGeneration();
   phase_ = RestorePhase(finish_.has_value(), members_, steps_);
 
   if (phase_ == RunPhase::kWaitingForWorkers && members_.generation() > 0 &&
@@ -172,6 +175,7 @@ void Run::BecomeWaitingForWorkers(v1::Cause cause) {
 
   phase_ = RunPhase::kWaitingForWorkers;
   last_progress_ = clock_.now();
+  if (job_has_run_) hosts_.TrustHolders();
   members_.EndGeneration();
   checkpoints_.EndGeneration();
   detector_.EndGeneration();
@@ -457,6 +461,8 @@ void Run::OnShard(const Member& holder, const v1::ShardReport& report) {
       *holder.rank, report, members_.generation(), steps_.gpu_choices(), effects_);
   if (!failed) return;
   OnManifestWritten(failed->name, failed->status);
+  // No other worker could do better, and these may have the only copy of the state.
+  if (!storage_mounted_) return hosts_.ForgetFailedCheckpoints();
   if (const Member* culprit = hosts_.AddFailedCheckpoint(failed->reports)) {
     const v1::ShardReport& own = failed->reports.at(*culprit->rank);
     Reject(*culprit, "cannot write checkpoints: " + own.error(), own.lost_storage());
@@ -471,6 +477,7 @@ void Run::OnManifestWritten(const std::string& name, const absl::Status& result)
   if (result.ok()) {
     checkpoints_.Commit(name, clock_.wall_time(), effects_);
     schedule_.OnCommitted(clock_.wall_time());
+    storage_mounted_ = true;
     hosts_.ForgetFailedCheckpoints();
     recovery_.ResetFailures();
     const std::string what =
@@ -483,7 +490,8 @@ void Run::OnManifestWritten(const std::string& name, const absl::Status& result)
                                   " failed: ", absl::StripSuffix(result.message(), "."));
   if (phase_ == RunPhase::kIdle && step == steps_.position())
     checkpoints_.BackOff(what, clock_.now());
-  what += step == spec().steps() ? ". It will be tried again." : ". Training goes on.";
+  const bool awaited = step == spec().steps() || drain_deadline_ == absl::InfiniteFuture();
+  what += awaited ? ". It will be tried again." : ". Training goes on.";
   events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, what).set_step(step);
 }
 

@@ -76,6 +76,7 @@ class Run {
     bool job_is_stored = false;  // True if the record has just this job already.
     // The checkpoint from which a run that has lost its record goes on.
     std::optional<v1::Checkpoint> adopted;
+    std::string lost_steps;  // Says so, if the record has lost steps that it once had.
     // True if the stored holders are known to be dead, so that the run need not wait for them.
     bool new_workers = false;
     // True if every worker runs on this host, so that no better host can be waited for.
@@ -99,6 +100,8 @@ class Run {
   absl::Status OnCommand(v1::CommandRequest::Kind kind);
   // The checkpoints' storage has been checked, and has the run's mark.
   void OnStorageOpened() { storage_open_ = true; }
+  // Whether the coordinator's own host has that storage mounted.
+  void OnStorageSeen(bool mounted) { storage_mounted_ = mounted; }
   void OnRecordRestored(const std::string& how) {
     events_.Add(v1::Event::KIND_RECORD_RESTORED, how);
   }
@@ -202,6 +205,7 @@ class Run {
   HostFaults hosts_;
   PartitionFinder partitions_;
   bool storage_open_;
+  bool storage_mounted_ = true;
   bool job_has_run_;  // True once some hosts have computed a step of the job as it is now.
   int64_t checkup_number_ = 1;      // It rises when earlier answers no longer count.
   std::string reported_partition_;  // The message of the last such event, while it lasts.

@@ -43,7 +43,9 @@ void Run::FinishDrain() {
     if (phase_ == RunPhase::kStepping) return;
     // A run whose last step is saved is about to end as done, which is the better exit.
     const bool saved = position_saved() && !steps_.all_steps_done();
-    if (!saved && checkpoints_.last_failure().empty()) return;
+    // A patient drain tries a failed checkpoint again, until `faults.step_timeout`.
+    const bool patient = *drain_deadline_ == absl::InfiniteFuture();
+    if (!saved && (patient || checkpoints_.last_failure().empty())) return;
   }
   drain_deadline_.reset();
   // Ranks that are still loading have nothing that their checkpoint lacks.

@@ -34,11 +34,12 @@ void Run::OnFailure(const Member& member, const v1::Failure& failure) {
 void Run::Reject(const Member& member, const std::string& how, bool lasting) {
   const bool held_a_rank = member.rank.has_value();
   const std::string what = absl::StrCat(member.Name(), " ", how);
-  members_.Suspect(member.identity.host());
+  const std::string host = member.identity.host();
+  members_.Suspect(host);
   Evict(member, v1::CAUSE_WORKER_FAILED, how,
         lasting ? OutcomeOfLastingFaults() : v1::OUTCOME_FAILED);
   if (phase_ != RunPhase::kWaitingForWorkers) return;
-  hosts_.Add(what, lasting, clock_.now());
+  hosts_.Add(host, what, lasting, clock_.now());
   // The other hosts may have the same fault, such as data that has changed.
   if (held_a_rank && lasting) {
     ++checkup_number_;

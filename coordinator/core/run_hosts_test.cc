@@ -77,6 +77,21 @@ TEST_F(HostsTest, AFaultThatEveryHostHasIsTheJobsOnceBetterHostsHaveHadTimeToCom
   EXPECT_THAT(stored().finish().message(), HasSubstr("no data"));
 }
 
+TEST_F(HostsTest, ABadStandbyDoesNotEndARunWhoseHostsAreRestarting) {
+  StartOnTwoHosts();
+  Both(Vote());
+  Say(1, "failure {kind: KIND_OWN}");
+  run_->OnStreamClosed(2);
+  for (StreamId stream = 3; stream < 30; ++stream) {
+    Arrive(stream, "bad");
+    Answer(stream, kUnfit);
+    Pass(absl::Seconds(2), {{99, "heartbeat {}"}});
+  }
+  EXPECT_FALSE(stored().has_finish());
+  Enlist(30, "a");
+  EXPECT_THAT(Enlist(31, "b"), HasSubstr("to 31: rank 1"));
+}
+
 TEST_F(HostsTest, AnOutageThatEveryHostSeesIsWaitedFor) {
   Create("");
   for (StreamId stream = 1; stream < 30; ++stream) {
@@ -142,6 +157,22 @@ TEST_F(HostsTest, AHostThatAloneCannotWriteShardsIsReplacedButAnOutageCostsNoWor
   EXPECT_THAT(Say(2, "shard {number: 4 error: 'EIO'}"), HasSubstr("to 3: rank 1"));
 }
 
+TEST_F(HostsTest, AMountThatTheCoordinatorLacksTooCostsNoWorker) {
+  StartOnTwoHosts("checkpoint: {every_steps: 1}");
+  const auto fail_three = [&](int first) {
+    for (int number = first; number < first + 3; ++number) {
+      Both(Vote());
+      Both(absl::StrCat("shard {error: 'no mark' lost_storage: true number: ", number, "}"));
+    }
+  };
+  run_->OnStorageSeen(/*mounted=*/false);
+  fail_three(1);
+  EXPECT_THAT(events_, Not(HasSubstr("loss")));
+  run_->OnStorageSeen(/*mounted=*/true);
+  fail_three(4);
+  EXPECT_THAT(events_, HasSubstr("cannot write checkpoints"));
+}
+
 TEST_F(RunTest, ACheckpointByTimeFollowsTheLastCommitThroughARestart) {
   Start("checkpoint: {every_steps: 0, every: 5s}");
   const std::map<StreamId, std::string> both = {{1, "heartbeat {}"}, {2, "heartbeat {}"}};
@@ -174,6 +205,16 @@ TEST_F(RunTest, APatientDrainOutlastsTheGracePeriod) {
   Pass(absl::Seconds(30), {{1, "heartbeat {}"}, {2, "heartbeat {}"}});
   Both(Vote());
   Both("shard {number: 1 written {}}");
+  EXPECT_THAT(events_, HasSubstr("with step 1 saved"));
+}
+
+TEST_F(RunTest, APatientDrainTriesAFailedCheckpointAgain) {
+  Start("");
+  Say(2, "leaving {patient: true}");
+  Both(Vote());
+  Both("shard {number: 1 error: 'EIO'}");
+  Pass(absl::Seconds(2), {{1, "heartbeat {}"}, {2, "heartbeat {}"}});
+  Both("shard {number: 2 written {}}");
   EXPECT_THAT(events_, HasSubstr("with step 1 saved"));
 }
 

@@ -11,12 +11,14 @@ cc_library(
         "database.cc",
         "explain.cc",
         "record.cc",
+        "tally.cc",
     ],
     hdrs = [
         "database.h",
         "explain.h",
         "record.h",
         "run_folder.h",
+        "tally.h",
     ],
     deps = [
         "//base:error",

@@ -149,6 +149,19 @@ absl::Status Database::CopyTo(const std::filesystem::path& file) {
                                : PassingError(file.string(), ": ", sqlite3_errstr(copied));
 }
 
+absl::Status Database::Verify() const {
+  return Query("PRAGMA quick_check(1)", {}, [&](const Row& row) {
+    if (row.Text(0) == "ok") return absl::OkStatus();
+    return DamagedUnlessUnread(absl::StrReplaceAll(row.Text(0), {{"\n", " "}}));
+  });
+}
+
+absl::Status Database::DamagedUnlessUnread(std::string_view how) const {
+  if (const int error = LastSystemError(handle_.get()); error != 0)
+    return PassingError(file_, ": cannot be read: ", std::generic_category().message(error));
+  return Damaged(how);
+}
+
 absl::Status Database::Damaged(std::string_view how) const {
   return BadInput(file_, ": is damaged: ", how,
                   ". Restore it from a copy, or move the record away and give --adopt-checkpoint.");
@@ -160,9 +173,7 @@ absl::Status Database::LastError() const {
   // A full disk, an I/O error or a lock that another process holds may all pass.
   if (code != SQLITE_NOTADB && code != SQLITE_CORRUPT && code != SQLITE_ERROR)
     return PassingError(file_, ": ", message);
-  if (const int error = LastSystemError(handle_.get()); error != 0)
-    return PassingError(file_, ": cannot be read: ", std::generic_category().message(error));
-  return Damaged(message);
+  return DamagedUnlessUnread(message);
 }
 
 }  // namespace lockstep

@@ -63,6 +63,9 @@ class Database {
   // Writes all that this connection sees to a new file.
   absl::Status CopyTo(const std::filesystem::path& file);
 
+  // Reads every page, and checks how they fit together.
+  absl::Status Verify() const;
+
   absl::Status Damaged(std::string_view how) const;
 
  private:
@@ -71,6 +74,7 @@ class Database {
   };
 
   absl::Status LastError() const;
+  absl::Status DamagedUnlessUnread(std::string_view how) const;
 
   std::string file_;
   mutable ino_t log_inode_ = 0;  // Of the write-ahead log, once HasMoved() has seen one.

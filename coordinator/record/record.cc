@@ -174,6 +174,8 @@ absl::Status Record::ForEachEventAfter(
   v1::Event event;
   return database_.Query("SELECT id, event FROM events WHERE id > ? ORDER BY id", {id},
                          [&](const Database::Row& row) {
+                           if (row.Integer(0) != ++id)
+                             return database_.Damaged(absl::StrCat("event ", id, " is missing"));
                            RETURN_IF_ERROR(row.Parse(1, event));
                            visit(row.Integer(0), event);
                            return absl::OkStatus();

@@ -40,6 +40,9 @@ class Record {
   // as record.sqlite.replaced. Requires the run folder's lock.
   absl::Status Restore(const RunFolder& folder);
 
+  // Finds damage between the rows, such as a page that has lost some. It reads the whole record.
+  absl::Status Verify() const { return database_.Verify(); }
+
   absl::StatusOr<Header> ReadHeader() const;
   absl::StatusOr<v1::RunState> ReadState() const;  // The same without the job, which may be large.
   absl::StatusOr<v1::StepRecord> ReadStep(int64_t step) const;

@@ -12,7 +12,8 @@ namespace {
 // Storage that works answers within this time. A run that it refuses then changes nothing.
 constexpr std::chrono::milliseconds kWaitForOpening{300};
 
-bool IsReady(const std::future<absl::Status>& result) {
+template <typename Result>
+bool IsReady(const std::future<Result>& result) {
   return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
@@ -28,12 +29,11 @@ absl::Status KeepOpening(const CheckpointKeeper::Opener& open, const std::stop_t
 
 }  // namespace
 
-CheckpointKeeper::CheckpointKeeper(Storage& storage, const Run::Setup& setup, const Opener& open)
-    : storage_(storage),
-      root_(setup.checkpoint_root),
-      mark_(setup.storage_mark),
+CheckpointKeeper::CheckpointKeeper(const StorageChecks& checks, const Run::Setup& setup,
+                                   const Opener& open)
+    : checks_(checks),
       patience_(RetryPatience(setup.job.spec().faults())),
-      pruner_(std::in_place, storage, root_, setup.run_id, mark_) {
+      pruner_(std::in_place, checks.storage, checks.root, setup.run_id) {
   if (open == nullptr) return;
   opening_ = std::async(std::launch::async, KeepOpening, open, closing_.get_token());
   opening_.wait_for(kWaitForOpening);
@@ -42,8 +42,9 @@ CheckpointKeeper::CheckpointKeeper(Storage& storage, const Run::Setup& setup, co
 CheckpointKeeper::~CheckpointKeeper() {
   closing_.request_stop();
   opening_ = {};
+  look_ = {};
   pruner_.reset();
-  if (remove_mark_ && !mark_.empty()) storage_.Remove(mark_).IgnoreError();
+  if (remove_mark_ && !checks_.mark.empty()) checks_.storage.Remove(checks_.mark).IgnoreError();
 }
 
 // A later prune finds what this one would have.
@@ -56,13 +57,31 @@ void CheckpointKeeper::StartManifestWrite(const ManifestWrite& write) {
   // pass.
   const auto commit = [this, write] {
     return Retry(
-        patience_, [&] { return WriteManifest(storage_, root_ / write.name, write.manifest); },
+        patience_,
+        [&] { return WriteManifest(checks_.storage, checks_.root / write.name, write.manifest); },
         [&](const absl::Status&) { return !closing_.stop_requested(); });
   };
   manifests_.emplace_back(write.name, std::async(std::launch::async, commit));
 }
 
+void CheckpointKeeper::StartLookingForMark() {
+  if (checks_.mark.empty() || opening_.valid() || look_.valid()) return;
+  look_ = std::async(std::launch::async, &StorageChecks::RestoreMark, &checks_);
+}
+
+void CheckpointKeeper::ReportLook(Run& run) {
+  const absl::StatusOr<bool> mounted = look_.get();
+  if (!mounted.ok()) return;
+  run.OnStorageSeen(*mounted);
+  if (!std::exchange(mounted_, *mounted) || *mounted || run.phase() == RunPhase::kEnded) return;
+  Log(absl::StrCat(checks_.root.string(),
+                   ": holds nothing of the run, so no checkpoint is committed there. Mount its "
+                   "storage. If you have emptied it, create an empty file ",
+                   checks_.mark.string(), " to go on in it."));
+}
+
 absl::Status CheckpointKeeper::Report(Run& run) {
+  if (look_.valid() && IsReady(look_)) ReportLook(run);
   if (opening_.valid() && IsReady(opening_)) {
     RETURN_IF_ERROR(opening_.get());
     run.OnStorageOpened();

@@ -11,6 +11,7 @@
 #include "coordinator/core/effect_executor.h"
 #include "coordinator/core/run.h"
 #include "coordinator/server/pruner.h"
+#include "coordinator/server/storage_checks.h"
 
 namespace lockstep {
 
@@ -21,28 +22,35 @@ class CheckpointKeeper final : public CheckpointFolders {
   using Opener = std::function<absl::Status()>;
 
   // Nothing is deleted until `open` has succeeded, which is tried for as long as it takes. It is
-  // null if the storage is open already. `storage` must outlive the keeper.
-  CheckpointKeeper(Storage& storage, const Run::Setup& setup, const Opener& open);
+  // null if the storage is open already. That of `checks` must outlive the keeper.
+  CheckpointKeeper(const StorageChecks& checks, const Run::Setup& setup, const Opener& open);
   // Waits for the work that has begun.
   ~CheckpointKeeper() override;
 
   void StartPrune(const Prune& prune) override;
   void StartManifestWrite(const ManifestWrite& write) override;
 
+  // Puts the mark back if it was deleted, and finds out whether the storage is still mounted here.
+  void StartLookingForMark();
+
   // Tells the run of the work that has ended. Returns the error of an Opener that has refused it.
   absl::Status Report(Run& run);
 
+  // Logs nothing more, so that the outcome is the log's last line.
+  void Silence() { pruner_->Silence(); }
   // The run has ended, so that no worker will look for the mark again.
   void RemoveMarkAtExit() { remove_mark_ = true; }
 
  private:
-  Storage& storage_;
-  const std::filesystem::path root_;
-  const std::filesystem::path mark_;
+  void ReportLook(Run& run);
+
+  const StorageChecks checks_;
   const absl::Duration patience_;
   bool remove_mark_ = false;
   std::stop_source closing_;
-  std::future<absl::Status> opening_;  // It is valid until its result has been reported.
+  std::future<absl::Status> opening_;       // It is valid until its result has been reported.
+  std::future<absl::StatusOr<bool>> look_;  // So is this.
+  bool mounted_ = true;                     // As the last look found.
   std::optional<Pruner> pruner_;
   std::list<std::pair<std::string, std::future<absl::Status>>> manifests_;  // By folder name.
 };

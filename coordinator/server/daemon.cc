@@ -15,6 +15,7 @@
 #include "base/status_macros.h"
 #include "coordinator/core/effect_executor.h"
 #include "coordinator/record/explain.h"
+#include "coordinator/record/tally.h"
 #include "coordinator/server/checkpoint_keeper.h"
 #include "coordinator/server/metrics.h"
 #include "coordinator/server/resume.h"
@@ -41,6 +42,12 @@ absl::Time Now() {
   return origin + steady();
 }
 
+// Workers are about to look for the mark, or may have missed it.
+bool MayNeedTheMark(const v1::Event& event) {
+  return event.kind() == v1::Event::KIND_JOIN || event.kind() == v1::Event::KIND_LOSS ||
+         event.kind() == v1::Event::KIND_CHECKPOINT_FAILED;
+}
+
 // Everything here runs on one thread, which touches no storage but the run folder. The daemon is
 // its own target for the effects on the record and the log.
 class Daemon final : private OperatorHandler, private RecordWriter, private Reporter {
@@ -50,7 +57,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
         folder_(options.folder),
         health_(options.health),
         signal_(signal),
-        keeper_(*opened.storage, opened.setup, opened.open_storage),
+        keeper_(opened.checks, opened.setup, opened.open_storage),
         run_(opened.setup, Now()),
         metrics_(opened.setup.job.spec()) {}
 
@@ -87,6 +94,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
     }
     RETURN_IF_ERROR(KeepRecordInPlace());
     if (run_.phase() == RunPhase::kEnded) keeper_.RemoveMarkAtExit();
+    keeper_.Silence();
     if (!logged_end_) Log(run_.exit()->message());
     return run_.exit()->outcome();
   }
@@ -185,10 +193,15 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
 
   void Report(const Effects& effects) override {
     if (effects.writes.step) metrics_.OnDecisionSent(*effects.writes.step, Now() - batch_began_);
-    if (effects.writes.state) metrics_.Show(GetStatus());
+    if (effects.writes.state) {
+      WriteTally(opened_.lock, *effects.writes.state);
+      metrics_.Show(GetStatus());
+    }
     for (const v1::Event& event : effects.writes.events) {
-      if (event.kind() != v1::Event::KIND_JOIN) Log(event.message());
       logged_end_ |= event.kind() == v1::Event::KIND_END;
+      if (logged_end_) keeper_.Silence();
+      if (MayNeedTheMark(event)) keeper_.StartLookingForMark();
+      if (event.kind() != v1::Event::KIND_JOIN) Log(event.message());
     }
     for (const std::string& notice : effects.notices) Log(notice);
   }

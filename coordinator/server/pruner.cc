@@ -8,18 +8,16 @@
 #include "base/status_macros.h"
 #include "checkpoint/hold.h"
 #include "checkpoint/manifest.h"
-#include "checkpoint/mark.h"
 #include "checkpoint/names.h"
 
 namespace lockstep {
 
 namespace fs = std::filesystem;
 
-Pruner::Pruner(Storage& storage, fs::path root, std::string run_id, fs::path mark)
+Pruner::Pruner(Storage& storage, fs::path root, std::string run_id)
     : storage_(storage),
       root_(std::move(root)),
       run_id_(std::move(run_id)),
-      mark_(std::move(mark)),
       thread_(&Pruner::Work, this) {}
 
 Pruner::~Pruner() {
@@ -39,6 +37,11 @@ void Pruner::Start(const Prune& prune) {
   changed_.NotifyOne();
 }
 
+void Pruner::Silence() {
+  const MutexLock lock(mutex_);
+  silent_ = true;
+}
+
 void Pruner::Work() {
   std::vector<std::string> left;
   while (true) {
@@ -50,16 +53,17 @@ void Pruner::Work() {
       prune = *std::exchange(next_, std::nullopt);
     }
     prune.drop.insert(prune.drop.end(), left.begin(), left.end());
-    if (const absl::Status deleted = Delete(prune); !deleted.ok())
-      Log(absl::StrCat("cannot remove an old checkpoint: ", deleted.message()));
+    const absl::Status deleted = Delete(prune);
     left = std::move(prune.drop);
+    const MutexLock lock(mutex_);
+    if (!deleted.ok() && !silent_)
+      Log(absl::StrCat("cannot remove an old checkpoint: ", deleted.message()));
   }
 }
 
 absl::Status Pruner::Delete(Prune& prune) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, storage_.List(root_));
-  if (!std::ranges::binary_search(names, mark_.filename().native()))
-    PlaceMark(storage_, mark_).IgnoreError();
+  if (names.empty()) return absl::OkStatus();  // Its mount may have fallen away for a while.
   ASSIGN_OR_RETURN(const std::set<std::string> held, HeldAmong(storage_, root_, names));
   std::set<std::string> doomed(prune.drop.begin(), prune.drop.end());
   for (const std::string& name : names) {

@@ -17,14 +17,15 @@ namespace lockstep {
 // It works on a thread of its own, since storage may be slow, or hang.
 class Pruner {
  public:
-  // `storage` must outlive the pruner. `mark` is put back if a listing lacks it.
-  Pruner(Storage& storage, std::filesystem::path root, std::string run_id,
-         std::filesystem::path mark = {});
+  // `storage` must outlive the pruner.
+  Pruner(Storage& storage, std::filesystem::path root, std::string run_id);
   // Waits for the deletions that were asked for.
   ~Pruner();
 
   // Returns at once. What is held, or cannot be deleted, is tried again with the next call.
   void Start(const Prune& prune);
+  // Failures are no longer logged.
+  void Silence();
 
  private:
   void Work();
@@ -34,12 +35,12 @@ class Pruner {
   Storage& storage_;
   const std::filesystem::path root_;
   const std::string run_id_;
-  const std::filesystem::path mark_;
 
   Mutex mutex_;
   CondVar changed_;
   std::optional<Prune> next_ ABSL_GUARDED_BY(mutex_);  // All calls since the thread last looked.
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool silent_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

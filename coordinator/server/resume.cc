@@ -15,7 +15,7 @@
 #include "checkpoint/checkpoint_storage.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/manifest.h"
-#include "coordinator/server/storage_checks.h"
+#include "coordinator/record/tally.h"
 #include "job/job_changes.h"
 #include "job/job_file.h"
 #include "storage/address.h"
@@ -27,6 +27,7 @@ namespace fs = std::filesystem;
 
 absl::Status CreateWritableFolder(const fs::path& folder, std::string_view setting) {
   const absl::Status created = CreateFolders(folder);
+  if (IsPassing(created)) return created;
   if (!created.ok()) return BadInput(created.message(), ". Change ", setting, ".");
   if (access(folder.c_str(), W_OK) != 0)
     return BadInput(folder.string(), ": is not writable. Change ", setting, ".");
@@ -135,9 +136,11 @@ absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup
   const auto open = [&]() -> absl::Status {
     RETURN_IF_ERROR(checks.RequireMounted(setup.checkpoints));
     RETURN_IF_ERROR(checks.RefuseStaleRecord());
-    if (!IsS3Address(setup.checkpoint_root))
-      RETURN_IF_ERROR(CreateWritableFolder(checks.root, "checkpoint.dir"));
-    return checks.Claim();
+    // Only the run folder may be touched without a deadline.
+    if (!checks.named_by_job) RETURN_IF_ERROR(CreateWritableFolder(checks.root, "checkpoint.dir"));
+    absl::Status claimed = checks.Claim();
+    if (ClassOf(claimed) != ErrorClass::kHost || IsS3Address(setup.checkpoint_root)) return claimed;
+    return BadInput(claimed.message(), ". Change checkpoint.dir.");
   };
   absl::Status opened = Retry(RetryPatience(setup.job.spec().faults()), open);
   return ClassOf(opened) == ErrorClass::kHost ? BadInput(opened.message()) : opened;
@@ -146,8 +149,10 @@ absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup
 // A mount that is missing may yet come. If it does not, the ranks find out whether they see one.
 CheckpointKeeper::Opener OpenStorageLater(const StorageChecks& checks, const Run::Setup& setup) {
   const absl::Time enough = absl::Now() + StoragePatience(setup.job.spec().faults());
-  return [checks, enough, listed = setup.checkpoints]() -> absl::Status {
-    if (absl::Now() < enough) RETURN_IF_ERROR(checks.RequireMounted(listed));
+  return [checks, enough]() -> absl::Status {
+    ASSIGN_OR_RETURN(const bool mounted, checks.ShowsTheRun());
+    if (!mounted && absl::Now() >= enough) return absl::OkStatus();
+    if (!mounted) return PassingError(checks.root.string(), ": holds nothing of the run");
     RETURN_IF_ERROR(checks.RefuseStaleRecord());
     return checks.Claim();
   };
@@ -170,6 +175,8 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
   const absl::Duration patience = RetryPatience(spec.faults());
   ASSIGN_OR_RETURN(Record record, Retry(patience, [&] { return Record::OpenToWrite(folder); }));
   ASSIGN_OR_RETURN(Record::Header stored, Retry(patience, [&] { return record.ReadHeader(); }));
+  if (!options.adopt_checkpoint)
+    setup.lost_steps = DescribeLostSteps(folder, ReadTally(folder), stored.state);
 
   const bool under_way = !stored.run_id.empty() && !stored.state.has_finish() &&
                          !options.new_workers &&
@@ -190,7 +197,7 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
   if (!under_way) RETURN_IF_ERROR(OpenStorageNow(checks, setup));
   CheckpointKeeper::Opener later = under_way ? OpenStorageLater(checks, setup) : nullptr;
   return OpenedRun{std::move(lock), std::move(record), std::move(storage), std::move(setup),
-                   std::move(later)};
+                   checks,          std::move(later)};
 }
 
 }  // namespace lockstep

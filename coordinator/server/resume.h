@@ -8,6 +8,7 @@
 #include "coordinator/record/record.h"
 #include "coordinator/server/checkpoint_keeper.h"
 #include "coordinator/server/daemon.h"
+#include "coordinator/server/storage_checks.h"
 #include "storage/file.h"
 
 namespace lockstep {
@@ -17,6 +18,7 @@ struct OpenedRun {
   Record record;
   std::unique_ptr<Storage> storage;  // Of the checkpoints.
   Run::Setup setup;                  // The caller adds `tensor_names` and `read_step`.
+  StorageChecks checks;
   // Set if workers may be waiting for this coordinator. The storage is then checked as it serves.
   CheckpointKeeper::Opener open_storage;
 };

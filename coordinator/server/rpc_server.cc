@@ -9,17 +9,14 @@
 #include "base/mutex.h"
 #include "base/net.h"
 #include "coordinator/server/operator_service.h"
+#include "rpc/connection_limits.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kMaxWorkerMessageBytes = 4 << 20;
 constexpr std::chrono::milliseconds kShutdownGrace{200};
-// Connections that say nothing must not take the descriptors that the record and the checkpoints
-// need, nor for long the places of workers. A worker's own always has a call under way.
 constexpr int kSpareConnections = 512;
-constexpr int kHandshakeMillis = 3'000;
-constexpr int kIdleMillis = 3'000;
 
 // Streams carry raw bytes, so that a message for all workers is serialised only once.
 using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
@@ -66,10 +63,7 @@ class GrpcServer final
     builder.AddListeningPort(address.ToString(), TransportOf(credentials_.tls), &address_.port);
     // With gRPC's default, two runs could listen on one port and steal each other's workers.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
-                               2 * workers + kSpareConnections);
-    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMillis);
-    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleMillis);
+    LimitConnections(builder, 2 * workers + kSpareConnections);
     builder.SetMaxReceiveMessageSize(kMaxWorkerMessageBytes);
     builder.RegisterService(this);
     builder.RegisterService(&operators_);

@@ -10,11 +10,14 @@
 #include "checkpoint/mark.h"
 #include "checkpoint/names.h"
 #include "coordinator/record/record.h"
+#include "storage/address.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
+
+fs::path ClaimOf(const StorageChecks& checks) { return checks.root / (".owner-" + checks.run_id); }
 
 // Returns an empty path if there is no claim.
 absl::StatusOr<fs::path> ReadClaim(Storage& storage, const fs::path& claim) {
@@ -38,7 +41,7 @@ bool KeepsCheckpointsIn(const RunFolder& folder, const std::string& run_id, cons
 // original's checkpoints in a shared `checkpoint.dir`. An object there names the run folder that
 // owns them.
 absl::Status ClaimAgainstCopies(const StorageChecks& checks) {
-  const fs::path claim = checks.root / (".owner-" + checks.run_id);
+  const fs::path claim = ClaimOf(checks);
   ASSIGN_OR_RETURN(const fs::path owner, ReadClaim(checks.storage, claim));
   std::error_code ignored;
   if (!owner.empty() && !fs::equivalent(owner, checks.folder.path, ignored) &&
@@ -63,6 +66,24 @@ absl::Status StorageChecks::RequireMounted(const v1::CheckpointList& listed) con
     return absl::OkStatus();
   return LastingFault(absl::StrCat(root.string(), ": has none of the run's checkpoints, such as ",
                                    newest, ". Mount their storage, or move them there."));
+}
+
+absl::StatusOr<bool> StorageChecks::ShowsTheRun() const {
+  if (!named_by_job || IsS3Address(root.native())) return true;
+  for (const fs::path& object : {mark, ClaimOf(*this)}) {
+    ASSIGN_OR_RETURN(const bool exists, storage.Exists(object));
+    if (exists) return true;
+  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListCheckpoints(storage, root));
+  return std::ranges::any_of(names, [&](const std::string& name) {
+    return ParseCheckpointFolderName(name)->run_id == run_id;
+  });
+}
+
+absl::StatusOr<bool> StorageChecks::RestoreMark() const {
+  ASSIGN_OR_RETURN(const bool mounted, ShowsTheRun());
+  if (mounted) RETURN_IF_ERROR(PlaceMark(storage, mark));
+  return mounted;
 }
 
 absl::Status StorageChecks::RefuseStaleRecord() const {

@@ -22,6 +22,13 @@ struct StorageChecks {
   // Returns a lasting fault if the record has checkpoints, and the root shows nothing of the run.
   absl::Status RequireMounted(const v1::CheckpointList& listed) const;
 
+  // For a run that has claimed the root: false if it shows neither that claim nor a committed
+  // checkpoint, as the folder under a lost mount does.
+  absl::StatusOr<bool> ShowsTheRun() const;
+
+  // Puts back a mark that was deleted. Returns false, and writes nothing, unless ShowsTheRun().
+  absl::StatusOr<bool> RestoreMark() const;
+
   // A record that was put back from a copy would prune the checkpoints that it does not know.
   absl::Status RefuseStaleRecord() const;
 

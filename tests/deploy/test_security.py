@@ -78,6 +78,19 @@ def test_a_wrong_client_is_refused(
     assert (worker.returncode, run.events()) == (1 if authority == "theirs" else code, [])
 
 
+def test_a_token_that_a_host_lacks_is_waited_for_and_then_that_hosts_fault(
+    run, spawn, keys, address, tmp_path
+):
+    token = tmp_path / "token"
+    flags = ["--coordinator", address, *client_flags(keys, token)]
+    impatient = spawn("lockstep-worker", *flags, "--connect-timeout=1s")
+    spawn("lockstep-worker", *flags)
+    assert f"{token}: " in impatient.communicate(timeout=30)[1]
+    assert impatient.returncode == 1
+    token.write_bytes((keys / "ours/worker-token").read_bytes())
+    wait_until(lambda: run.events("join"))
+
+
 def test_credentials_saved_on_windows_work(keys, address, tmp_path):
     (tmp_path / "ours").mkdir()
     for file in (keys / "ours").iterdir():

@@ -68,7 +68,8 @@ class Network:
     @staticmethod
     def switch_on(host):
         host.do("ip", "address", "add", f"{host.address}/24", "dev", "wire")
-        host.do("ip", "link", "set", "wire", "up")
+        # The kernel checks no MTU for a packet that it has yet to segment.
+        host.do("ip", "link", "set", "wire", "gso_max_segs", 1, "up")
 
     @contextlib.contextmanager
     def cut(self, host, *others):
@@ -80,6 +81,14 @@ class Network:
         yield
         for sender, receiver in pairs:
             sender.do("ip", "neighbour", "delete", receiver.address, "dev", "wire")
+
+    @contextlib.contextmanager
+    def wrong_mtu(self, host):
+        """The host's port of the switch passes small packets, and loses full ones."""
+        port = f"port{self.hosts.index(host) + 1}"
+        self.hub.do("ip", "link", "set", port, "mtu", 1200)
+        yield
+        self.hub.do("ip", "link", "set", port, "mtu", 1500)
 
     def close(self):
         for host in self.hosts:

@@ -120,7 +120,8 @@ void Cluster::RunCoordinator() {
   if (!run_ || StaysFrozen(coordinator_frozen_)) return;
 
   run_->Tick(now_);
-  if (world_.Fault(400)) run_->OnStopSignal();
+  if (world_.Fault(400)) run_->OnStopSignal(/*patient=*/world_.OneIn(2));
+  if (world_.OneIn(50)) run_->OnStorageSeen(/*mounted=*/!world_.Fault(4));
   for (auto next = streams_.begin(); next != streams_.end();) {
     const auto entry = next++;
     Connection& connection = *entry->second;

@@ -159,7 +159,10 @@ void ModelWorker::FinishShard() {
   const auto [order, weights] = *std::exchange(writing_, std::nullopt);
   v1::ShardReport& report = *Say().mutable_shard();
   report.set_number(order.number());
-  if (world_.Fault(20)) return report.set_error("disk full");
+  if (world_.Fault(20)) {
+    report.set_lost_storage(world_.OneIn(2));
+    return report.set_error("cannot write");
+  }
   EXPECT_TRUE(world_.shards[order.folder()].emplace(assignment_.rank(), weights).second)
       << "a shard was overwritten";
   report.mutable_written();

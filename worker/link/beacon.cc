@@ -5,6 +5,9 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
+#include <deque>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/numbers.h"
@@ -13,6 +16,12 @@
 
 namespace lockstep {
 namespace {
+
+constexpr size_t kMostCallers = 64;
+
+// A link with a wrong MTU passes a handshake and loses full packets. This is more than a jumbo
+// frame holds, and less than TCP sends before it first waits for an answer.
+using Payload = std::array<char, 12'000>;
 
 using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 
@@ -34,15 +43,65 @@ Descriptor StartConnecting(const v1::Beacon& beacon) {
   return started ? std::move(link) : Descriptor();
 }
 
-bool ConnectsBy(const Descriptor& link, absl::Time deadline) {
-  if (link.get() < 0) return false;
-  pollfd writable = {.fd = link.get(), .events = POLLOUT};
-  int ready = 0;
-  do {
-    const int64_t left = std::max<int64_t>(absl::ToInt64Milliseconds(deadline - absl::Now()), 0);
-    ready = poll(&writable, 1, static_cast<int>(left));
-  } while (ready < 0 && errno == EINTR);
-  return ready == 1 && (writable.revents & POLLERR) == 0;
+// One connection of a survey.
+class Probe {
+ public:
+  explicit Probe(const v1::Beacon& beacon) : link_(StartConnecting(beacon)) {}
+
+  // Its descriptor is -1 once the probe is over.
+  pollfd Awaited() const {
+    return {.fd = link_.get(), .events = static_cast<int16_t>(awaited_bytes_ ? POLLIN : POLLOUT)};
+  }
+  bool reached() const { return reached_; }
+
+  void OnReady() {
+    Payload bytes = {};
+    if (!awaited_bytes_) {
+      awaited_bytes_ = send(link_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+      // Only a beacon that has accepted the connection can reset it.
+      reached_ = *awaited_bytes_ < 0 && (errno == ECONNRESET || errno == EPIPE);
+      if (*awaited_bytes_ < 0) link_ = Descriptor();
+      return;
+    }
+    const ssize_t echoed = recv(link_.get(), bytes.data(), bytes.size(), 0);
+    if (echoed < 0 && errno == EAGAIN) return;
+    *awaited_bytes_ -= echoed;
+    // A beacon with too many callers hangs up, which is an answer too.
+    reached_ = echoed <= 0 || *awaited_bytes_ <= 0;
+    if (reached_) link_ = Descriptor();
+  }
+
+ private:
+  Descriptor link_;
+  std::optional<ssize_t> awaited_bytes_;  // Set once the payload is sent.
+  bool reached_ = false;
+};
+
+// Returns false if the caller has hung up, or does not read its echo.
+bool EchoOnce(const Descriptor& caller) {
+  Payload bytes = {};
+  const ssize_t count = recv(caller.get(), bytes.data(), bytes.size(), 0);
+  return count > 0 && send(caller.get(), bytes.data(), count, MSG_NOSIGNAL) == count;
+}
+
+// Waits for no caller, so that idle ones cannot make this host look cut off.
+void Echo(const std::stop_token& stop, const Descriptor& listener) {
+  std::deque<Descriptor> callers;
+  while (!stop.stop_requested()) {
+    std::vector<pollfd> waits;
+    for (const Descriptor& caller : callers)
+      waits.push_back({.fd = caller.get(), .events = POLLIN});
+    waits.push_back({.fd = listener.get(), .events = POLLIN});
+    if (poll(waits.data(), waits.size(), -1) < 0) continue;
+    for (size_t i = 0; i < callers.size(); ++i) {
+      if (waits[i].revents != 0 && !EchoOnce(callers[i])) callers[i] = Descriptor();
+    }
+    std::erase_if(callers, [](const Descriptor& caller) { return caller.get() < 0; });
+    if (waits.back().revents == 0 || stop.stop_requested()) continue;
+    if (callers.size() == kMostCallers) callers.pop_front();
+    callers.emplace_back(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (callers.back().get() < 0) absl::SleepFor(absl::Milliseconds(10));
+  }
 }
 
 }  // namespace
@@ -50,7 +109,7 @@ bool ConnectsBy(const Descriptor& link, absl::Time deadline) {
 absl::StatusOr<std::unique_ptr<Beacon>> Beacon::Listen(const std::string& address) {
   const Addresses found = Resolve(address, 0, 0);
   for (const addrinfo* one = found.get(); one != nullptr; one = one->ai_next) {
-    Descriptor listener(socket(one->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    Descriptor listener(socket(one->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     sockaddr_storage storage = {};
     auto* own = reinterpret_cast<sockaddr*>(&storage);
     socklen_t size = sizeof storage;
@@ -73,28 +132,30 @@ absl::StatusOr<std::unique_ptr<Beacon>> Beacon::Listen(const std::string& addres
 }
 
 Beacon::Beacon(Descriptor socket, v1::Beacon place)
-    : socket_(std::move(socket)),
-      place_(std::move(place)),
-      acceptor_([this](const std::stop_token& stop) {
-        while (!stop.stop_requested()) {
-          const Descriptor caller(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-          if (caller.get() < 0 && !stop.stop_requested()) absl::SleepFor(absl::Milliseconds(10));
-        }
-      }) {}
+    : socket_(std::move(socket)), place_(std::move(place)), echo_(Echo, std::cref(socket_)) {}
 
 Beacon::~Beacon() {
-  acceptor_.request_stop();
-  shutdown(socket_.get(), SHUT_RDWR);  // This wakes accept4().
+  echo_.request_stop();
+  shutdown(socket_.get(), SHUT_RDWR);  // This wakes poll().
 }
 
 v1::SurveyResult TakeSurvey(const v1::Survey& survey) {
   const absl::Time deadline = absl::Now() + absl::Milliseconds(survey.timeout_millis());
-  std::vector<Descriptor> links;
-  for (const v1::Beacon& beacon : survey.beacons()) links.push_back(StartConnecting(beacon));
+  std::vector<Probe> probes(survey.beacons().begin(), survey.beacons().end());
+  while (absl::Now() < deadline) {
+    std::vector<pollfd> waits;
+    std::ranges::transform(probes, std::back_inserter(waits), &Probe::Awaited);
+    if (std::ranges::all_of(waits, [](const pollfd& wait) { return wait.fd < 0; })) break;
+    const int64_t left = absl::ToInt64Milliseconds(deadline - absl::Now());
+    poll(waits.data(), waits.size(), static_cast<int>(std::max<int64_t>(left, 1)));
+    for (size_t i = 0; i < probes.size(); ++i) {
+      if (waits[i].revents != 0) probes[i].OnReady();
+    }
+  }
   v1::SurveyResult result;
   result.set_number(survey.number());
-  for (int i = 0; i < std::ssize(links); ++i) {
-    if (!ConnectsBy(links[i], deadline)) result.add_unreachable(i);
+  for (int i = 0; i < std::ssize(probes); ++i) {
+    if (!probes[i].reached()) result.add_unreachable(i);
   }
   return result;
 }

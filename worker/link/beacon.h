@@ -11,7 +11,7 @@
 
 namespace lockstep {
 
-// Accepts TCP connections and closes them at once. It reads and sends nothing.
+// Accepts TCP connections, and sends each caller its own bytes back.
 class Beacon {
  public:
   // Takes a free port of `address`, which is a name or a number.
@@ -25,10 +25,10 @@ class Beacon {
 
   const Descriptor socket_;
   const v1::Beacon place_;
-  std::jthread acceptor_;
+  std::jthread echo_;
 };
 
-// Connects to each beacon of the survey, and returns within its timeout.
+// Exchanges full-sized packets with each beacon of the survey, and returns within its timeout.
 v1::SurveyResult TakeSurvey(const v1::Survey& survey);
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 """Data and records that change under a run, and a record that cannot be read."""
 
+import contextlib
 import os
 import shutil
 import sqlite3
@@ -100,6 +101,38 @@ def test_a_flipped_bit_anywhere_in_a_row_is_named(endless, table, column, row):
             assert (
                 "record.sqlite: is damaged" in lockstep(*command, endless.folder, expect=2).stderr
             )
+
+
+def test_a_page_that_has_lost_a_row_is_named(endless):
+    endless.train("steps=3")
+    file = endless.folder / "record.sqlite"
+    with contextlib.closing(sqlite3.connect(file)) as record:
+        [(page,)] = record.execute("SELECT rootpage FROM sqlite_master WHERE name = 'events'")
+        [(page_bytes,)] = record.execute("PRAGMA page_size")
+    contents = bytearray(file.read_bytes())
+    contents[(page - 1) * page_bytes + 4] -= 1  # The count of its rows.
+    file.write_bytes(contents)
+    assert "is damaged" in lockstep("history", endless.folder, "--events", expect=2).stderr
+
+
+def test_a_flipped_bit_in_the_log_is_named_and_its_steps_are_decided_again(start, endless):
+    cluster = start("checkpoint.every_steps=0")
+    cluster.advance(30)
+    cluster.close()
+    log = endless.folder / "record.sqlite-wal"
+    contents = bytearray(log.read_bytes())
+    frame_bytes = 24 + int.from_bytes(contents[8:12], "big")
+    salt = contents[16:24]  # Frames with another are left over from before.
+    frames = [
+        at for at in range(32, len(contents), frame_bytes) if contents[at + 8 : at + 16] == salt
+    ]
+    contents[frames[len(frames) // 2] + 100] ^= 1
+    log.write_bytes(contents)
+    assert "record.sqlite: has lost its last" in lockstep("history", endless.folder).stderr
+    endless.train(f"steps={len(endless.history()) + 5}")
+    assert len(endless.events("record_shortened")) == 1
+    assert lockstep("history", endless.folder).stderr == ""
+    assert_undisturbed(endless)
 
 
 def test_a_flipped_learning_rate_is_never_replayed(start, endless):

@@ -66,6 +66,41 @@ def test_a_host_whose_mount_falls_away_costs_no_checkpoint(start, network, endle
     assert_undisturbed(endless)
 
 
+def test_a_mount_that_every_host_loses_gets_no_checkpoint_and_costs_no_step(
+    start, network, endless, tmp_path
+):
+    a, b = network.add("a"), network.add("b")
+    shared = tmp_path / "shared"
+    cluster = start(network=network, hosts=[a, b])
+    cluster.wait_for(lambda: cluster.step() > 50)
+    with network.hub.without(shared), a.without(shared), b.without(shared):
+        cluster.wait_for(lambda: f"{shared}: holds nothing" in cluster.coordinator.said())
+        committed = len(endless.events("checkpoint"))
+        cluster.coordinator.kill()
+        cluster.wait_for(endless.recoveries)
+        waits = cluster.coordinator.said().count("holds nothing of the run, so")
+        cluster.wait_for(
+            lambda: cluster.coordinator.said().count("holds nothing of the run, so") > waits
+        )
+        failed = len(endless.events("checkpoint_failed"))
+        cluster.wait_for(lambda: len(endless.events("checkpoint_failed")) > failed + 3)
+        assert len(endless.events("checkpoint")) == committed
+    cluster.wait_for(lambda: len(endless.events("checkpoint")) > committed)
+    cluster.stop()
+    assert cluster.lost_hosts() == []
+    assert_undisturbed(endless)
+
+
+def test_a_mark_that_is_deleted_is_put_back(start, endless, tmp_path):
+    cluster = start("checkpoint.every_steps=0")
+    cluster.advance(10)
+    [mark] = (tmp_path / "shared").glob(".mark-*")
+    mark.unlink()
+    cluster.workers[0].kill()
+    cluster.wait_for(endless.recoveries)
+    assert cluster.workers[1].exits == []
+
+
 def test_a_checkpoint_that_one_host_cannot_see_is_not_called_damaged(
     start, network, endless, tmp_path
 ):

@@ -10,21 +10,22 @@ import struct
 
 import pytest
 
-from tests.harness import REFERENCE, lockstep
+from tests.harness import REFERENCE, free_address, lockstep
 
 ODD = "a\x1b[2J\nforged\u009b"
 SHOWN = r"a\x1b[2J\x0aforged\xc2\x9b"
 
 
 @pytest.mark.parametrize("first_bytes", [b"", b"GET /metr"])
-@pytest.mark.parametrize("port", ["listen", "metrics_listen"])
+@pytest.mark.parametrize("port", ["listen", "metrics_listen", "health_listen"])
 def test_idle_connections_starve_neither_metrics_nor_checkpoints(start, endless, port, first_bytes):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    cluster = start()
+    health = free_address()
+    cluster = start(flags=["--health-listen", health])
     cluster.advance(10)
     resource.prlimit(cluster.coordinator.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
-    address = ("127.0.0.1", int(endless.endpoints()[port].partition(":")[2]))
+    address = ("127.0.0.1", int(endless.endpoints().get(port, health).partition(":")[2]))
     with contextlib.ExitStack() as idle:
         for _ in range(1100):
             with contextlib.suppress(ConnectionError):
@@ -86,10 +87,17 @@ def test_a_path_that_is_not_utf8_is_refused_at_the_start(endless, tmp_path, key)
 
 
 @pytest.mark.parametrize(
-    "setting", ["checkpoint.dir=gs://a/b", "data.train=s3://a/b.txt", "checkpoint.dir=s3://"]
+    "setting",
+    [
+        "checkpoint.dir=gs://a/b",
+        "data.train=s3://a/b.txt",
+        "checkpoint.dir=s3://",
+        "checkpoint.dir=s3:/a/b",
+        "checkpoint.dir=' s3://a/b'",
+    ],
 )
 def test_an_address_never_becomes_a_local_folder(endless, tmp_path, setting):
-    assert setting.partition("=")[2] in endless.train(setting, expect=2).result.stderr
+    assert setting.partition("=")[2].strip("'") in endless.train(setting, expect=2).result.stderr
     assert not list(tmp_path.glob("*:"))
 
 

@@ -22,6 +22,18 @@ def test_the_host_that_is_cut_off_is_the_one_replaced(start, network, endless, n
     assert_undisturbed(endless)
 
 
+def test_a_link_that_loses_only_full_packets_is_a_cut_too(start, network, endless):
+    healthy, standby, island = (network.add(name) for name in "mnz")
+    cluster = start(network=network, hosts=[healthy, island])
+    cluster.advance(10)
+    cluster.add_worker(standby)
+    cluster.wait_for(lambda: len(endless.events("join")) == 3)
+    with network.wrong_mtu(island):
+        cluster.wait_for(endless.recoveries)
+    assert cluster.lost_hosts() == ["z"]
+    assert endless.recoveries()[0][0] == "host_cut_off"
+
+
 def test_status_names_hosts_that_cannot_reach_each_other(start, network, endless):
     a, b = network.add("a"), network.add("b")
     cluster = start(network=network, hosts=[a, b])

@@ -59,7 +59,7 @@ def test_large_shards_export_eval_adoption_and_refusals(server, endless, tmp_pat
     assert_undisturbed(endless)
 
     exported = (endless.export() / "model.safetensors").read_bytes()
-    for number, address in enumerate(["s3://runs/big", f"s3://runs/big/{kept}/"]):
+    for number, address in enumerate(["S3://runs//big", f"s3://runs/big/{kept}/"]):
         lockstep("export", address, tmp_path / f"out{number}")
         assert (tmp_path / f"out{number}/model.safetensors").read_bytes() == exported
     evaluate = ["eval", endless.job, "--set=device=cpu", "--set=data.validation=data/0.txt"]
