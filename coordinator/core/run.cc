@@ -462,7 +462,7 @@ void Run::OnShard(const Member& holder, const v1::ShardReport& report) {
   if (!failed) return;
   OnManifestWritten(failed->name, failed->status);
   // No other worker could do better, and these may have the only copy of the state.
-  if (!storage_mounted_) return hosts_.ForgetFailedCheckpoints();
+  if (!storage_open_ || !storage_mounted_) return hosts_.ForgetFailedCheckpoints();
   if (const Member* culprit = hosts_.AddFailedCheckpoint(failed->reports)) {
     const v1::ShardReport& own = failed->reports.at(*culprit->rank);
     Reject(*culprit, "cannot write checkpoints: " + own.error(), own.lost_storage());

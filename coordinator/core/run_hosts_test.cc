@@ -212,6 +212,7 @@ TEST_F(RunTest, APatientDrainTriesAFailedCheckpointAgain) {
   Start("");
   Say(2, "leaving {patient: true}");
   Both(Vote());
+  Both("ready {round: 1}");
   Both("shard {number: 1 error: 'EIO'}");
   Pass(absl::Seconds(2), {{1, "heartbeat {}"}, {2, "heartbeat {}"}});
   Both("shard {number: 2 written {}}");
