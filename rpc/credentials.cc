@@ -76,13 +76,12 @@ absl::Status AwaitFiles(const ClientCredentialFlags& flags, absl::Duration patie
          {flags.tls.authority, flags.tls.certificate, flags.tls.key, flags.token_file}) {
       if (path.empty()) continue;
       ASSIGN_OR_RETURN(const std::string text, ReadTrimmed(path));
-      if (text.empty()) return PassingError(path, ": is empty");
+      if (text.empty()) return PassingError(path, ": is empty. Put its contents there.");
     }
     return absl::OkStatus();
   };
   const absl::Status status = Retry(patience, read, [](const absl::Status&) { return true; });
-  if (status.ok()) return status;
-  return HostError(absl::StripSuffix(status.message(), "."), ". Put the file on this host.");
+  return status.ok() ? status : HostError(status.message());
 }
 
 absl::StatusOr<ServerCredentials> ServerCredentials::Read(const ServerCredentialFlags& flags,

@@ -1,5 +1,8 @@
 #include "rpc/health.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <semaphore>
 #include <thread>
 
@@ -15,7 +18,12 @@ namespace lockstep {
 namespace {
 
 constexpr int kMaxRequestBytes = 1024;
-constexpr int kMostConnections = 256;
+
+// A probe that comes beyond this is refused, so it is as high as leaves the process enough
+// descriptors.
+int MostConnections() {
+  return static_cast<int>(std::min<int64_t>(sysconf(_SC_OPEN_MAX) / 4, 8192));
+}
 
 class GrpcHealth final : public Health {
  public:
@@ -32,7 +40,7 @@ class GrpcHealth final : public Health {
     grpc::ServerBuilder builder;
     builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    LimitConnections(builder, kMostConnections);
+    LimitConnections(builder, MostConnections());
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     builder.RegisterCallbackGenericService(&unimplemented_);
     server_ = builder.BuildAndStart();

@@ -16,8 +16,8 @@ constexpr int kFailuresWithoutStorage = 3;
 
 }  // namespace
 
-void HostFaults::TrustHolders() {
-  for (const Member* holder : members_.holders()) waiting_.trusted[holder->identity.host()] = false;
+void HostFaults::TrustFormerHosts() {
+  for (const std::string& host : members_.stored().former_hosts()) waiting_.trusted[host] = false;
 }
 
 void HostFaults::Add(const std::string& host, std::string what, bool lasting, absl::Time now) {

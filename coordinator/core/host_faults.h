@@ -24,9 +24,9 @@ class HostFaults {
   HostFaults(const Membership& members, int max_restarts, absl::Duration patience)
       : members_(members), max_restarts_(max_restarts), patience_(patience) {}
 
-  // The present holders are about to lose their ranks, on hosts that have trained the job. Until
-  // the ranks are filled again, no other host's fault counts against the job.
-  void TrustHolders();
+  // The hosts of the last generation have trained the job. Until the ranks are filled again, no
+  // other host's fault counts against it.
+  void TrustFormerHosts();
   // Counts a fault that keeps the ranks from being filled. `what` names the worker and the cause.
   void Add(const std::string& host, std::string what, bool lasting, absl::Time now);
   void OnRanksFilled() { waiting_ = {}; }

@@ -151,6 +151,7 @@ void Membership::BeginGeneration(const std::optional<v1::Checkpoint>& load) {
 
   stored_.set_generation(stored_.generation() + 1);
   stored_.clear_loaded();
+  stored_.clear_former_hosts();
   if (load) *stored_.mutable_loaded() = *load;
   for (Member* member : chosen) {
     GiveNextRank(*member);
@@ -171,6 +172,7 @@ void Membership::EndGeneration() {
     if (!holder->stream) members_.erase(holder->identity.incarnation());
   }
   stored_.clear_ranks();
+  for (const auto& [host, ranks] : on_host_) stored_.add_former_hosts(host);
   on_host_.clear();
   absent_ = 0;
   rejoining_ = false;

@@ -78,6 +78,7 @@ Run::Run(const Setup& setup, absl::Time wall_time)
   // do ranks that are ahead of the record.
   const bool job_changed = !setup.job_changes.empty();
   if (job_changed || shortened || setup.new_workers) members_.EndGeneration();
+  if (job_has_run_ && !one_host_) hosts_.TrustFormerHosts();
   phase_ = RestorePhase(finish_.has_value(), members_, steps_);
 
   if (phase_ == RunPhase::kWaitingForWorkers && members_.generation() > 0 &&
@@ -175,8 +176,8 @@ void Run::BecomeWaitingForWorkers(v1::Cause cause) {
 
   phase_ = RunPhase::kWaitingForWorkers;
   last_progress_ = clock_.now();
-  if (job_has_run_) hosts_.TrustHolders();
   members_.EndGeneration();
+  if (job_has_run_) hosts_.TrustFormerHosts();
   checkpoints_.EndGeneration();
   detector_.EndGeneration();
   partitions_.EndGeneration();

@@ -35,11 +35,13 @@ void Run::Reject(const Member& member, const std::string& how, bool lasting) {
   const bool held_a_rank = member.rank.has_value();
   const std::string what = absl::StrCat(member.Name(), " ", how);
   const std::string host = member.identity.host();
+  // A mount that the coordinator has lost too is an outage, which is waited for.
+  const bool against_job = lasting && storage_mounted_;
   members_.Suspect(host);
   Evict(member, v1::CAUSE_WORKER_FAILED, how,
-        lasting ? OutcomeOfLastingFaults() : v1::OUTCOME_FAILED);
+        against_job ? OutcomeOfLastingFaults() : v1::OUTCOME_FAILED);
   if (phase_ != RunPhase::kWaitingForWorkers) return;
-  hosts_.Add(host, what, lasting, clock_.now());
+  hosts_.Add(host, what, against_job, clock_.now());
   // The other hosts may have the same fault, such as data that has changed.
   if (held_a_rank && lasting) {
     ++checkup_number_;
@@ -124,8 +126,9 @@ void Run::EnforceStepTimeout() {
   const bool no_ranks = phase_ == RunPhase::kWaitingForWorkers;
   const bool ranks_wait = phase_ == RunPhase::kIdle && generation_.all_ready();
   const std::optional<int> writer = ranks_wait ? checkpoints_.RankStillWriting() : std::nullopt;
-  // A pause may last for any time, unless a rank still owes an answer or a shard.
-  if (requests_.pause && (no_ranks || (ranks_wait && !writer))) last_progress_ = clock_.now();
+  // A pause may last for any time, unless a rank owes an answer or a shard, or a drain waits.
+  if (requests_.pause && !drain_deadline_ && (no_ranks || (ranks_wait && !writer)))
+    last_progress_ = clock_.now();
   if (clock_.now() - last_progress_ <= timeouts_.step || partitions_.partition()) return;
 
   const std::string limit = absl::FormatDuration(timeouts_.step) + " (faults.step_timeout)";

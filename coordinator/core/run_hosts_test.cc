@@ -83,6 +83,7 @@ TEST_F(HostsTest, ABadStandbyDoesNotEndARunWhoseHostsAreRestarting) {
   Say(1, "failure {kind: KIND_OWN}");
   run_->OnStreamClosed(2);
   for (StreamId stream = 3; stream < 30; ++stream) {
+    if (stream == 16) Restart();
     Arrive(stream, "bad");
     Answer(stream, kUnfit);
     Pass(absl::Seconds(2), {{99, "heartbeat {}"}});

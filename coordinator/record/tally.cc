@@ -25,8 +25,7 @@ std::string DescribeLostSteps(const RunFolder& folder, int64_t tally, const v1::
   if (tally <= state.totals().steps()) return "";
   return absl::StrCat(folder.record().string(), ": has lost its last ",
                       tally - state.totals().steps(), " of ", tally,
-                      " steps, since it or its log was damaged, deleted or replaced. The run "
-                      "decides them again when it goes on.");
+                      " steps, since it or its log was damaged, deleted or replaced");
 }
 
 }  // namespace lockstep

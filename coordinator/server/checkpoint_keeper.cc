@@ -4,6 +4,7 @@
 #include "base/retry.h"
 #include "base/status_macros.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/mark.h"
 #include "job/job_file.h"
 
 namespace lockstep {
@@ -25,6 +26,13 @@ absl::Status KeepOpening(const CheckpointKeeper::Opener& open, const std::stop_t
       Log(absl::StrCat("waiting for the checkpoints' storage: ", error.message()));
     return true;
   });
+}
+
+// The mount may fall away after the ranks have seen the mark, or while the manifest is written.
+absl::Status Commit(const StorageChecks& checks, const ManifestWrite& write) {
+  RETURN_IF_ERROR(RequireMark(checks.storage, checks.mark));
+  RETURN_IF_ERROR(WriteManifest(checks.storage, checks.root / write.name, write.manifest));
+  return RequireMark(checks.storage, checks.mark);
 }
 
 }  // namespace
@@ -57,8 +65,7 @@ void CheckpointKeeper::StartManifestWrite(const ManifestWrite& write) {
   // pass.
   const auto commit = [this, write] {
     return Retry(
-        patience_,
-        [&] { return WriteManifest(checks_.storage, checks_.root / write.name, write.manifest); },
+        patience_, [&] { return Commit(checks_, write); },
         [&](const absl::Status&) { return !closing_.stop_requested(); });
   };
   manifests_.emplace_back(write.name, std::async(std::launch::async, commit));
@@ -73,11 +80,8 @@ void CheckpointKeeper::ReportLook(Run& run) {
   const absl::StatusOr<bool> mounted = look_.get();
   if (!mounted.ok()) return;
   run.OnStorageSeen(*mounted);
-  if (!std::exchange(mounted_, *mounted) || *mounted || run.phase() == RunPhase::kEnded) return;
-  Log(absl::StrCat(checks_.root.string(),
-                   ": holds nothing of the run, so no checkpoint is committed there. Mount its "
-                   "storage. If you have emptied it, create an empty file ",
-                   checks_.mark.string(), " to go on in it."));
+  const bool newly_lost = std::exchange(mounted_, *mounted) && !*mounted;
+  if (newly_lost && run.phase() != RunPhase::kEnded) Log(checks_.DescribeEmptyRoot());
 }
 
 absl::Status CheckpointKeeper::Report(Run& run) {

@@ -124,6 +124,7 @@ absl::Status Resume(Storage& storage, Record::Header stored, Run::Setup& setup) 
   if (outcome && !over) {
     stored.state.clear_finish();
     stored.membership.clear_ranks();
+    stored.membership.clear_former_hosts();
   }
   setup.state = std::move(stored.state);
   setup.membership = std::move(stored.membership);
@@ -131,10 +132,12 @@ absl::Status Resume(Storage& storage, Record::Header stored, Run::Setup& setup) 
   return absl::OkStatus();
 }
 
-// Checks the storage of a run that no worker is waiting for.
-absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup) {
+// Checks the storage of a run that no worker is waiting for. `used` is whether it has trained with
+// it.
+absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup, bool used) {
   const auto open = [&]() -> absl::Status {
-    RETURN_IF_ERROR(checks.RequireMounted(setup.checkpoints));
+    RETURN_IF_ERROR(checks.RequireCheckpoints(setup.checkpoints));
+    if (used && setup.checkpoints.checkpoints().empty()) RETURN_IF_ERROR(checks.RequireTheRun());
     RETURN_IF_ERROR(checks.RefuseStaleRecord());
     // Only the run folder may be touched without a deadline.
     if (!checks.named_by_job) RETURN_IF_ERROR(CreateWritableFolder(checks.root, "checkpoint.dir"));
@@ -146,16 +149,11 @@ absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup
   return ClassOf(opened) == ErrorClass::kHost ? BadInput(opened.message()) : opened;
 }
 
-// A mount that is missing may yet come. If it does not, the ranks find out whether they see one.
-CheckpointKeeper::Opener OpenStorageLater(const StorageChecks& checks, const Run::Setup& setup) {
-  const absl::Time enough = absl::Now() + StoragePatience(setup.job.spec().faults());
-  return [checks, enough]() -> absl::Status {
-    ASSIGN_OR_RETURN(const bool mounted, checks.ShowsTheRun());
-    if (!mounted && absl::Now() >= enough) return absl::OkStatus();
-    if (!mounted) return PassingError(checks.root.string(), ": holds nothing of the run");
-    RETURN_IF_ERROR(checks.RefuseStaleRecord());
-    return checks.Claim();
-  };
+// A mount that is missing may yet come, so this is tried until the run gives up.
+absl::Status OpenStorageLater(const StorageChecks& checks) {
+  RETURN_IF_ERROR(checks.RequireTheRun());
+  RETURN_IF_ERROR(checks.RefuseStaleRecord());
+  return checks.Claim();
 }
 
 }  // namespace
@@ -173,14 +171,16 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
   std::unique_ptr<Storage> storage = CheckpointStorage(setup.checkpoint_root, spec.faults());
   ASSIGN_OR_RETURN(Descriptor lock, Lock(folder, options.lock_timeout));
   const absl::Duration patience = RetryPatience(spec.faults());
+  const bool had_record = access(folder.record().c_str(), F_OK) == 0;
   ASSIGN_OR_RETURN(Record record, Retry(patience, [&] { return Record::OpenToWrite(folder); }));
   ASSIGN_OR_RETURN(Record::Header stored, Retry(patience, [&] { return record.ReadHeader(); }));
-  if (!options.adopt_checkpoint)
+  if (had_record && !options.adopt_checkpoint)
     setup.lost_steps = DescribeLostSteps(folder, ReadTally(folder), stored.state);
 
-  const bool under_way = !stored.run_id.empty() && !stored.state.has_finish() &&
-                         !options.new_workers &&
-                         stored.job.spec().checkpoint().dir() == spec.checkpoint().dir();
+  const bool same_storage =
+      !stored.run_id.empty() && stored.job.spec().checkpoint().dir() == spec.checkpoint().dir();
+  const bool used_storage = same_storage && stored.state.totals().steps() > 0;
+  const bool under_way = same_storage && !stored.state.has_finish() && !options.new_workers;
   if (stored.run_id.empty()) {
     RETURN_IF_ERROR(Retry(
         patience, [&] { return BeginOrAdopt(*storage, folder, options.adopt_checkpoint, setup); }));
@@ -194,8 +194,12 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
   const StorageChecks checks = {*storage,           folder,       setup.checkpoint_root,
                                 setup.storage_mark, setup.run_id, named};
   setup.storage_open = !under_way;
-  if (!under_way) RETURN_IF_ERROR(OpenStorageNow(checks, setup));
-  CheckpointKeeper::Opener later = under_way ? OpenStorageLater(checks, setup) : nullptr;
+  CheckpointKeeper::Opener later;
+  if (under_way) {
+    later = [checks] { return OpenStorageLater(checks); };
+  } else {
+    RETURN_IF_ERROR(OpenStorageNow(checks, setup, used_storage));
+  }
   return OpenedRun{std::move(lock), std::move(record), std::move(storage), std::move(setup),
                    checks,          std::move(later)};
 }

@@ -56,7 +56,7 @@ absl::Status ClaimAgainstCopies(const StorageChecks& checks) {
 
 }  // namespace
 
-absl::Status StorageChecks::RequireMounted(const v1::CheckpointList& listed) const {
+absl::Status StorageChecks::RequireCheckpoints(const v1::CheckpointList& listed) const {
   if (listed.checkpoints().empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::vector<std::string> names, storage.List(root));
   const std::string& newest = listed.checkpoints().rbegin()->name();
@@ -80,6 +80,18 @@ absl::StatusOr<bool> StorageChecks::ShowsTheRun() const {
   });
 }
 
+absl::Status StorageChecks::RequireTheRun() const {
+  ASSIGN_OR_RETURN(const bool mounted, ShowsTheRun());
+  return mounted ? absl::OkStatus() : LastingFault(DescribeEmptyRoot());
+}
+
+std::string StorageChecks::DescribeEmptyRoot() const {
+  return absl::StrCat(root.string(),
+                      ": holds nothing of the run, so no checkpoint is committed there. Mount its "
+                      "storage. If you have emptied it, create an empty file ",
+                      mark.string(), " to go on in it.");
+}
+
 absl::StatusOr<bool> StorageChecks::RestoreMark() const {
   ASSIGN_OR_RETURN(const bool mounted, ShowsTheRun());
   if (mounted) RETURN_IF_ERROR(PlaceMark(storage, mark));
@@ -96,9 +108,10 @@ absl::Status StorageChecks::RefuseStaleRecord() const {
     ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(folder));
     ASSIGN_OR_RETURN(const v1::RunState state, record.ReadState());
     if (label.step <= state.totals().steps()) break;
-    return BadInput(
-        folder.record().string(), ": is older than the checkpoint ", (root / name).string(),
-        ". Restore the newer record, or move this one away and give --adopt-checkpoint.");
+    return BadInput(folder.record().string(), ": is older than the checkpoint ",
+                    (root / name).string(),
+                    ", as after damage to its log. Restore the newer record, or move this one away "
+                    "and give --adopt-checkpoint.");
   }
   return absl::OkStatus();
 }

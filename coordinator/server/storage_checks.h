@@ -20,11 +20,13 @@ struct StorageChecks {
   bool named_by_job;  // False if `root` is the default, in the run folder.
 
   // Returns a lasting fault if the record has checkpoints, and the root shows nothing of the run.
-  absl::Status RequireMounted(const v1::CheckpointList& listed) const;
+  absl::Status RequireCheckpoints(const v1::CheckpointList& listed) const;
 
   // For a run that has claimed the root: false if it shows neither that claim nor a committed
   // checkpoint, as the folder under a lost mount does.
   absl::StatusOr<bool> ShowsTheRun() const;
+  absl::Status RequireTheRun() const;  // The same, with a lasting fault for false.
+  std::string DescribeEmptyRoot() const;
 
   // Puts back a mark that was deleted. Returns false, and writes nothing, unless ShowsTheRun().
   absl::StatusOr<bool> RestoreMark() const;

@@ -106,9 +106,9 @@ class Cluster:
         goal = self.step() + steps
         self.wait_for(lambda: self.step() >= goal)
 
-    def ask(self, verb):
+    def ask(self, *words):
         """Runs an operator's command on the coordinator's host."""
-        command = [PROGRAMS / "lockstep", verb, "--run-dir", self.run.folder, "--json"]
+        command = [PROGRAMS / "lockstep", *words, "--run-dir", self.run.folder, "--json"]
         enter = self.hub.enter if self.hub else []
         return json.loads(subprocess.check_output([*enter, *command], timeout=120))
 

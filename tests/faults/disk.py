@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 
 from tests.harness import PROGRAMS
 
@@ -42,3 +43,13 @@ class FaultyDisk:
 
     def struck(self):
         return [call for call in self.calls() if call.startswith("!")]
+
+
+@contextlib.contextmanager
+def emptied(folder):
+    """An empty folder has its place meanwhile, as when every host has lost its mount."""
+    away = folder.rename(folder.with_suffix(".away"))
+    folder.mkdir(exist_ok=True)
+    yield
+    shutil.rmtree(folder)
+    away.rename(folder)

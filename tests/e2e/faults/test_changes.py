@@ -135,6 +135,14 @@ def test_a_flipped_bit_in_the_log_is_named_and_its_steps_are_decided_again(start
     assert_undisturbed(endless)
 
 
+def test_a_new_run_in_a_cleared_folder_has_lost_nothing(endless, tmp_path):
+    endless.train("steps=3")
+    shutil.rmtree(tmp_path / "shared")
+    (endless.folder / "record.sqlite").unlink()
+    endless.train("steps=1")
+    assert endless.events("record_shortened") == []
+
+
 def test_a_flipped_learning_rate_is_never_replayed(start, endless):
     cluster = start("checkpoint.every_steps=0")
     cluster.advance(30)

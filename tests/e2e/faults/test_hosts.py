@@ -1,10 +1,16 @@
 """One host loses its data or its storage, or never had them."""
 
+import os
+import re
+import shutil
+import signal
 import time
+from pathlib import Path
 
+from tests.faults.disk import emptied
 from tests.faults.job import assert_undisturbed
 from tests.faults.storm import Storm
-from tests.harness import lockstep
+from tests.harness import lockstep, wait_until
 
 
 def test_data_that_one_host_lacks_for_a_moment_costs_nothing(start, network, endless, tmp_path):
@@ -78,17 +84,57 @@ def test_a_mount_that_every_host_loses_gets_no_checkpoint_and_costs_no_step(
         committed = len(endless.events("checkpoint"))
         cluster.coordinator.kill()
         cluster.wait_for(endless.recoveries)
-        waits = cluster.coordinator.said().count("holds nothing of the run, so")
-        cluster.wait_for(
-            lambda: cluster.coordinator.said().count("holds nothing of the run, so") > waits
-        )
         failed = len(endless.events("checkpoint_failed"))
-        cluster.wait_for(lambda: len(endless.events("checkpoint_failed")) > failed + 3)
+        cluster.wait_for(lambda: len(endless.events("checkpoint_failed")) > failed + 4)
         assert len(endless.events("checkpoint")) == committed
     cluster.wait_for(lambda: len(endless.events("checkpoint")) > committed)
     cluster.stop()
     assert cluster.lost_hosts() == []
     assert_undisturbed(endless)
+
+
+def test_train_waits_for_a_lost_mount_that_a_new_worker_needs(endless, spawn, tmp_path):
+    train = spawn("lockstep", *endless.arguments("faults={heartbeat_timeout: 1s, max_restarts: 1}"))
+    endless.wait_for_step(50)
+    with emptied(tmp_path / "shared"):
+        os.kill(endless.events("join")[0]["worker"]["pid"], signal.SIGKILL)
+        wait_until(lambda: len(endless.events("loss")) > 5 or train.poll() is not None)
+    assert train.poll() is None
+    wait_until(endless.recoveries)
+
+
+def test_a_run_without_a_checkpoint_does_not_resume_under_a_lost_mount(start, endless, tmp_path):
+    cluster = start("checkpoint.every_steps=0")
+    cluster.advance(10)
+    cluster.close()
+    steps = f"steps={len(endless.history()) + 2}"
+    with emptied(tmp_path / "shared"):
+        refused = endless.train(steps, expect=2).result.stderr
+        Path(re.search(r"create an empty file (\S+)", refused)[1]).touch()
+        endless.train(steps)
+
+
+def test_a_stale_record_is_refused_however_late_the_mount_comes(start, endless, tmp_path):
+    cluster = start()
+    cluster.advance(30)
+    cluster.close()
+    copy = shutil.copytree(endless.folder, tmp_path / "copy")
+    endless.train(f"steps={len(endless.history()) + 30}")
+    endless.folder = copy
+    with emptied(tmp_path / "shared"):
+        cluster = start("faults.heartbeat_timeout=1s", hosts=[])
+        time.sleep(4)  # Longer than the deadline of a storage call.
+    assert "is older than the checkpoint" in cluster.wait_for_exit(2)
+
+
+def test_ctrl_c_in_a_pause_tries_its_checkpoint_until_the_step_timeout(start, endless, tmp_path):
+    cluster = start("faults={heartbeat_timeout: 1s, step_timeout: 4s}")
+    cluster.advance(10)
+    with emptied(tmp_path / "shared"):
+        cluster.advance(30)
+        cluster.ask("pause", "--wait=0s")
+        cluster.coordinator.process.send_signal(signal.SIGINT)
+        assert "gave up after 4s" in cluster.wait_for_exit(1)
 
 
 def test_a_mark_that_is_deleted_is_put_back(start, endless, tmp_path):

@@ -24,7 +24,9 @@ def test_idle_connections_starve_neither_metrics_nor_checkpoints(start, endless,
     health = free_address()
     cluster = start(flags=["--health-listen", health])
     cluster.advance(10)
-    resource.prlimit(cluster.coordinator.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
+    cluster.coordinator.command[:0] = ["prlimit", "--nofile=1024"]
+    cluster.coordinator.kill()
+    cluster.wait_for(endless.recoveries)
     address = ("127.0.0.1", int(endless.endpoints().get(port, health).partition(":")[2]))
     with contextlib.ExitStack() as idle:
         for _ in range(1100):
@@ -33,7 +35,7 @@ def test_idle_connections_starve_neither_metrics_nor_checkpoints(start, endless,
         saved = endless.metrics()["checkpoint_step"]
         cluster.wait_for(lambda: endless.metrics()["checkpoint_step"] > saved + 40)
         cluster.workers[0].kill()
-        cluster.wait_for(endless.recoveries)
+        cluster.wait_for(lambda: len(endless.recoveries()) == 2)
     assert not endless.events("checkpoint_failed")
 
 
