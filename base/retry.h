@@ -11,7 +11,7 @@
 
 namespace lockstep {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(absl::Status status) { return status; }
 template <typename T>
 const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
@@ -35,7 +35,7 @@ inline bool IsLasting(const absl::Status& error) {
 // Calls `attempt`, which returns a Status or a StatusOr, until it succeeds, `patience` has passed
 // since its first failure, or `may_pass` is false for its error. Returns the last result.
 template <typename Attempt, typename MayPass = decltype(&IsPassing)>
-auto Retry(absl::Duration patience, Attempt attempt, MayPass may_pass = &IsPassing) {
+auto Retry(absl::Duration patience, const Attempt& attempt, MayPass may_pass = &IsPassing) {
   constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
   auto result = attempt();
   const auto first_failure = std::chrono::steady_clock::now();

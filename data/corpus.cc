@@ -171,7 +171,7 @@ absl::Status Corpus::ReadText(const Landmark& from, int64_t first, int64_t most)
     ASSIGN_OR_RETURN(open_, InputFile::Open(file.path()));
   }
   const bool as_stored = file.tokens() == file.bytes();
-  const absl::Status read = ReadUnchanged(*open_, file, [&] {
+  absl::Status read = ReadUnchanged(*open_, file, [&] {
     if (open_->size() != file.bytes()) return FileChanged(file.path());
     return as_stored ? ReadBytes(*open_, first - from.token, std::min(most, kBlockBytes), block_)
                      : ReadTextBlock(*open_, from.offset, block_);

@@ -26,7 +26,7 @@ namespace {
 namespace fs = std::filesystem;
 
 absl::Status CreateWritableFolder(const fs::path& folder, std::string_view setting) {
-  const absl::Status created = CreateFolders(folder);
+  absl::Status created = CreateFolders(folder);
   if (IsPassing(created)) return created;
   if (!created.ok()) return BadInput(created.message(), ". Change ", setting, ".");
   if (access(folder.c_str(), W_OK) != 0)

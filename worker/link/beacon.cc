@@ -89,6 +89,7 @@ void Echo(const std::stop_token& stop, const Descriptor& listener) {
   std::deque<Descriptor> callers;
   while (!stop.stop_requested()) {
     std::vector<pollfd> waits;
+    waits.reserve(callers.size() + 1);
     for (const Descriptor& caller : callers)
       waits.push_back({.fd = caller.get(), .events = POLLIN});
     waits.push_back({.fd = listener.get(), .events = POLLIN});
