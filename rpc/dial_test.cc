@@ -1,6 +1,7 @@
 // WhyCallFailed() reads gRPC's error texts, so these tests provoke the real ones.
 #include "rpc/dial.h"
 
+#include <openssl/crypto.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 
@@ -81,6 +82,12 @@ class EchoService final : public grpc::CallbackGenericService {
 
 class DialTest : public testing::Test {
  protected:
+  // gRPC's threads may outlive main(). OpenSSL's clean-up at exit would strand their random
+  // generators, which ASan then reports as leaks.
+  static void SetUpTestSuite() {
+    CHECK_EQ(OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr), 1);
+  }
+
   void Serve(const std::shared_ptr<grpc::ServerCredentials>& credentials =
                  grpc::InsecureServerCredentials()) {
     grpc::ServerBuilder builder;
