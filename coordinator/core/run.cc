@@ -491,8 +491,10 @@ void Run::OnManifestWritten(const std::string& name, const absl::Status& result)
                                   " failed: ", absl::StripSuffix(result.message(), "."));
   if (phase_ == RunPhase::kIdle && step == steps_.position())
     checkpoints_.BackOff(what, clock_.now());
-  const bool awaited = step == spec().steps() || drain_deadline_ == absl::InfiniteFuture();
-  what += awaited ? ". It will be tried again." : ". Training goes on.";
+  what += ".";
+  // A drain that has a grace period does not wait for a second try.
+  const bool hurried = drain_deadline_ && *drain_deadline_ != absl::InfiniteFuture();
+  if (!hurried) what += hold() == Hold::kNone ? " Training goes on." : " It will be tried again.";
   events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, what).set_step(step);
 }
 

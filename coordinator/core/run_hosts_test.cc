@@ -195,9 +195,29 @@ TEST_F(RunTest, ACheckpointThatFailsIsTriedAgainAtALaterStep) {
   ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_CHECKPOINT));
   Both(Vote());
   Both("shard {number: 1 error: 'EIO'}");
+  EXPECT_THAT(events_, HasSubstr("EIO. Training goes on."));
   EXPECT_THAT(Both(Vote()), Not(HasSubstr("checkpoint")));
   Pass(absl::Seconds(1), {{1, "heartbeat {}"}});
   EXPECT_THAT(Both(Vote()), HasSubstr("checkpoint"));
+}
+
+TEST_F(RunTest, ACheckpointThatFailsInAPauseIsSaidToBeTriedAgain) {
+  Start("");
+  ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_PAUSE));
+  Both(Vote());
+  Both("ready {round: 1}");
+  Both("shard {number: 1 error: 'EIO'}");
+  EXPECT_THAT(events_, HasSubstr("EIO. It will be tried again."));
+}
+
+TEST_F(RunTest, ACheckpointThatFailsInAGracePeriodPromisesNothing) {
+  Start("");
+  Say(2, "leaving {}");
+  Both(Vote());
+  Both("ready {round: 1}");
+  Both("shard {number: 1 error: 'EIO'}");
+  EXPECT_THAT(events_, HasSubstr("EIO.\n"));
+  EXPECT_THAT(events_, HasSubstr("with no new checkpoint"));
 }
 
 TEST_F(RunTest, APatientDrainOutlastsTheGracePeriod) {
