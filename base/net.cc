@@ -5,6 +5,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -26,6 +27,13 @@ bool HostPort::IsLoopback() const {
   in_addr address = {};
   if (inet_pton(AF_INET, host.c_str(), &address) == 1) return ntohl(address.s_addr) >> 24 == 127;
   return host == "localhost" || host == "[::1]";
+}
+
+SocketAddresses Resolve(const HostPort& address, const addrinfo& hints) {
+  const std::string host(absl::StripSuffix(absl::StripPrefix(address.host, "["), "]"));
+  addrinfo* found = nullptr;
+  const int error = getaddrinfo(host.c_str(), absl::StrCat(address.port).c_str(), &hints, &found);
+  return {error == 0 ? found : nullptr, freeaddrinfo};
 }
 
 void RaiseDescriptorLimit() {

@@ -1,6 +1,9 @@
 // Network addresses as users write them.
 #pragma once
 
+#include <netdb.h>
+
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -20,6 +23,12 @@ struct HostPort {
   // "localhost".
   bool IsLoopback() const;
 };
+
+using SocketAddresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+// Returns getaddrinfo's list, or null if the name does not resolve. An IPv6 address may have its
+// brackets.
+SocketAddresses Resolve(const HostPort& address, const addrinfo& hints);
 
 // Lets the process have as many sockets and files open as the system allows it to ask for.
 void RaiseDescriptorLimit();

@@ -33,5 +33,14 @@ TEST(HostPort, OnlyAddressesThatNoOtherHostReachesAreLoopback) {
     EXPECT_FALSE(HostPort{host}.IsLoopback()) << host;
 }
 
+TEST(Resolve, TakesAnIpv6AddressWithOrWithoutBrackets) {
+  for (const char* host : {"[fd00::1]", "fd00::1"}) {
+    const SocketAddresses found = Resolve({host, 7070}, {.ai_flags = AI_NUMERICHOST});
+    ASSERT_NE(found, nullptr) << host;
+    EXPECT_EQ(found->ai_family, AF_INET6);
+  }
+  EXPECT_EQ(Resolve({"no address", 7070}, {.ai_flags = AI_NUMERICHOST}), nullptr);
+}
+
 }  // namespace
 }  // namespace lockstep

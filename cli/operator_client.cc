@@ -69,8 +69,7 @@ absl::StatusOr<v1::RunStatus> OperatorClient::GetStatus() const {
   absl::StatusOr<v1::RunStatus> live =
       Call<v1::RunStatus>(&v1::Operator::Stub::GetStatus, v1::StatusRequest());
   if (!folder_ || ClassOf(live.status()) == ErrorClass::kJob) return live;
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(*folder_));
-  ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
+  ASSIGN_OR_RETURN(const Record::Header header, Record::ReadHeaderIn(*folder_));
   // A coordinator that was killed leaves its port in the folder, and another run may have it now.
   if (live.ok() && live->run_id() == header.run_id) return live;
   v1::RunStatus status = StoredStatus(header.run_id, header.job.spec(), header.state);

@@ -39,8 +39,7 @@ std::vector<std::string> Expand(const fs::path& folder, const std::string& patte
 }
 
 absl::Status RefuseUrl(const JobFile& file, std::string_view key, const std::string& written) {
-  if (std::error_code ignored; !HasUrlScheme(written) || fs::exists(file.folder / written, ignored))
-    return absl::OkStatus();
+  if (!IsMeantAsUrl(written, file.folder)) return absl::OkStatus();
   return file.places.Refuse(key, "is ", written,
                             ", but only checkpoint.dir may be an address, and only one that starts "
                             "with s3://. Name a path, on a mount if need be.");
@@ -105,9 +104,9 @@ absl::StatusOr<std::string> ResolveCheckpointDir(const JobFile& file) {
 }
 
 absl::Status CheckLocalFolder(std::string_view flag, const fs::path& folder) {
-  std::error_code ignored;
-  if (HasUrlScheme(folder.native()) && !fs::exists(folder, ignored))
+  if (IsMeantAsUrl(folder.native()))
     return BadInput(flag, " is ", folder.string(), ". Name a folder on this host.");
+  std::error_code ignored;
   const fs::path whole = fs::absolute(folder, ignored);
   if (IsUtf8(whole.native())) return absl::OkStatus();
   return BadInput(flag, " leads to ", whole.string(), ", which is not UTF-8. Name another folder.");

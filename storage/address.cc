@@ -20,6 +20,11 @@ bool HasUrlScheme(std::string_view path) {
          std::ranges::all_of(path.substr(0, end), absl::ascii_isalnum);
 }
 
+bool IsMeantAsUrl(std::string_view path, const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return HasUrlScheme(path) && !std::filesystem::exists(folder / path, ignored);
+}
+
 std::optional<std::string> NormalS3Address(std::string_view written) {
   if (!absl::StartsWithIgnoreCase(written, kS3Prefix)) return std::nullopt;
   const std::vector<std::string> parts =

@@ -3,7 +3,6 @@
 #include <netdb.h>
 #include <sys/socket.h>
 
-#include "absl/strings/strip.h"
 #include "base/error.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
@@ -51,13 +50,8 @@ absl::StatusOr<Groups> ConnectGroups(const Backend& backend, int rank, const std
 
 // Connecting a datagram socket sends nothing. It only makes the kernel choose a route.
 absl::StatusOr<std::string> AddressTowards(const HostPort& peer) {
-  const std::string host(absl::StripSuffix(absl::StripPrefix(peer.host, "["), "]"));
-  const addrinfo hints = {.ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(host.c_str(), absl::StrCat(peer.port).c_str(), &hints, &found) != 0)
-    found = nullptr;
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
+  const SocketAddresses found = Resolve(peer, {.ai_socktype = SOCK_DGRAM});
+  for (const addrinfo* one = found.get(); one != nullptr; one = one->ai_next) {
     const Descriptor probe(socket(one->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     sockaddr_storage storage = {};
     auto* local = reinterpret_cast<sockaddr*>(&storage);

@@ -135,7 +135,7 @@ Finding CheckBucket(const fs::path& address) {
 Finding CheckCheckpointDir(const std::string& written) {
   if (const std::optional<std::string> address = NormalS3Address(written))
     return CheckBucket(*address);
-  if (std::error_code ignored; HasUrlScheme(written) && !fs::exists(written, ignored))
+  if (IsMeantAsUrl(written))
     return {"checkpoint-dir", kFailed, absl::StrCat(written, ": is not a folder. ", kHowToWriteS3)};
   return CheckStorage("checkpoint-dir", written, /*holds_record=*/false);
 }

@@ -73,8 +73,7 @@ absl::StatusOr<int> EvalVerb(CommandLine& line) {
   Supervisor::Options options = {flags.job, folder, overrides, {"--evaluate"}};
   ASSIGN_OR_RETURN(code, Supervisor(std::move(options)).Run());
   if (code != kExitDone) return code;
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(folder));
-  ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
+  ASSIGN_OR_RETURN(const Record::Header header, Record::ReadHeaderIn(folder));
   const v1::Validation& result = header.state.validation();
   if (result.tokens() == 0)
     return file.places.Refuse(

@@ -22,13 +22,8 @@ namespace fs = std::filesystem;
 // Returns the names of the checkpoints to choose from, newest first.
 using Lister = absl::FunctionRef<absl::StatusOr<std::vector<std::string>>()>;
 
-absl::StatusOr<Record::Header> ReadHeader(const RunFolder& run) {
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(run));
-  return record.ReadHeader();
-}
-
 absl::StatusOr<std::vector<std::string>> ListedInRecord(const RunFolder& run) {
-  ASSIGN_OR_RETURN(const Record::Header header, ReadHeader(run));
+  ASSIGN_OR_RETURN(const Record::Header header, Record::ReadHeaderIn(run));
   std::vector<std::string> names;
   for (const v1::Checkpoint& one : std::views::reverse(header.checkpoints.checkpoints()))
     names.push_back(one.name());
@@ -82,7 +77,7 @@ struct Exporter {
     }
     if (IsS3Address(from.native()))
       return ExportNewestWhole(*storage, from, [&] { return ListCheckpoints(*storage, from); });
-    ASSIGN_OR_RETURN(const Record::Header header, ReadHeader({from}));
+    ASSIGN_OR_RETURN(const Record::Header header, Record::ReadHeaderIn({from}));
     const fs::path root = RunFolder{from}.checkpoints(header.job.spec());
     return ExportNewestWhole(*CheckpointStorage(root, DefaultJobSpec().faults()), root,
                              [&] { return ListedInRecord({from}); });
@@ -99,8 +94,7 @@ absl::StatusOr<int64_t> ExportModel(const fs::path& from, const fs::path& out,
                                     const ExportOptions& options) {
   constexpr absl::Duration kPatience = absl::Seconds(3);
   const std::optional<std::string> address = NormalS3Address(from.native());
-  if (std::error_code ignored;
-      !address && HasUrlScheme(from.native()) && !fs::exists(from, ignored))
+  if (!address && IsMeantAsUrl(from.native()))
     return BadInput(from.string(), ": is not a folder. ", kHowToWriteS3);
   const fs::path folder = from.has_filename() ? from : from.parent_path();
   const Exporter exporter = {address.value_or(folder), out, options};

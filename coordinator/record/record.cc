@@ -108,6 +108,11 @@ absl::Status Record::Restore(const RunFolder& folder) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<Record::Header> Record::ReadHeaderIn(const RunFolder& folder) {
+  ASSIGN_OR_RETURN(const Record record, OpenToRead(folder));
+  return record.ReadHeader();
+}
+
 absl::StatusOr<Record::Header> Record::ReadHeader() const {
   Header header;
   bool has_state = false;

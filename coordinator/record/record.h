@@ -30,6 +30,8 @@ class Record {
   // Requires the run folder's lock. Creates the record if there is none.
   static absl::StatusOr<Record> OpenToWrite(const RunFolder& folder);
   static absl::StatusOr<Record> OpenToRead(const RunFolder& folder);
+  // For a caller that needs nothing else of the record.
+  static absl::StatusOr<Header> ReadHeaderIn(const RunFolder& folder);
 
   // Stores all of `writes` or none, in one transaction that is synced before this returns.
   absl::Status Write(const std::string& run_id, const Writes& writes);

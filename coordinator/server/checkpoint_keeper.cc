@@ -18,7 +18,13 @@ bool IsReady(const std::future<Result>& result) {
   return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
-absl::Status KeepOpening(const CheckpointKeeper::Opener& open, const std::stop_token& stop) {
+// A mount that is missing may yet come, so only an error of the job's ends the tries.
+absl::Status KeepOpening(const StorageChecks& checks, const std::stop_token& stop) {
+  const auto open = [&]() -> absl::Status {
+    RETURN_IF_ERROR(checks.RequireTheRun());
+    RETURN_IF_ERROR(checks.RefuseStaleRecord());
+    return checks.Claim();
+  };
   std::string logged;
   return Retry(absl::InfiniteDuration(), open, [&](const absl::Status& error) {
     if (ClassOf(error) == ErrorClass::kJob || stop.stop_requested()) return false;
@@ -37,13 +43,12 @@ absl::Status Commit(const StorageChecks& checks, const ManifestWrite& write) {
 
 }  // namespace
 
-CheckpointKeeper::CheckpointKeeper(const StorageChecks& checks, const Run::Setup& setup,
-                                   const Opener& open)
+CheckpointKeeper::CheckpointKeeper(const StorageChecks& checks, const Run::Setup& setup)
     : checks_(checks),
       patience_(RetryPatience(setup.job.spec().faults())),
       pruner_(std::in_place, checks.storage, checks.root, setup.run_id) {
-  if (open == nullptr) return;
-  opening_ = std::async(std::launch::async, KeepOpening, open, closing_.get_token());
+  if (setup.storage_open) return;
+  opening_ = std::async(std::launch::async, KeepOpening, checks_, closing_.get_token());
   opening_.wait_for(kWaitForOpening);
 }
 

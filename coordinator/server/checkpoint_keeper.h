@@ -1,7 +1,6 @@
 // Does the coordinator's work on the checkpoints' storage, all of it on other threads.
 #pragma once
 
-#include <functional>
 #include <future>
 #include <list>
 #include <optional>
@@ -18,12 +17,10 @@ namespace lockstep {
 // Only the daemon's main thread calls it.
 class CheckpointKeeper final : public CheckpointFolders {
  public:
-  // Checks the storage and places the run's mark. An error of the job's refuses the run.
-  using Opener = std::function<absl::Status()>;
-
-  // Nothing is deleted until `open` has succeeded, which is tried for as long as it takes. It is
-  // null if the storage is open already. That of `checks` must outlive the keeper.
-  CheckpointKeeper(const StorageChecks& checks, const Run::Setup& setup, const Opener& open);
+  // Unless `setup` says that the storage is open, the keeper checks it and places the run's mark.
+  // That is tried for as long as it takes, and nothing is deleted until it has succeeded. The
+  // storage of `checks` must outlive the keeper.
+  CheckpointKeeper(const StorageChecks& checks, const Run::Setup& setup);
   // Waits for the work that has begun.
   ~CheckpointKeeper() override;
 
@@ -33,7 +30,7 @@ class CheckpointKeeper final : public CheckpointFolders {
   // Puts the mark back if it was deleted, and finds out whether the storage is still mounted here.
   void StartLookingForMark();
 
-  // Tells the run of the work that has ended. Returns the error of an Opener that has refused it.
+  // Tells the run of the work that has ended. Returns an error if the checks have refused the run.
   absl::Status Report(Run& run);
 
   // Logs nothing more, so that the outcome is the log's last line.

@@ -11,11 +11,6 @@
 namespace lockstep {
 namespace {
 
-absl::StatusOr<Record::Header> ReadHeader(const RunFolder& folder) {
-  ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(folder));
-  return record.ReadHeader();
-}
-
 // The first release took an s3:// address for a local folder called "s3:".
 void KeepLocalFolder(const v1::ResolvedJob& stored, v1::ResolvedJob& job) {
   const std::string& address = job.spec().checkpoint().dir();
@@ -32,7 +27,7 @@ void KeepLocalFolder(const v1::ResolvedJob& stored, v1::ResolvedJob& job) {
 }  // namespace
 
 absl::StatusOr<v1::ResolvedJob> StoredJob(const RunFolder& folder) {
-  ASSIGN_OR_RETURN(Record::Header header, ReadHeader(folder));
+  ASSIGN_OR_RETURN(Record::Header header, Record::ReadHeaderIn(folder));
   return std::move(header.job);
 }
 
@@ -41,7 +36,7 @@ absl::StatusOr<v1::ResolvedJob> ChooseJob(const RunFolder& folder, const std::st
                                           bool new_workers) {
   ASSIGN_OR_RETURN(const JobFile file, LoadJobFile(job_file, overrides));
   // Whatever is wrong with the record is reported when it is opened for writing.
-  Record::Header stored = ReadHeader(folder).value_or(Record::Header());
+  Record::Header stored = Record::ReadHeaderIn(folder).value_or(Record::Header());
   const bool under_way =
       !new_workers && stored.membership.generation() > 0 && !stored.state.has_finish();
   if (under_way && stored.job.source_crc32c() == SourceChecksum(file)) return std::move(stored.job);

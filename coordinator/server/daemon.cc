@@ -57,7 +57,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
         folder_(options.folder),
         health_(options.health),
         signal_(signal),
-        keeper_(opened.checks, opened.setup, opened.open_storage),
+        keeper_(opened.checks, opened.setup),
         run_(opened.setup, Now()),
         metrics_(opened.setup.job.spec()) {}
 

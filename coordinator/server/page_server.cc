@@ -1,10 +1,6 @@
 #include "coordinator/server/page_server.h"
 
 #include <microhttpd.h>
-#include <netdb.h>
-
-#include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 
 namespace lockstep {
 namespace {
@@ -44,12 +40,9 @@ struct PageServer::Callbacks {
 
 std::unique_ptr<PageServer> PageServer::Listen(const HostPort& address, std::string path,
                                                std::function<std::string()> render) {
-  const std::string host(absl::StripSuffix(absl::StripPrefix(address.host, "["), "]"));
-  const addrinfo hints = {.ai_family = host == address.host ? AF_INET : AF_INET6,
-                          .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(host.c_str(), absl::StrCat(address.port).c_str(), &hints, &found) != 0)
-    return nullptr;
+  const int family = address.host.starts_with("[") ? AF_INET6 : AF_INET;
+  const SocketAddresses found = Resolve(address, {.ai_family = family, .ai_socktype = SOCK_STREAM});
+  if (found == nullptr) return nullptr;
   auto server = std::make_unique<PageServer>();
   server->path_ = std::move(path);
   server->render_ = std::move(render);
@@ -61,7 +54,6 @@ std::unique_ptr<PageServer> PageServer::Listen(const HostPort& address, std::str
       MHD_OPTION_CONNECTION_LIMIT, 2 * kMostConnections,                    //
       MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds,                          //
       MHD_OPTION_NOTIFY_CONNECTION, &Callbacks::OnConnection, server.get(), MHD_OPTION_END);
-  freeaddrinfo(found);
   return server->daemon_ != nullptr ? std::move(server) : nullptr;
 }
 

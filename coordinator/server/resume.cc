@@ -149,13 +149,6 @@ absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup
   return ClassOf(opened) == ErrorClass::kHost ? BadInput(opened.message()) : opened;
 }
 
-// A mount that is missing may yet come, so this is tried until the run gives up.
-absl::Status OpenStorageLater(const StorageChecks& checks) {
-  RETURN_IF_ERROR(checks.RequireTheRun());
-  RETURN_IF_ERROR(checks.RefuseStaleRecord());
-  return checks.Claim();
-}
-
 }  // namespace
 
 absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
@@ -193,15 +186,11 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
 
   const StorageChecks checks = {*storage,           folder,       setup.checkpoint_root,
                                 setup.storage_mark, setup.run_id, named};
+  // Workers may be waiting for a run that is under way, so its storage is checked as it is served.
   setup.storage_open = !under_way;
-  CheckpointKeeper::Opener later;
-  if (under_way) {
-    later = [checks] { return OpenStorageLater(checks); };
-  } else {
-    RETURN_IF_ERROR(OpenStorageNow(checks, setup, used_storage));
-  }
+  if (!under_way) RETURN_IF_ERROR(OpenStorageNow(checks, setup, used_storage));
   return OpenedRun{std::move(lock), std::move(record), std::move(storage), std::move(setup),
-                   checks,          std::move(later)};
+                   checks};
 }
 
 }  // namespace lockstep

@@ -6,7 +6,6 @@
 #include "absl/status/statusor.h"
 #include "coordinator/core/run.h"
 #include "coordinator/record/record.h"
-#include "coordinator/server/checkpoint_keeper.h"
 #include "coordinator/server/daemon.h"
 #include "coordinator/server/storage_checks.h"
 #include "storage/file.h"
@@ -19,8 +18,6 @@ struct OpenedRun {
   std::unique_ptr<Storage> storage;  // Of the checkpoints.
   Run::Setup setup;                  // The caller adds `tensor_names` and `read_step`.
   StorageChecks checks;
-  // Set if workers may be waiting for this coordinator. The storage is then checked as it serves.
-  CheckpointKeeper::Opener open_storage;
 };
 
 // Locks the folder, and begins a run in it or resumes the one that is there. With

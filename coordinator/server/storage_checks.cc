@@ -28,9 +28,7 @@ absl::StatusOr<fs::path> ReadClaim(Storage& storage, const fs::path& claim) {
 }
 
 bool KeepsCheckpointsIn(const RunFolder& folder, const std::string& run_id, const fs::path& root) {
-  const absl::StatusOr<Record> record = Record::OpenToRead(folder);
-  const absl::StatusOr<Record::Header> header =
-      record.ok() ? record->ReadHeader() : record.status();
+  const absl::StatusOr<Record::Header> header = Record::ReadHeaderIn(folder);
   if (!header.ok() || header->run_id != run_id) return false;
   std::error_code ignored;
   const fs::path theirs = folder.checkpoints(header->job.spec());

@@ -110,6 +110,7 @@ cc_library(
     hdrs = ["beacon.h"],
     deps = [
         "//base:error",
+        "//base:net",
         "//proto:control",
         "//storage:file",
     ],

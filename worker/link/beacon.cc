@@ -13,6 +13,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "base/error.h"
+#include "base/net.h"
 
 namespace lockstep {
 namespace {
@@ -23,19 +24,10 @@ constexpr size_t kMostCallers = 64;
 // frame holds, and less than TCP sends before it first waits for an answer.
 using Payload = std::array<char, 12'000>;
 
-using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-// Returns null if the name does not resolve.
-Addresses Resolve(const std::string& host, int port, int flags) {
-  const addrinfo hints = {.ai_flags = flags, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(host.c_str(), absl::StrCat(port).c_str(), &hints, &found) != 0) found = nullptr;
-  return {found, freeaddrinfo};
-}
-
 // Returns the socket, or -1 if the attempt has failed already.
 Descriptor StartConnecting(const v1::Beacon& beacon) {
-  const Addresses to = Resolve(beacon.address(), beacon.port(), AI_NUMERICHOST);
+  const SocketAddresses to = Resolve({beacon.address(), beacon.port()},
+                                     {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM});
   if (to == nullptr) return Descriptor();
   Descriptor link(socket(to->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   const bool started =
@@ -108,7 +100,7 @@ void Echo(const std::stop_token& stop, const Descriptor& listener) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Beacon>> Beacon::Listen(const std::string& address) {
-  const Addresses found = Resolve(address, 0, 0);
+  const SocketAddresses found = Resolve({address}, {.ai_socktype = SOCK_STREAM});
   for (const addrinfo* one = found.get(); one != nullptr; one = one->ai_next) {
     Descriptor listener(socket(one->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     sockaddr_storage storage = {};
