@@ -30,6 +30,7 @@ cc_library(
     srcs = ["manifest.cc"],
     hdrs = ["manifest.h"],
     deps = [
+        ":block_checksums",
         ":names",
         ":tensor_store",
         "//base:error",
@@ -94,6 +95,7 @@ cc_test(
     size = "small",
     srcs = glob(["*_test.cc"]),
     deps = [
+        ":block_checksums",
         ":manifest",
         ":safetensors",
         ":tensor_store",
@@ -140,6 +142,7 @@ cc_library(
         "//base:retry",
         "//base:status_macros",
         "//storage",
+        "//storage:address",
     ],
 )
 
@@ -151,6 +154,17 @@ cc_library(
         ":names",
         "//base:error",
         "//base:log",
+        "//base:status_macros",
+        "//storage",
+    ],
+)
+
+cc_library(
+    name = "block_checksums",
+    srcs = ["block_checksums.cc"],
+    hdrs = ["block_checksums.h"],
+    deps = [
+        "//base:error",
         "//base:status_macros",
         "//storage",
     ],

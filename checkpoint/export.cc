@@ -156,13 +156,13 @@ absl::Status ExportCheckpoint(Storage& storage, const fs::path& folder,
                     manifest.job().model().family_name(),
                     ", which this Lockstep does not have. Use a newer one.");
   }
+  ASSIGN_OR_RETURN(const TensorStore store, OpenShards(storage, folder, manifest));
   if (absl::Status created = CreateFolders(out); !created.ok()) {
     if (ClassOf(created) == ErrorClass::kPassing) return created;
     return BadInput(created.message(), ". Name another folder.");
   }
   const v1::ResolvedJob& job = manifest.job();
   ASSIGN_OR_RETURN(const bool replace, HoldsModel(out));
-  ASSIGN_OR_RETURN(const TensorStore store, OpenShards(storage, folder, manifest));
   ASSIGN_OR_RETURN(const std::set<std::string> names,
                    WriteWeights(store, job.model(), options, out));
   RETURN_IF_ERROR(RemoveOtherWeights(out, names));

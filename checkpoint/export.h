@@ -27,7 +27,7 @@ struct ExportOptions {
 absl::StatusOr<bool> HoldsModel(const std::filesystem::path& folder);
 
 // Exports the checkpoint in `folder` of `storage` to the local folder `out`, and replaces any model
-// there. `manifest` must come from ReadWholeCheckpoint(), since no checksum is checked here.
+// there. It checks every shard against `manifest` before it writes anything.
 absl::Status ExportCheckpoint(Storage& storage, const std::filesystem::path& folder,
                               const v1::Manifest& manifest, const std::filesystem::path& out,
                               const ExportOptions& options);

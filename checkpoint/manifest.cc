@@ -1,11 +1,16 @@
 #include "checkpoint/manifest.h"
 
+#include <map>
+#include <optional>
+
 #include "absl/crc/crc32c.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "base/error.h"
 #include "base/status_macros.h"
+#include "checkpoint/block_checksums.h"
 #include "google/protobuf/util/json_util.h"
 #include "job/job_version.h"
 
@@ -47,12 +52,65 @@ absl::Status RequireReadable(Storage& storage, const fs::path& shard, int64_t by
   return file->Read(bytes - 1, {&last, 1});
 }
 
-absl::Status AddPieces(Storage& storage, const fs::path& path, TensorStore& store) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, OpenExpected(storage, path));
-  const absl::StatusOr<std::vector<safetensors::Entry>> entries = safetensors::ReadHeader(*file);
+// Opens the shards of one checkpoint, each only once all of it has been checked.
+class CheckedShards {
+ public:
+  CheckedShards(Storage& storage, fs::path folder)
+      : storage_(storage), folder_(std::move(folder)) {}
+
+  // Returns the shard's header, which is not yet checked.
+  absl::StatusOr<std::vector<safetensors::Entry>> Add(const v1::Shard& shard) {
+    ASSIGN_OR_RETURN(const auto file, OpenExpected(storage_, folder_ / shard.file()));
+    ASSIGN_OR_RETURN(std::vector<safetensors::Entry> header, ReadOwnHeader(*file));
+    shards_[folder_ / shard.file()] = {shard, header};
+    return header;
+  }
+
+  absl::StatusOr<std::unique_ptr<ObjectReader>> Open(const fs::path& path) {
+    Known& known = shards_.at(path);
+    if (!known.checksums) return Check(known);
+    ASSIGN_OR_RETURN(std::unique_ptr<ObjectReader> file, OpenExpected(storage_, path));
+    return known.checksums->Guard(std::move(file));
+  }
+
+ private:
+  struct Known {
+    v1::Shard shard;
+    std::vector<safetensors::Entry> header;
+    std::optional<BlockChecksums> checksums;  // Set once the shard has been checked.
+  };
+
   // A malformed header would be bad input in a user's file, but Lockstep wrote this one.
-  if (ClassOf(entries.status()) == ErrorClass::kJob)
-    return CorruptionError(entries.status().message());
+  static absl::StatusOr<std::vector<safetensors::Entry>> ReadOwnHeader(const ObjectReader& file) {
+    absl::StatusOr<std::vector<safetensors::Entry>> header = safetensors::ReadHeader(file);
+    if (ClassOf(header.status()) != ErrorClass::kJob) return header;
+    return CorruptionError(header.status().message());
+  }
+
+  absl::StatusOr<std::unique_ptr<ObjectReader>> Check(Known& known) {
+    const fs::path path = folder_ / known.shard.file();
+    BlockChecksums checksums;
+    RETURN_IF_ERROR(
+        CheckShard(storage_, folder_, known.shard, [&](int64_t, std::string_view bytes) {
+          checksums.Append(bytes);
+          return absl::OkStatus();
+        }));
+    ASSIGN_OR_RETURN(std::unique_ptr<ObjectReader> file, OpenExpected(storage_, path));
+    file = checksums.Guard(std::move(file));
+    ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> header, ReadOwnHeader(*file));
+    if (header != known.header)
+      return PassingError(path.string(), ": cannot read: two reads gave different headers");
+    known.checksums = std::move(checksums);
+    return file;
+  }
+
+  Storage& storage_;
+  const fs::path folder_;
+  std::map<fs::path, Known> shards_;
+};
+
+absl::Status AddPieces(const absl::StatusOr<std::vector<safetensors::Entry>>& entries,
+                       const fs::path& path, TensorStore& store) {
   RETURN_IF_ERROR(entries.status());
   for (const safetensors::Entry& entry : *entries) {
     const std::vector<std::string> parts = absl::StrSplit(entry.name, absl::ByAnyChar("@,"));
@@ -77,14 +135,15 @@ std::string PieceName(std::string_view role, std::string_view parameter, const B
   return absl::StrCat(StoredName(role, parameter), "@", box.rows.first, ",", box.cols.first);
 }
 
-absl::Status CheckShard(Storage& storage, const fs::path& folder, const v1::Shard& shard) {
+absl::Status CheckShard(Storage& storage, const fs::path& folder, const v1::Shard& shard,
+                        const ChunkInspector& inspect) {
   const fs::path path = folder / shard.file();
   ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> file, OpenExpected(storage, path));
   if (file->size() != shard.bytes()) {
     return Damaged(path, "it has ", file->size(), " bytes, and was written with ", shard.bytes(),
                    ".");
   }
-  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(*file));
+  ASSIGN_OR_RETURN(const uint32_t crc32c, Crc32cOf(*file, inspect));
   if (crc32c == shard.crc32c()) return absl::OkStatus();
   return Damaged(path, "its checksum differs from the manifest's.");
 }
@@ -126,26 +185,37 @@ absl::StatusOr<v1::Manifest> ReadManifest(Storage& storage, const fs::path& fold
   return manifest;
 }
 
-absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(Storage& storage, const fs::path& folder,
-                                                 Axis reader) {
+absl::StatusOr<v1::Manifest> ReadWholeCheckpoint(Storage& storage, const fs::path& folder) {
   ASSIGN_OR_RETURN(v1::Manifest manifest, ReadManifest(storage, folder));
-  for (int shard = reader.index; shard < manifest.shards_size(); shard += reader.size)
-    RETURN_IF_ERROR(CheckShard(storage, folder, manifest.shards(shard)));
+  for (const v1::Shard& shard : manifest.shards())
+    RETURN_IF_ERROR(CheckShard(storage, folder, shard));
   return manifest;
 }
 
 absl::StatusOr<TensorStore> OpenShards(Storage& storage, const fs::path& folder,
-                                       const v1::Manifest& manifest) {
-  TensorStore store(storage);
+                                       const v1::Manifest& manifest, Axis reader) {
+  const auto shards = std::make_shared<CheckedShards>(storage, folder);
+  TensorStore store([shards](const fs::path& file) { return shards->Open(file); });
   for (const v1::Shard& shard : manifest.shards()) {
-    const absl::Status added = AddPieces(storage, folder / shard.file(), store);
-    // Another rank checks this shard, and may report before or after this one. Repeating its check
-    // here gives the user the same message whichever rank is first.
+    const absl::Status added = AddPieces(shards->Add(shard), folder / shard.file(), store);
+    // The manifest's size and checksum say more plainly what is wrong.
     if (ClassOf(added) == ErrorClass::kCorruption)
       RETURN_IF_ERROR(CheckShard(storage, folder, shard));
     RETURN_IF_ERROR(added);
   }
+  for (int shard = reader.index; shard < manifest.shards_size(); shard += reader.size)
+    RETURN_IF_ERROR(shards->Open(folder / manifest.shards(shard).file()).status());
   return store;
+}
+
+absl::Status CheckComplaint(Storage& storage, const fs::path& folder, std::string_view complaint) {
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(storage, folder));
+  for (const v1::Shard& shard : manifest.shards()) {
+    if (absl::StrContains(complaint, shard.file())) return CheckShard(storage, folder, shard);
+  }
+  // A complaint that names no file is of contents that have passed their checksums.
+  return absl::StrContains(complaint, kManifestName) ? absl::OkStatus()
+                                                     : CorruptionError(complaint);
 }
 
 absl::Status DeleteCheckpoint(Storage& storage, const fs::path& folder) {

@@ -148,11 +148,54 @@ TEST_F(SavedCheckpoint, EveryRankGivesTheSameCauseForADamagedShard) {
   flipped[8] ^= 1;  // This is the header's opening brace.
   for (const std::string& damaged : {whole.substr(0, whole.size() - 1), flipped}) {
     Replace(kShards[1], damaged);
-    const absl::Status checked = ReadWholeCheckpoint(storage_, kFolder, {1, 2}).status();
+    const absl::Status checked = ReadWholeCheckpoint(storage_, kFolder).status();
     EXPECT_THAT(checked, IsError(ErrorClass::kCorruption, "rank-00001.safetensors: is damaged"));
-    EXPECT_OK(ReadWholeCheckpoint(storage_, kFolder, {0, 2}).status());
-    EXPECT_EQ(OpenShards(storage_, kFolder, TheManifest()).status(), checked);
+    for (const Axis reader : {Axis{0, 2}, Axis{1, 2}})
+      EXPECT_EQ(OpenShards(storage_, kFolder, TheManifest(), reader).status(), checked);
   }
+}
+
+TEST_F(SavedCheckpoint, AReaderChecksAnotherReadersShardBeforeItUsesIt) {
+  std::string flipped = Contents(kShards[1]);
+  flipped.back() ^= 1;
+  Replace(kShards[1], flipped);
+  ASSERT_OK_AND_ASSIGN(const TensorStore store,
+                       OpenShards(storage_, kFolder, TheManifest(), {0, 2}));
+  float values[2] = {};
+  EXPECT_THAT(store.Read("master/w", {{1, 1}, {0, 2}}, values, 2),
+              IsError(ErrorClass::kCorruption, kShards[1]));
+}
+
+TEST_F(SavedCheckpoint, ValuesThatDifferFromThoseThatWereCheckedAreNotGivenOut) {
+  ASSERT_OK_AND_ASSIGN(const TensorStore store, OpenShards(storage_, kFolder, TheManifest()));
+  std::string flipped = Contents(kShards[0]);
+  flipped.back() ^= 1;
+  Replace(kShards[0], flipped);
+  float values[2] = {};
+  EXPECT_THAT(store.Read("master/w", {{0, 1}, {0, 2}}, values, 2),
+              IsError(ErrorClass::kPassing, "different bytes"));
+}
+
+TEST_F(SavedCheckpoint, AHeaderThatWasMisreadIsNotBelieved) {
+  const std::string whole = Contents(kShards[1]);
+  Replace(kShards[1], absl::StrReplaceAll(whole, {{"@1,0", "@3,0"}}));
+  ASSERT_OK_AND_ASSIGN(const TensorStore store,
+                       OpenShards(storage_, kFolder, TheManifest(), {0, 2}));
+  Replace(kShards[1], whole);
+  float values[2] = {};
+  EXPECT_THAT(store.Read("master/w", {{3, 1}, {0, 2}}, values, 2),
+              IsError(ErrorClass::kPassing, "different headers"));
+}
+
+TEST_F(SavedCheckpoint, AComplaintStandsUnlessTheFileThatItNamesIsWholeHere) {
+  Replace(kShards[1], "short");
+  for (const std::string_view whole :
+       {std::string_view(kShards[0]), std::string_view(kManifestName)})
+    EXPECT_OK(CheckComplaint(storage_, kFolder, PathOf(whole).string() + ": is damaged"));
+  EXPECT_THAT(CheckComplaint(storage_, kFolder, PathOf(kShards[1]).string() + ": is damaged"),
+              IsError(ErrorClass::kCorruption, "it has 5 bytes"));
+  EXPECT_THAT(CheckComplaint(storage_, kFolder, "holds step 6"),
+              IsError(ErrorClass::kCorruption, "holds step 6"));
 }
 
 TEST_F(SavedCheckpoint, AShardThatShrinksAfterItsHeaderWasReadIsCorruption) {

@@ -17,6 +17,8 @@ struct Entry {
   std::string dtype;  // Such as "F32".
   std::vector<int64_t> shape;
   int64_t offset = 0;  // Where the tensor's first byte lies in the file.
+
+  bool operator==(const Entry&) const = default;
 };
 
 // Returns the file's tensors, after checking that each lies within the file, overlaps no other, and

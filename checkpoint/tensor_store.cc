@@ -31,7 +31,7 @@ absl::StatusOr<std::shared_ptr<const ObjectReader>> TensorStore::Open(
       found != recent.end()) {
     recent.splice(recent.begin(), recent, found);
   } else {
-    ASSIGN_OR_RETURN(std::unique_ptr<ObjectReader> opened, OpenExpected(*storage_, file));
+    ASSIGN_OR_RETURN(std::unique_ptr<ObjectReader> opened, opener_(file));
     recent.push_front(std::move(opened));
     if (recent.size() > kMostOpenFiles) recent.pop_back();
   }

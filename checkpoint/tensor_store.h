@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
@@ -22,7 +23,13 @@ namespace lockstep {
 class TensorStore {
  public:
   // `storage` holds the files, and must outlive the store.
-  explicit TensorStore(Storage& storage) : storage_(&storage) {}
+  explicit TensorStore(Storage& storage)
+      : opener_([&storage](const auto& file) { return OpenExpected(storage, file); }) {}
+
+  // The store calls it from one thread at a time.
+  using Opener =
+      std::function<absl::StatusOr<std::unique_ptr<ObjectReader>>(const std::filesystem::path&)>;
+  explicit TensorStore(Opener opener) : opener_(std::move(opener)) {}
 
   // Adds `entry`, of one or two dimensions, as the piece of tensor `name` whose top left corner is
   // at (row, col). The pieces of a tensor must not overlap.
@@ -53,7 +60,7 @@ class TensorStore {
 
   absl::StatusOr<std::shared_ptr<const ObjectReader>> Open(const std::filesystem::path& file) const;
 
-  Storage* storage_;
+  Opener opener_;
   std::shared_ptr<OpenFiles> open_ = std::make_shared<OpenFiles>();
   std::multimap<std::string, Stored> pieces_;
 };

@@ -146,6 +146,12 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
                       ? RequireSameDigest(before.train_digest(), now.train_files())
                       : RequireSameFiles("data.train", before.train_files(), now.train_files()));
   RETURN_IF_ERROR(RequireSameFiles("model.from", before.weight_files(), now.weight_files()));
+  const v1::FileDigest validation = before.has_validation_digest()
+                                        ? before.validation_digest()
+                                        : DigestOf(before.validation_files());
+  if (validation.crc32c() != DigestOf(now.validation_files()).crc32c() &&
+      std::ranges::find(changes, "data.validation", &Change::key) == changes.end())
+    lines.emplace_back("the contents of data.validation changed");
   if (now.spec().steps() < last_step) {
     return BadInput("steps is ", now.spec().steps(), ", but the run has already done ", last_step,
                     ". Use ", last_step, " or more, or a new --run-dir.");

@@ -77,6 +77,9 @@ absl::Status AwaitFiles(const ClientCredentialFlags& flags, absl::Duration patie
       if (path.empty()) continue;
       ASSIGN_OR_RETURN(const std::string text, ReadTrimmed(path));
       if (text.empty()) return PassingError(path, ": is empty. Put its contents there.");
+      const size_t last_block = text.rfind("-----BEGIN");
+      if (last_block != std::string::npos && text.find("-----END", last_block) == std::string::npos)
+        return PassingError(path, ": is cut short. Put all of its contents there.");
     }
     return absl::OkStatus();
   };

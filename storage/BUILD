@@ -16,10 +16,12 @@ cc_library(
     name = "storage",
     srcs = [
         "crc32c.cc",
-        "crc32c.h",
         "storage.cc",
     ],
-    hdrs = ["storage.h"],
+    hdrs = [
+        "crc32c.h",
+        "storage.h",
+    ],
     deps = [
         "//base:error",
         "//base:status_macros",

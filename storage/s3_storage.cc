@@ -73,7 +73,7 @@ absl::Status Check(const auto& outcome, const Location& at, std::string_view act
   const char* remedy = "Check the address, AWS_REGION and AWS_ENDPOINT_URL.";
   if (error.GetErrorType() == Aws::S3::S3Errors::NO_SUCH_BUCKET)
     remedy = "Create the bucket, or correct its name.";
-  if (code == 401 || code == 403)
+  if (code == 401 || code == 403 || error.GetExceptionName().ends_with("Token"))
     remedy = "Check the credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.";
   return MakeError(refusal, absl::StrCat(what, ". ", remedy));
 }

@@ -1,8 +1,5 @@
 #include "worker/checkup.h"
 
-#include <random>
-
-#include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "checkpoint/checkpoint_storage.h"
 #include "checkpoint/mark.h"
@@ -27,15 +24,17 @@ absl::Status CheckData(const v1::ResolvedJob& job) {
   return absl::OkStatus();
 }
 
-absl::Status CheckStorage(const std::filesystem::path& mark, const v1::FaultSpec& faults) {
-  if (mark.empty()) return absl::OkStatus();
+absl::StatusOr<uint32_t> CheckStorage(const std::filesystem::path& mark,
+                                      const v1::FaultSpec& faults) {
+  constexpr int64_t kMostMarkBytes = 1 << 20;
+  if (mark.empty()) return 0;
   const std::unique_ptr<Storage> storage = CheckpointStorage(mark, faults);
   RETURN_IF_ERROR(RequireMark(*storage, mark));
-  const std::string probe = absl::StrFormat("%s-%08x", mark.string(), std::random_device()());
-  absl::Status written = WriteObject(*storage, probe, "");
-  if (written.ok()) storage->Remove(probe).IgnoreError();
+  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectReader> readable, storage->Open(mark));
+  RETURN_IF_ERROR(ReadAll(*readable, kMostMarkBytes).status());
+  absl::StatusOr<uint32_t> probe = LeaveProbe(*storage, mark);
   // A full disk costs checkpoints, but the run can still load one and go on.
-  return IsPassing(written) ? absl::OkStatus() : written;
+  return IsPassing(probe.status()) ? 0 : probe;
 }
 
 }  // namespace
@@ -47,7 +46,7 @@ absl::StatusOr<bool> CheckDevice(const v1::JobSpec& spec) {
   return listed.ok();
 }
 
-absl::Status CheckFiles(const v1::Checkup& checkup) {
+absl::StatusOr<uint32_t> CheckFiles(const v1::Checkup& checkup) {
   const v1::FaultSpec& faults = checkup.job().spec().faults();
   RETURN_IF_ERROR(ReadInput(RetryPatience(faults), [&] { return CheckData(checkup.job()); }));
   return ReadInput(RetryPatience(faults),

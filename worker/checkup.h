@@ -10,7 +10,7 @@ namespace lockstep {
 absl::StatusOr<bool> CheckDevice(const v1::JobSpec& spec);
 
 // Checks the data, and that the checkpoints' storage is the coordinator's and can be written to. It
-// retries errors that may pass.
-absl::Status CheckFiles(const v1::Checkup& checkup);
+// retries errors that may pass. Returns the probe that it has left there, or 0.
+absl::StatusOr<uint32_t> CheckFiles(const v1::Checkup& checkup);
 
 }  // namespace lockstep

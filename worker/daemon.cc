@@ -29,18 +29,20 @@ class Worker {
  public:
   Worker(const WorkerOptions& options, CoordinatorLink& link) : options_(options), link_(link) {}
 
-  absl::StatusOr<v1::Beacon> TakeCheckup(const v1::Checkup& checkup) {
+  absl::StatusOr<v1::CheckupResult> TakeCheckup(const v1::Checkup& checkup) {
     const v1::ResolvedJob& job = checkup.job();
     RETURN_IF_ERROR(RequireFamily(job.model()));
     ASSIGN_OR_RETURN(const bool on_gpu, CheckDevice(job.spec()));
-    RETURN_IF_ERROR(CheckFiles(checkup));
+    ASSIGN_OR_RETURN(const uint32_t probe, CheckFiles(checkup));
     ASSIGN_OR_RETURN(const std::string address, AddressForPeers(job.spec().faults()));
     if (beacon_ == nullptr) {
       ASSIGN_OR_RETURN(beacon_, Beacon::Listen(address));
     }
-    v1::Beacon place = beacon_->place();
-    place.set_carries_collectives(!on_gpu);
-    return place;
+    v1::CheckupResult result;
+    result.set_probe(probe);
+    *result.mutable_passed() = beacon_->place();
+    result.mutable_passed()->set_carries_collectives(!on_gpu);
+    return result;
   }
 
   // Returns once the generation is over, or this rank has failed in it.

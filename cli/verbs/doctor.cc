@@ -20,6 +20,7 @@
 #include "cli/verbs/verbs.h"
 #include "coordinator/core/names.h"
 #include "job/job_file.h"
+#include "job/job_paths.h"
 #include "storage/address.h"
 
 namespace lockstep {
@@ -169,6 +170,7 @@ absl::StatusOr<int> DoctorVerb(CommandLine& line) {
       .OrVariable("LOCKSTEP_CHECKPOINT_DIR");
   flags.AddTo(line);
   RETURN_IF_ERROR(line.Parse());
+  RETURN_IF_ERROR(CheckLocalFolder("--run-dir", flags.run_dir));
 
   const char* if_lacking = flags.gpu ? kFailed : kWarning;
   std::vector<Finding> findings = CheckGpu(if_lacking);

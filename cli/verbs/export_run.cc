@@ -33,9 +33,11 @@ absl::StatusOr<std::vector<std::string>> ListedInRecord(const RunFolder& run) {
 struct Exporter {
   // Returns the checkpoint's step.
   absl::StatusOr<int64_t> ExportOne(Storage& storage, const fs::path& folder) const {
-    ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadWholeCheckpoint(storage, folder));
-    RETURN_IF_ERROR(ExportCheckpoint(storage, folder, manifest, out, options));
-    return manifest.step();
+    return ReadAgainIfDamaged([&]() -> absl::StatusOr<int64_t> {
+      ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(storage, folder));
+      RETURN_IF_ERROR(ExportCheckpoint(storage, folder, manifest, out, options));
+      return manifest.step();
+    });
   }
 
   absl::StatusOr<int64_t> ExportNewestWhole(Storage& storage, const fs::path& root,

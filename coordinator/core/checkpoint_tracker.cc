@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "base/error.h"
 #include "checkpoint/names.h"
 #include "job/file_digest.h"
@@ -110,6 +111,17 @@ std::optional<CheckpointTracker::Failure> CheckpointTracker::AddShard(
   *manifest.mutable_job() = job_;
   effects.manifests.push_back({checkpoint->name(), std::move(manifest)});
   return std::nullopt;
+}
+
+CheckpointTracker::Failure CheckpointTracker::FailureOfCommit(const std::string& name,
+                                                              const absl::Status& error) const {
+  Failure failure = {name, error, reports_.at(name)};
+  for (v1::ShardReport& report : std::views::values(failure.reports)) {
+    if (ClassOf(error) == ErrorClass::kHost &&
+        absl::StrContains(error.message(), report.written().file()))
+      report.set_error(error.message());
+  }
+  return failure;
 }
 
 void CheckpointTracker::Commit(const std::string& name, absl::Time wall_time, Effects& effects) {

@@ -58,6 +58,10 @@ class CheckpointTracker {
   std::optional<Failure> AddShard(int rank, const v1::ShardReport& report, uint64_t generation,
                                   const v1::GpuChoices& gpu_choices, Effects& effects);
 
+  // Returns the failure of a pending checkpoint whose manifest was not written. If `error` is a
+  // host's and names a shard, that shard's writer is reported as having failed.
+  Failure FailureOfCommit(const std::string& name, const absl::Status& error) const;
+
   // Both require that `name` is pending, and both prune the folders that are no longer needed.
   void Commit(const std::string& name, absl::Time wall_time, Effects& effects);
   void Abandon(const std::string& name, Effects& effects);

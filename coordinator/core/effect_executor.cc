@@ -12,6 +12,8 @@ absl::Status ExecuteEffects(const Effects& effects, const EffectTargets& targets
   if (effects.prune) targets.checkpoints.StartPrune(*effects.prune);
   for (const ManifestWrite& write : effects.manifests)
     targets.checkpoints.StartManifestWrite(write);
+  for (const Inspection& inspection : effects.inspections)
+    targets.checkpoints.StartInspection(inspection);
   return absl::OkStatus();
 }
 

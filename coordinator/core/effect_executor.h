@@ -33,13 +33,14 @@ class Reporter {
   virtual void Report(const Effects& effects) = 0;
 };
 
-// Both calls only start the work, since shared storage may be slower than a step.
+// The calls only start the work, since shared storage may be slower than a step.
 class CheckpointFolders {
  public:
   virtual ~CheckpointFolders() = default;
 
   virtual void StartPrune(const Prune& prune) = 0;
   virtual void StartManifestWrite(const ManifestWrite& write) = 0;
+  virtual void StartInspection(const Inspection& inspection) = 0;
 };
 
 struct EffectTargets {

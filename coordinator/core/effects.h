@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "checkpoint/names.h"
@@ -50,6 +51,20 @@ struct ManifestWrite {
   v1::Manifest manifest;
 };
 
+// What a worker sees in the checkpoints' storage may be its host's view alone, so the coordinator
+// looks too. The caller reports to Run::OnInspected(): OK if the thing is there and whole,
+// corruption if it is not, and any other error if that could not be found out.
+struct ProbeSearch {
+  uint64_t worker;  // Its incarnation.
+  v1::CheckupResult checkup;
+};
+struct DamageCheck {
+  v1::Join worker;
+  v1::Checkpoint checkpoint;
+  std::string complaint;
+};
+using Inspection = std::variant<ProbeSearch, DamageCheck>;
+
 // Asks for the deletion of the checkpoint folders that are no longer needed.
 struct Prune {
   std::set<std::string> keep;
@@ -73,6 +88,7 @@ struct Effects {
   std::vector<Send> sends;
   std::vector<StreamId> hang_ups;  // Streams to close without a Finish, so the worker may return.
   std::vector<ManifestWrite> manifests;
+  std::vector<Inspection> inspections;
   std::optional<Prune> prune;
   std::vector<std::string> notices;  // Lines for the log that are not events of the record.
 };

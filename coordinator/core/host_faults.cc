@@ -25,6 +25,7 @@ void HostFaults::Add(const std::string& host, std::string what, bool lasting, ab
   if (lasting && (trusted || waiting_.trusted.empty())) {
     if (trusted) waiting_.trusted[host] = true;
     ++waiting_.lasting;
+    waiting_.hosts.insert(host);
     waiting_.first_lasting = std::min(waiting_.first_lasting, now);
     waiting_.last_lasting = what;
   }
@@ -39,10 +40,11 @@ std::optional<HostFaults::Verdict> HostFaults::FindVerdict(absl::Time now) const
   // A host that has not come back may be restarting.
   const bool all_heard =
       std::ranges::all_of(waiting_.trusted | std::views::values, std::identity());
-  if (!hope && all_heard && waiting_.lasting >= members_.world_size())
-    return Verdict{.every_host = true, .message = waiting_.last_lasting};
-  if (waiting_.lasting > max_restarts_ && members_.CountAvailable() > 0)
-    return Verdict{.every_host = false, .message = waiting_.last_lasting};
+  Verdict verdict = {.every_host = !hope && all_heard && waiting_.lasting >= members_.world_size(),
+                     .lone_stranger = waiting_.hosts.size() == 1 && waiting_.trusted.empty(),
+                     .message = waiting_.last_lasting};
+  if (verdict.every_host || (waiting_.lasting > max_restarts_ && members_.CountAvailable() > 0))
+    return verdict;
   return std::nullopt;
 }
 
@@ -55,19 +57,32 @@ const Member* HostFaults::AddFailedCheckpoint(const std::map<int, v1::ShardRepor
                 [&](const auto& entry) { return !failing.contains(entry.first); });
   for (const std::string& host : failing) ++failed_checkpoints_[host];
 
-  // Where every host fails, the storage is at fault, and new workers could not load from it.
+  // A host is blamed only if another has just written there. Otherwise the storage may be at fault,
+  // and new workers could not load from it.
   const bool others_wrote = std::ranges::any_of(members_.holders(), [&](const Member* holder) {
     return !failing.contains(holder->identity.host());
   });
+  const bool coordinator_wrote = std::exchange(coordinator_wrote_, false);
+  if (!others_wrote && !coordinator_wrote) return nullptr;
+  // The coordinator's small write may succeed where a shard does not, as on a disk that is nearly
+  // full. So the ranks are moved off their only host just once.
+  const bool may_move = failing.size() == 1 && !moved_off_only_host_;
   for (const auto& [rank, report] : reports) {
-    if (report.has_written() || !(others_wrote || report.lost_storage())) continue;
+    if (report.has_written() || !(others_wrote || may_move || report.lost_storage())) continue;
     const Member* holder = members_.holders()[rank];
     const int failures = failed_checkpoints_[holder->identity.host()];
     if ((failures >= kFailuresWithAReplacement && members_.CanDoWithoutHostOf(*holder)) ||
-        (failures >= kFailuresWithoutStorage && report.lost_storage()))
+        (failures >= kFailuresWithoutStorage && report.lost_storage())) {
+      moved_off_only_host_ |= !others_wrote;
       return holder;
+    }
   }
   return nullptr;
+}
+
+void HostFaults::OnCheckpointCommitted() {
+  ForgetFailedCheckpoints();
+  moved_off_only_host_ = false;
 }
 
 const Member* FindCpuAmongGpus(const Membership& members) {

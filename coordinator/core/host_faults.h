@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "absl/time/time.h"
@@ -15,7 +16,8 @@ namespace lockstep {
 class HostFaults {
  public:
   struct Verdict {
-    bool every_host;  // Otherwise some hosts are fit, but too few.
+    bool every_host;     // Otherwise some hosts are fit, but too few.
+    bool lone_stranger;  // It rests on the word of one host, which is not known to have trained.
     std::string message;
   };
 
@@ -39,11 +41,15 @@ class HostFaults {
   // cost the run too many in a row, or null.
   const Member* AddFailedCheckpoint(const std::map<int, v1::ShardReport>& reports);
   void ForgetFailedCheckpoints() { failed_checkpoints_.clear(); }
+  void OnCheckpointCommitted();
+  // The coordinator has written to the storage, which shows that it works.
+  void OnCoordinatorWrote() { coordinator_wrote_ = true; }
 
  private:
   struct Wait {
     absl::Time first_lasting = absl::InfiniteFuture();
     int lasting = 0;
+    std::set<std::string> hosts;  // Those with a lasting fault.
     std::string last, last_lasting;
     std::map<std::string, bool> trusted;  // By host: whether it has had a lasting fault.
   };
@@ -53,6 +59,8 @@ class HostFaults {
   const absl::Duration patience_;
   Wait waiting_;
   std::map<std::string, int> failed_checkpoints_;  // In a row, by host.
+  bool coordinator_wrote_ = false;                 // Since the last checkpoint that failed.
+  bool moved_off_only_host_ = false;               // Since the last commit.
 };
 
 // With `device: auto`, a host whose GPU has gone offers its CPUs. Returns such a member if others

@@ -109,6 +109,11 @@ void Membership::Fence(uint64_t incarnation) {
   stored_.add_fenced(incarnation);
 }
 
+void Membership::MarkAsked(const Member& member, absl::Time now) {
+  Mutable(member).fitness = Member::Fitness::kAsked;
+  Mutable(member).asked = now;
+}
+
 void Membership::MarkFit(const Member& member, const v1::Beacon& beacon) {
   Mutable(member).fitness = Member::Fitness::kFit;
   *Mutable(member).identity.mutable_beacon() = beacon;

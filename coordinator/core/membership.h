@@ -27,6 +27,7 @@ struct Member {
   // A member gets no rank until its checkup has passed.
   enum class Fitness : uint8_t { kUnasked, kAsked, kFit };
   Fitness fitness = Fitness::kFit;
+  absl::Time asked;  // For its last checkup.
   absl::Time last_heard;
   v1::Heartbeat progress;      // Its last heartbeat in the current generation.
   double compute_seconds = 0;  // As reported in its last vote.
@@ -72,7 +73,7 @@ class Membership {
     Mutable(holder).compute_seconds = seconds;
   }
 
-  void MarkAsked(const Member& member) { Mutable(member).fitness = Member::Fitness::kAsked; }
+  void MarkAsked(const Member& member, absl::Time now);
   void MarkFit(const Member& member, const v1::Beacon& beacon);
   // Has every member that can take a checkup take another. Requires that there are no holders.
   void DoubtEveryone();

@@ -5,7 +5,6 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "coordinator/core/decide.h"
@@ -288,17 +287,22 @@ void Run::AskForCheckups() {
   checkup.set_number(checkup_number_);
   *checkup.mutable_job() = job_;
   checkup.set_storage_mark(storage_mark_);
-  for (const Member* member : unasked) members_.MarkAsked(*member);
+  for (const Member* member : unasked) members_.MarkAsked(*member, clock_.now());
 }
 
 void Run::OnCheckup(const Member& member, const v1::CheckupResult& result) {
   if (member.fitness != Member::Fitness::kAsked || result.number() != checkup_number_) return;
-  if (result.has_passed()) return members_.MarkFit(member, result.passed());
-  Reject(member, "cannot run the job: " + result.failed().message(), result.failed().lasting());
+  if (!result.has_passed())
+    return Reject(member, "cannot run the job: " + result.failed().message(),
+                  result.failed().lasting());
+  if (result.probe() == 0) return members_.MarkFit(member, result.passed());
+  effects_.inspections.emplace_back(ProbeSearch{member.identity.incarnation(), result});
 }
 
 void Run::FillRanks() {
-  if (phase_ != RunPhase::kWaitingForWorkers || !storage_open_ || !members_.CanFillRanks()) return;
+  if (phase_ != RunPhase::kWaitingForWorkers || !storage_open_ || checking_damage_ ||
+      !members_.CanFillRanks())
+    return;
   const bool began_on_cpus = steps_.steps_ever_decided() > 0 && steps_.gpu_choices().micro() == 0;
   if (const Member* odd = began_on_cpus ? nullptr : FindCpuAmongGpus(members_)) {
     return Reject(*odd,
@@ -441,61 +445,6 @@ void Run::SettleRound() {
   }
   *outbox_.ToHolders().mutable_decision() = steps_.last_decision();
   events_.AdviseOnSkip(steps_.last_decision());
-}
-
-// Checkpoints -------------------------------------------------------------------------------------
-
-// Returns whether a checkpoint is needed apart from those that the schedule plans.
-bool Run::NeedsCheckpoint() const {
-  return (hold() != Hold::kNone || requests_.checkpoint) && !position_saved() &&
-         !checkpoints_.IsWriting(steps_.position());
-}
-
-v1::CheckpointOrder Run::BeginCheckpoint() {
-  requests_.checkpoint = false;
-  schedule_.OnOrdered(clock_.wall_time());
-  return checkpoints_.Begin(steps_.at(), members_.generation());
-}
-
-void Run::OnShard(const Member& holder, const v1::ShardReport& report) {
-  const std::optional<CheckpointTracker::Failure> failed = checkpoints_.AddShard(
-      *holder.rank, report, members_.generation(), steps_.gpu_choices(), effects_);
-  if (!failed) return;
-  OnManifestWritten(failed->name, failed->status);
-  // No other worker could do better, and these may have the only copy of the state.
-  if (!storage_open_ || !storage_mounted_) return hosts_.ForgetFailedCheckpoints();
-  if (const Member* culprit = hosts_.AddFailedCheckpoint(failed->reports)) {
-    const v1::ShardReport& own = failed->reports.at(*culprit->rank);
-    Reject(*culprit, "cannot write checkpoints: " + own.error(), own.lost_storage());
-  }
-}
-
-// A shard that could not be written also ends here, as an error.
-void Run::OnManifestWritten(const std::string& name, const absl::Status& result) {
-  const v1::Checkpoint* pending = checkpoints_.FindPending(name);
-  if (pending == nullptr || exit_) return;
-  const int64_t step = pending->step();
-  if (result.ok()) {
-    checkpoints_.Commit(name, clock_.wall_time(), effects_);
-    schedule_.OnCommitted(clock_.wall_time());
-    storage_mounted_ = true;
-    hosts_.ForgetFailedCheckpoints();
-    recovery_.ResetFailures();
-    const std::string what =
-        absl::StrCat("checkpoint of step ", step, " in ", checkpoints_.FolderOf(name));
-    return events_.Add(v1::Event::KIND_CHECKPOINT, what).set_step(step);
-  }
-  checkpoints_.Abandon(name, effects_);
-  schedule_.OnFailed(clock_.wall_time());
-  std::string what = absl::StrCat("the checkpoint of step ", step,
-                                  " failed: ", absl::StripSuffix(result.message(), "."));
-  if (phase_ == RunPhase::kIdle && step == steps_.position())
-    checkpoints_.BackOff(what, clock_.now());
-  what += ".";
-  // A drain that has a grace period does not wait for a second try.
-  const bool hurried = drain_deadline_ && *drain_deadline_ != absl::InfiniteFuture();
-  if (!hurried) what += hold() == Hold::kNone ? " Training goes on." : " It will be tried again.";
-  events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, what).set_step(step);
 }
 
 }  // namespace lockstep

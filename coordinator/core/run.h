@@ -100,8 +100,9 @@ class Run {
   absl::Status OnCommand(v1::CommandRequest::Kind kind);
   // The checkpoints' storage has been checked, and has the run's mark.
   void OnStorageOpened() { storage_open_ = true; }
-  // Whether the coordinator's own host has that storage mounted.
-  void OnStorageSeen(bool mounted) { storage_mounted_ = mounted; }
+  // Whether the coordinator's own host has that storage mounted, and has just written to it.
+  void OnStorageSeen(bool usable);
+  void OnInspected(const Inspection& inspection, const absl::Status& found);
   void OnRecordRestored(const std::string& how) {
     events_.Add(v1::Event::KIND_RECORD_RESTORED, how);
   }
@@ -137,6 +138,10 @@ class Run {
   void OnLeaving(const Member& member, bool patient);
   void OnFailure(const Member& member, const v1::Failure& failure);
 
+  void OnProbeSought(const ProbeSearch& search, const absl::Status& found);
+  void OnDamageChecked(const DamageCheck& check, const absl::Status& found);
+  void OnCheckpointFailed(const CheckpointTracker::Failure& failed);
+
   // The work that Advance() does, in this order. Each first checks whether it is due.
   void DetectFailures();
   void SettleRound();
@@ -168,6 +173,7 @@ class Run {
   Hold hold() const;
   bool NeedsCheckpoint() const;
   v1::State StateForOperators() const;
+  std::string DescribeWait() const;  // Why the ranks are not filled, if there is more to say.
   void SaveTo(v1::RunState& state) const;
 
   const v1::JobSpec& spec() const { return job_.spec(); }
@@ -205,7 +211,8 @@ class Run {
   HostFaults hosts_;
   PartitionFinder partitions_;
   bool storage_open_;
-  bool storage_mounted_ = true;
+  bool storage_usable_ = true;    // By the coordinator, as far as it knows.
+  bool checking_damage_ = false;  // No generation begins until the answer.
   bool job_has_run_;  // True once some hosts have computed a step of the job as it is now.
   int64_t checkup_number_ = 1;      // It rises when earlier answers no longer count.
   std::string reported_partition_;  // The message of the last such event, while it lasts.

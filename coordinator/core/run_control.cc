@@ -130,7 +130,7 @@ v1::RunStatus Run::Status() const {
   if (phase_ == RunPhase::kEnded) return status;
   status.set_state(StateForOperators());
   if (!storage_open_) status.set_detail("the coordinator is waiting for the checkpoints' storage");
-  if (!hosts_.last().empty()) status.set_detail(hosts_.last());
+  if (const std::string wait = DescribeWait(); !wait.empty()) status.set_detail(wait);
   if (const std::optional<Partition>& partition = partitions_.partition()) {
     status.set_partition(partition->message);
     status.set_detail(partition->message);

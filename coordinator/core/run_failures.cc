@@ -18,14 +18,11 @@ void Run::OnFailure(const Member& member, const v1::Failure& failure) {
       return detector_.ReportLostPeer(message);
     case v1::Failure::KIND_HOST:
       return detector_.ReportBadHost(*member.rank, failure.message());
-    case v1::Failure::KIND_DAMAGED_CHECKPOINT: {
-      const v1::Checkpoint& loaded = members_.loaded();
-      checkpoints_.MarkDamaged(loaded.name(), failure.message());
-      const std::string what = absl::StrCat("cannot use the checkpoint of step ", loaded.step(),
-                                            ": ", failure.message());
-      events_.Add(v1::Event::KIND_CHECKPOINT_DAMAGED, what).set_step(loaded.step());
+    case v1::Failure::KIND_DAMAGED_CHECKPOINT:
+      checking_damage_ = true;
+      effects_.inspections.emplace_back(
+          DamageCheck{member.identity, members_.loaded(), failure.message()});
       return BecomeWaitingForWorkers(v1::CAUSE_RESUME);
-    }
     default:
       return Reject(member, "failed: " + failure.message(), failure.lasting());
   }
@@ -35,8 +32,8 @@ void Run::Reject(const Member& member, const std::string& how, bool lasting) {
   const bool held_a_rank = member.rank.has_value();
   const std::string what = absl::StrCat(member.Name(), " ", how);
   const std::string host = member.identity.host();
-  // A mount that the coordinator has lost too is an outage, which is waited for.
-  const bool against_job = lasting && storage_mounted_;
+  // Storage that the coordinator cannot use either is an outage, which is waited for.
+  const bool against_job = lasting && storage_usable_;
   members_.Suspect(host);
   Evict(member, v1::CAUSE_WORKER_FAILED, how,
         against_job ? OutcomeOfLastingFaults() : v1::OUTCOME_FAILED);
@@ -87,6 +84,8 @@ void Run::DetectFailures() {
 void Run::GiveUpOnHosts() {
   const std::optional<HostFaults::Verdict> verdict = hosts_.FindVerdict(clock_.now());
   if (!verdict || members_.CanFillRanks()) return;
+  // A resumed run has more to lose, and its other hosts may still be starting.
+  if (verdict->lone_stranger && !one_host_ && steps_.steps_ever_decided() > 0) return;
   if (verdict->every_host) return BecomeEnded(v1::OUTCOME_BAD_INPUT, verdict->message);
   BecomeEnded(OutcomeOfLastingFaults(),
               "gave up, since too few hosts can run the job: " + verdict->message);
@@ -129,6 +128,10 @@ void Run::EnforceStepTimeout() {
   // A pause may last for any time, unless a rank owes an answer or a shard, or a drain waits.
   if (requests_.pause && !drain_deadline_ && (no_ranks || (ranks_wait && !writer)))
     last_progress_ = clock_.now();
+  // Ctrl-C waits for a slow checkpoint. One that hangs fails by the storage's own deadlines.
+  if (drain_deadline_ == absl::InfiniteFuture() && ranks_wait && checkpoints_.any_pending() &&
+      checkpoints_.last_failure().empty())
+    last_progress_ = clock_.now();
   if (clock_.now() - last_progress_ <= timeouts_.step || partitions_.partition()) return;
 
   const std::string limit = absl::FormatDuration(timeouts_.step) + " (faults.step_timeout)";
@@ -137,7 +140,8 @@ void Run::EnforceStepTimeout() {
         storage_open_ ? absl::StrCat("only ", members_.CountAvailable(), " of ",
                                      members_.world_size(), " workers joined in ", limit)
                       : absl::StrCat("the checkpoints' storage could not be opened in ", limit);
-    BecomeEnded(v1::OUTCOME_FAILED, hosts_.last().empty() ? why : why + ": " + hosts_.last());
+    const std::string more = DescribeWait();
+    BecomeEnded(v1::OUTCOME_FAILED, more.empty() ? why : why + ": " + more);
   } else if (ranks_wait && !checkpoints_.last_failure().empty()) {
     BecomeEnded(v1::OUTCOME_FAILED,
                 absl::StrCat("gave up after ", limit, ": ", checkpoints_.last_failure()));
@@ -145,6 +149,19 @@ void Run::EnforceStepTimeout() {
     Evict(detector_.FindFurthestBehind(generation_, phase_, writer), v1::CAUSE_WORKER_HUNG,
           "is furthest behind after no progress in " + limit);
   }
+}
+
+std::string Run::DescribeWait() const {
+  if (checking_damage_) return "the coordinator is checking a checkpoint that a worker cannot read";
+  if (phase_ != RunPhase::kWaitingForWorkers) return hosts_.last();
+  for (const Member* member : members_.Everyone()) {
+    const absl::Duration taken = clock_.now() - member->asked;
+    if (member->fitness != Member::Fitness::kAsked || taken < 2 * timeouts_.heartbeat) continue;
+    return absl::StrCat(member->Name(), " has been checking its device and files for ",
+                        absl::FormatDuration(absl::Trunc(taken, absl::Seconds(1))),
+                        ". Look there for a mount that hangs");
+  }
+  return hosts_.last();
 }
 
 void Run::Evict(const Member& member, v1::Cause cause, const std::string& how,

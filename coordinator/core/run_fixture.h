@@ -112,11 +112,15 @@ class RunTest : public testing::Test,
         {.record = *this, .workers = *this, .reporter = *this, .checkpoints = *this});
   }
 
-  // Ends the batch, lets any manifest be written at once, and returns what happened.
+  // Ends the batch, lets any work on the storage end at once, and returns what happened.
   std::string Transcript() {
     EXPECT_OK(Execute());
     for (const std::string& name : std::exchange(manifests_, {})) {
-      run_->OnManifestWritten(name, absl::OkStatus());
+      run_->OnManifestWritten(name, commit_);
+      EXPECT_OK(Execute());
+    }
+    for (const Inspection& inspection : std::exchange(inspections_, {})) {
+      run_->OnInspected(inspection, seen_);
       EXPECT_OK(Execute());
     }
     return absl::StrJoin(std::exchange(lines_, {}), "; ");
@@ -129,8 +133,10 @@ class RunTest : public testing::Test,
   std::optional<MemoryRecord> record_;
   std::optional<lockstep::Run> run_;
   std::string events_;
-  v1::Survey survey_;  // The last that was sent.
-  absl::Status disk_;  // The result of each write to the record.
+  v1::Survey survey_;                                // The last that was sent.
+  absl::Status disk_;                                // The result of each write to the record.
+  absl::Status commit_;                              // That of each write of a manifest.
+  absl::Status seen_ = CorruptionError("not here");  // That of each inspection.
   std::vector<std::string> lines_;
   std::vector<std::string> dropped_;  // The committed checkpoints that were pruned.
 
@@ -168,7 +174,12 @@ class RunTest : public testing::Test,
     manifests_.push_back(write.name);
   }
 
+  void StartInspection(const Inspection& inspection) override {
+    inspections_.push_back(inspection);
+  }
+
   v1::StepOrder ordered_;
+  std::vector<Inspection> inspections_;
   std::vector<std::string> manifests_;
 };
 

@@ -158,19 +158,104 @@ TEST_F(HostsTest, AHostThatAloneCannotWriteShardsIsReplacedButAnOutageCostsNoWor
   EXPECT_THAT(Say(2, "shard {number: 4 error: 'EIO'}"), HasSubstr("to 3: rank 1"));
 }
 
-TEST_F(HostsTest, AMountThatTheCoordinatorLacksTooCostsNoWorker) {
-  StartOnTwoHosts("checkpoint: {every_steps: 1}");
-  const auto fail_three = [&](int first) {
+TEST_F(HostsTest, AHostWithAllRanksIsLeftIfTheCoordinatorCanWriteButOnlyOnce) {
+  Create("checkpoint: {every_steps: 1}");
+  for (const StreamId stream : {1, 2}) Enlist(stream, "a");
+  Both("ready {}");
+  for (const StreamId stream : {3, 4}) Enlist(stream, "b");
+  const auto fail_three = [&](int first, bool coordinator_writes) {
     for (int number = first; number < first + 3; ++number) {
       Both(Vote());
+      if (coordinator_writes) run_->OnStorageSeen(/*usable=*/true);
+      if (Both(absl::StrCat("shard {error: 'EROFS' number: ", number, "}")).find("exit") !=
+          std::string::npos)
+        return;
+    }
+  };
+  fail_three(1, /*coordinator_writes=*/false);
+  EXPECT_THAT(events_, Not(HasSubstr("loss")));
+  fail_three(4, /*coordinator_writes=*/true);
+  EXPECT_THAT(events_, HasSubstr("on a) cannot write checkpoints"));
+  Enlist(5, "a");
+  Both("ready {}");
+  fail_three(1, /*coordinator_writes=*/true);
+  EXPECT_THAT(events_, HasSubstr("checkpoint of step 3 failed"));
+  EXPECT_THAT(events_, Not(HasSubstr("on b) cannot")));
+}
+
+TEST_F(HostsTest, AHostWhoseShardsTheCoordinatorDoesNotSeeIsReplaced) {
+  StartOnTwoHosts("checkpoint: {every_steps: 1}");
+  Enlist(3, "c");
+  commit_ = HostError("/checkpoints/rank-1: this host sees no such file");
+  for (const int number : {1, 2}) {
+    Both(Vote());
+    Say(1, absl::StrCat("shard {written {file: 'rank-0'} number: ", number, "}"));
+    Say(2, absl::StrCat("shard {written {file: 'rank-1'} number: ", number, "}"));
+  }
+  EXPECT_THAT(events_, HasSubstr("on b) cannot write checkpoints: /checkpoints/rank-1"));
+}
+
+TEST_F(HostsTest, AWorkerWhoseProbeDoesNotArriveGetsNoRank) {
+  Create("");
+  Enlist(1, "a");
+  Arrive(2, "b");
+  EXPECT_EQ(Answer(2, "passed {carries_collectives: true} probe: 7"), "to 2: exit 1");
+  seen_ = PassingError("the coordinator's own disk hangs");
+  Arrive(3, "c");
+  EXPECT_THAT(Answer(3, "passed {carries_collectives: true} probe: 7"), HasSubstr("to 3: rank 1"));
+}
+
+TEST_F(HostsTest, DamageThatTheCoordinatorDoesNotSeeIsTheHostsFault) {
+  StartOnTwoHosts("checkpoint: {every_steps: 1}");
+  Both(Vote());
+  Both("shard {number: 1 written {}}");
+  Replace();
+  Enlist(4, "c");
+  seen_ = absl::OkStatus();
+  EXPECT_THAT(Say(3, "failure {kind: KIND_DAMAGED_CHECKPOINT message: 'cut'}"),
+              testing::ContainsRegex("to 3: exit 1.*to 4: rank 1 from step 1"));
+  EXPECT_THAT(events_, Not(HasSubstr("checkpoint_damaged")));
+}
+
+TEST_F(HostsTest, OneBadHostThatJoinsFirstDoesNotEndAResumedRun) {
+  StartOnTwoHosts();
+  Both(Vote());
+  Run::Setup resumed = record_->Open();
+  resumed.membership.clear_ranks();
+  run_.emplace(resumed, now_);
+  const auto fail_on = [&](StreamId stream, const std::string& host) {
+    Arrive(stream, host);
+    Answer(stream, kUnfit);
+    Pass(absl::Seconds(15), {{99, "heartbeat {}"}});
+  };
+  for (const StreamId stream : {3, 4, 5}) fail_on(stream, "bad");
+  EXPECT_FALSE(stored().has_finish());
+  fail_on(6, "other");
+  EXPECT_EQ(stored().finish().outcome(), v1::OUTCOME_BAD_INPUT);
+}
+
+TEST_F(HostsTest, ACheckupThatHangsIsNamed) {
+  Create("faults: {step_timeout: 30s}");
+  Arrive(1, "a");
+  Pass(absl::Seconds(21), {{1, "heartbeat {}"}});
+  EXPECT_THAT(run_->Status().detail(), HasSubstr("on a) has been checking its device and files"));
+  Pass(absl::Seconds(10), {{1, "heartbeat {}"}});
+  EXPECT_THAT(stored().finish().message(), HasSubstr("on a) has been checking"));
+}
+
+TEST_F(HostsTest, AMountThatTheCoordinatorLacksTooCostsNoWorker) {
+  StartOnTwoHosts("checkpoint: {every_steps: 1}");
+  const auto fail_three = [&](int first, std::optional<bool> usable) {
+    for (int number = first; number < first + 3; ++number) {
+      Both(Vote());
+      if (usable) run_->OnStorageSeen(*usable);
       Both(absl::StrCat("shard {error: 'no mark' lost_storage: true number: ", number, "}"));
     }
   };
-  run_->OnStorageSeen(/*mounted=*/false);
-  fail_three(1);
+  fail_three(1, /*usable=*/std::nullopt);  // The coordinator's look has not come back.
+  fail_three(4, /*usable=*/false);
   EXPECT_THAT(events_, Not(HasSubstr("loss")));
-  run_->OnStorageSeen(/*mounted=*/true);
-  fail_three(4);
+  fail_three(7, /*usable=*/true);
   EXPECT_THAT(events_, HasSubstr("cannot write checkpoints"));
 }
 
@@ -225,6 +310,16 @@ TEST_F(RunTest, APatientDrainOutlastsTheGracePeriod) {
   Say(2, "leaving {patient: true}");
   Pass(absl::Seconds(30), {{1, "heartbeat {}"}, {2, "heartbeat {}"}});
   Both(Vote());
+  Both("shard {number: 1 written {}}");
+  EXPECT_THAT(events_, HasSubstr("with step 1 saved"));
+}
+
+TEST_F(RunTest, APatientDrainWaitsForACheckpointThatOutlastsTheStepTimeout) {
+  Start("faults: {step_timeout: 5s}");
+  Say(2, "leaving {patient: true}");
+  Both(Vote());
+  Both("ready {round: 1}");
+  Pass(absl::Seconds(30), {{1, "heartbeat {}"}, {2, "heartbeat {}"}});
   Both("shard {number: 1 written {}}");
   EXPECT_THAT(events_, HasSubstr("with step 1 saved"));
 }

@@ -12,6 +12,7 @@ cc_library(
         "explain.cc",
         "record.cc",
         "tally.cc",
+        "write_watch.cc",
     ],
     hdrs = [
         "database.h",
@@ -19,6 +20,7 @@ cc_library(
         "record.h",
         "run_folder.h",
         "tally.h",
+        "write_watch.h",
     ],
     deps = [
         "//base:error",

@@ -150,7 +150,16 @@ absl::Status Database::CopyTo(const std::filesystem::path& file) {
 }
 
 absl::Status Database::Verify() const {
-  return Query("PRAGMA quick_check(1)", {}, [&](const Row& row) {
+  sqlite3_db_release_memory(handle_.get());  // Drops the cached pages.
+  return RunCheck("PRAGMA quick_check(1)");
+}
+
+absl::Status Database::VerifyTable(std::string_view table) const {
+  return RunCheck(absl::StrCat("PRAGMA integrity_check(", table, ")"));
+}
+
+absl::Status Database::RunCheck(std::string_view pragma) const {
+  return Query(pragma, {}, [&](const Row& row) {
     if (row.Text(0) == "ok") return absl::OkStatus();
     return DamagedUnlessUnread(absl::StrReplaceAll(row.Text(0), {{"\n", " "}}));
   });

@@ -63,8 +63,10 @@ class Database {
   // Writes all that this connection sees to a new file.
   absl::Status CopyTo(const std::filesystem::path& file);
 
-  // Reads every page, and checks how they fit together.
+  // Reads every page from the disk, and checks how they fit together.
   absl::Status Verify() const;
+  // Checks one table against its indices.
+  absl::Status VerifyTable(std::string_view table) const;
 
   absl::Status Damaged(std::string_view how) const;
 
@@ -73,6 +75,7 @@ class Database {
     void operator()(sqlite3* handle) const;
   };
 
+  absl::Status RunCheck(std::string_view pragma) const;
   absl::Status LastError() const;
   absl::Status DamagedUnlessUnread(std::string_view how) const;
 

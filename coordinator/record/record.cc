@@ -130,6 +130,8 @@ absl::StatusOr<Record::Header> Record::ReadHeader() const {
       "SELECT 'job', job, id FROM run UNION ALL SELECT name, value, '' FROM state", {}, read));
   if (has_state == header.run_id.empty())
     return database_.Damaged("the job or its state is missing");
+  // A lost row would pass for a run with no checkpoints.
+  RETURN_IF_ERROR(database_.VerifyTable("state"));
   return header;
 }
 

@@ -21,6 +21,10 @@ bool IsReady(const std::future<Result>& result) {
 // A mount that is missing may yet come, so only an error of the job's ends the tries.
 absl::Status KeepOpening(const StorageChecks& checks, const std::stop_token& stop) {
   const auto open = [&]() -> absl::Status {
+    // The run has used this storage, so a refusal, such as of credentials that have expired, may
+    // pass.
+    if (const absl::Status listed = checks.storage.List(checks.root).status(); !listed.ok())
+      return HostError(listed.message());
     RETURN_IF_ERROR(checks.RequireTheRun());
     RETURN_IF_ERROR(checks.RefuseStaleRecord());
     return checks.Claim();
@@ -56,8 +60,10 @@ CheckpointKeeper::~CheckpointKeeper() {
   closing_.request_stop();
   opening_ = {};
   look_ = {};
+  inspections_.clear();
   pruner_.reset();
-  if (remove_mark_ && !checks_.mark.empty()) checks_.storage.Remove(checks_.mark).IgnoreError();
+  if (remove_mark_ && !checks_.mark.empty())
+    RemoveMark(checks_.storage, checks_.mark).IgnoreError();
 }
 
 // A later prune finds what this one would have.
@@ -76,15 +82,42 @@ void CheckpointKeeper::StartManifestWrite(const ManifestWrite& write) {
   manifests_.emplace_back(write.name, std::async(std::launch::async, commit));
 }
 
+void CheckpointKeeper::StartInspection(const Inspection& inspection) {
+  inspections_.emplace_back(
+      inspection, std::async(std::launch::async, &CheckpointKeeper::Inspect, this, inspection));
+}
+
+absl::Status CheckpointKeeper::Inspect(const Inspection& inspection) const {
+  const auto is_damage = [](const absl::Status& error) {
+    return ClassOf(error) == ErrorClass::kCorruption;
+  };
+  if (const auto* search = std::get_if<ProbeSearch>(&inspection)) {
+    // A probe that another host has just written may take a moment to show here.
+    return Retry(
+        patience_, [&] { return checks_.CollectProbe(search->checkup.probe()); },
+        [&](const absl::Status& error) { return is_damage(error) && !closing_.stop_requested(); });
+  }
+  const auto& damage = std::get<DamageCheck>(inspection);
+  const auto check = [&]() -> absl::Status {
+    absl::Status found =
+        CheckComplaint(checks_.storage, checks_.root / damage.checkpoint.name(), damage.complaint);
+    if (is_damage(found)) RETURN_IF_ERROR(RequireMark(checks_.storage, checks_.mark));
+    return found;
+  };
+  return Retry(patience_, check, [&](const absl::Status& error) {
+    return !is_damage(error) && !closing_.stop_requested();
+  });
+}
+
 void CheckpointKeeper::StartLookingForMark() {
   if (checks_.mark.empty() || opening_.valid() || look_.valid()) return;
-  look_ = std::async(std::launch::async, &StorageChecks::RestoreMark, &checks_);
+  look_ = std::async(std::launch::async, &StorageChecks::TryWriting, &checks_);
 }
 
 void CheckpointKeeper::ReportLook(Run& run) {
   const absl::StatusOr<bool> mounted = look_.get();
+  run.OnStorageSeen(mounted.value_or(false));
   if (!mounted.ok()) return;
-  run.OnStorageSeen(*mounted);
   const bool newly_lost = std::exchange(mounted_, *mounted) && !*mounted;
   if (newly_lost && run.phase() != RunPhase::kEnded) Log(checks_.DescribeEmptyRoot());
 }
@@ -98,6 +131,11 @@ absl::Status CheckpointKeeper::Report(Run& run) {
   std::erase_if(manifests_, [&](auto& entry) {
     if (!IsReady(entry.second)) return false;
     run.OnManifestWritten(entry.first, entry.second.get());
+    return true;
+  });
+  std::erase_if(inspections_, [&](auto& entry) {
+    if (!IsReady(entry.second)) return false;
+    run.OnInspected(entry.first, entry.second.get());
     return true;
   });
   return absl::OkStatus();

@@ -26,8 +26,9 @@ class CheckpointKeeper final : public CheckpointFolders {
 
   void StartPrune(const Prune& prune) override;
   void StartManifestWrite(const ManifestWrite& write) override;
+  void StartInspection(const Inspection& inspection) override;
 
-  // Puts the mark back if it was deleted, and finds out whether the storage is still mounted here.
+  // Puts the mark back if it was deleted, and finds out whether the storage can be used from here.
   void StartLookingForMark();
 
   // Tells the run of the work that has ended. Returns an error if the checks have refused the run.
@@ -40,6 +41,7 @@ class CheckpointKeeper final : public CheckpointFolders {
 
  private:
   void ReportLook(Run& run);
+  absl::Status Inspect(const Inspection& inspection) const;
 
   const StorageChecks checks_;
   const absl::Duration patience_;
@@ -50,6 +52,7 @@ class CheckpointKeeper final : public CheckpointFolders {
   bool mounted_ = true;                     // As the last look found.
   std::optional<Pruner> pruner_;
   std::list<std::pair<std::string, std::future<absl::Status>>> manifests_;  // By folder name.
+  std::list<std::pair<Inspection, std::future<absl::Status>>> inspections_;
 };
 
 }  // namespace lockstep

@@ -16,6 +16,7 @@
 #include "coordinator/core/effect_executor.h"
 #include "coordinator/record/explain.h"
 #include "coordinator/record/tally.h"
+#include "coordinator/record/write_watch.h"
 #include "coordinator/server/checkpoint_keeper.h"
 #include "coordinator/server/metrics.h"
 #include "coordinator/server/resume.h"
@@ -57,6 +58,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
         folder_(options.folder),
         health_(options.health),
         signal_(signal),
+        watch_(options.folder.record()),
         keeper_(opened.checks, opened.setup),
         run_(opened.setup, Now()),
         metrics_(opened.setup.job.spec()) {}
@@ -110,7 +112,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   // SQLite goes on writing to files that have been deleted, and they vanish with the process.
   absl::Status KeepRecordInPlace() {
     last_look_ = Now();
-    if (!opened_.record.HasMoved()) return absl::OkStatus();
+    if (!opened_.record.HasMoved()) return RefuseOverwrittenRecord();
     const std::string what = folder_.record().string() + " was deleted or replaced";
     // Without the lock's file, another coordinator may have the folder.
     if (struct stat lock = {}; fstat(opened_.lock.get(), &lock) == 0 && lock.st_nlink == 0) {
@@ -121,6 +123,15 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
     RETURN_IF_ERROR(WithContext(opened_.record.Restore(folder_), what));
     run_.OnRecordRestored(what + " while the run was live, and has been written again in full");
     return FinishBatch();
+  }
+
+  // What was written over is gone, so all that can be done is to say so while the run is recent.
+  absl::Status RefuseOverwrittenRecord() {
+    if (!watch_.Disturbed()) return absl::OkStatus();
+    const absl::Status whole = opened_.record.Verify();
+    if (whole.ok()) watch_.Clear();
+    if (whole.ok() || IsPassing(whole)) return absl::OkStatus();
+    return WithContext(whole, "another program has written to the record");
   }
 
   // Also shows signs of life. `lockstep train` takes a coordinator for hung if the lock file's time
@@ -157,7 +168,12 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   // A passing error, such as a full disk, is retried for up to `faults.step_timeout`. Meanwhile the
   // core gets no input, and nothing that it has decided is sent.
   absl::Status Write(const Writes& writes) override {
-    const auto write = [&] { return opened_.record.Write(opened_.setup.run_id, writes); };
+    const auto write = [&] {
+      watch_.BeforeWriting();
+      absl::Status written = opened_.record.Write(opened_.setup.run_id, writes);
+      watch_.AfterWriting();
+      return written;
+    };
     absl::Status status = write();
     if (ClassOf(status) != ErrorClass::kPassing) return status;
     Log(absl::StrCat("the run is paused, since the record cannot be written: ", status.message(),
@@ -210,6 +226,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   const RunFolder folder_;
   Health* const health_;
   const std::atomic<int>& signal_;
+  WriteWatch watch_;
   CheckpointKeeper keeper_;
   Run run_;
   Metrics metrics_;

@@ -67,7 +67,8 @@ absl::Status BeginOrAdopt(Storage& storage, const RunFolder& folder, bool adopt,
                     setup.job.spec().checkpoint().dir().empty() ? "--run-dir." : "checkpoint.dir.");
   }
   for (const std::string& name : names) {
-    const absl::StatusOr<v1::Manifest> manifest = ReadWholeCheckpoint(storage, root / name);
+    const absl::StatusOr<v1::Manifest> manifest =
+        ReadAgainIfDamaged([&] { return ReadWholeCheckpoint(storage, root / name); });
     // After any other error the checkpoint may be whole, and to adopt an older one would lose
     // steps.
     if (ClassOf(manifest.status()) == ErrorClass::kCorruption) {
@@ -142,7 +143,10 @@ absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup
     // Only the run folder may be touched without a deadline.
     if (!checks.named_by_job) RETURN_IF_ERROR(CreateWritableFolder(checks.root, "checkpoint.dir"));
     absl::Status claimed = checks.Claim();
-    if (ClassOf(claimed) != ErrorClass::kHost || IsS3Address(setup.checkpoint_root)) return claimed;
+    if (ClassOf(claimed) != ErrorClass::kHost) return claimed;
+    // A run that is over writes nothing more, so its storage may have been made read-only.
+    if (setup.state.has_finish()) return absl::OkStatus();
+    if (IsS3Address(setup.checkpoint_root)) return claimed;
     return BadInput(claimed.message(), ". Change checkpoint.dir.");
   };
   absl::Status opened = Retry(RetryPatience(setup.job.spec().faults()), open);

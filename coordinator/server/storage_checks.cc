@@ -90,10 +90,22 @@ std::string StorageChecks::DescribeEmptyRoot() const {
                       mark.string(), " to go on in it.");
 }
 
-absl::StatusOr<bool> StorageChecks::RestoreMark() const {
+absl::StatusOr<bool> StorageChecks::TryWriting() const {
   ASSIGN_OR_RETURN(const bool mounted, ShowsTheRun());
-  if (mounted) RETURN_IF_ERROR(PlaceMark(storage, mark));
-  return mounted;
+  if (!mounted) return false;
+  RETURN_IF_ERROR(PlaceMark(storage, mark));
+  ASSIGN_OR_RETURN(const uint32_t probe, LeaveProbe(storage, mark));
+  storage.Remove(ProbeBeside(mark, probe)).IgnoreError();
+  return true;
+}
+
+absl::Status StorageChecks::CollectProbe(uint32_t number) const {
+  ASSIGN_OR_RETURN(const bool found, storage.Exists(ProbeBeside(mark, number)));
+  if (found) return storage.Remove(ProbeBeside(mark, number));
+  RETURN_IF_ERROR(RequireMark(storage, mark));
+  return CorruptionError(root.string(),
+                         ": what that host writes there does not reach the coordinator. Put "
+                         "checkpoint.dir on storage that every host shares.");
 }
 
 absl::Status StorageChecks::RefuseStaleRecord() const {

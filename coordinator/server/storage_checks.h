@@ -28,8 +28,12 @@ struct StorageChecks {
   absl::Status RequireTheRun() const;  // The same, with a lasting fault for false.
   std::string DescribeEmptyRoot() const;
 
-  // Puts back a mark that was deleted. Returns false, and writes nothing, unless ShowsTheRun().
-  absl::StatusOr<bool> RestoreMark() const;
+  // Puts back a mark that was deleted, and writes a probe. Returns false, and writes nothing,
+  // unless ShowsTheRun().
+  absl::StatusOr<bool> TryWriting() const;
+
+  // Removes a worker's probe. It is corruption if the mark is here, and the probe is not.
+  absl::Status CollectProbe(uint32_t number) const;
 
   // A record that was put back from a copy would prune the checkpoints that it does not know.
   absl::Status RefuseStaleRecord() const;

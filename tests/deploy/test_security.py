@@ -91,6 +91,16 @@ def test_a_token_that_a_host_lacks_is_waited_for_and_then_that_hosts_fault(
     wait_until(lambda: run.events("join"))
 
 
+def test_a_certificate_that_is_half_written_is_that_hosts_fault(spawn, tmp_path):
+    half = tmp_path / "half.pem"
+    half.write_text("-----BEGIN CERTIFICATE-----\nMIIB")
+    worker = spawn(
+        "lockstep-worker", "--tls-ca", half, "--coordinator", free_address(), "--connect-timeout=1s"
+    )
+    assert f"{half}: is cut short" in worker.communicate(timeout=30)[1]
+    assert worker.returncode == 1
+
+
 def test_credentials_saved_on_windows_work(keys, address, tmp_path):
     (tmp_path / "ours").mkdir()
     for file in (keys / "ours").iterdir():

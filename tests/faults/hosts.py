@@ -44,6 +44,17 @@ class Host:
         yield
         self.do("umount", "--lazy", folder)
 
+    def make_read_only(self, folder):
+        self.do("mount", "--bind", "--options", "ro", folder, folder)
+
+    def keep_writes_local(self, folder, scratch):
+        """This host still sees what others write there."""
+        scratch.mkdir()
+        self.do("mount", "--types", "tmpfs", "local", scratch)
+        self.do("mkdir", scratch / "upper", scratch / "work")
+        layers = f"lowerdir={folder},upperdir={scratch}/upper,workdir={scratch}/work"
+        self.do("mount", "--types", "overlay", "--options", layers, "local", folder)
+
 
 class Network:
     """Hosts on one switch, which is the coordinator's host."""

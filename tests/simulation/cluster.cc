@@ -140,6 +140,7 @@ void Cluster::RunCoordinator() {
 void Cluster::FinishBatch() {
   for (const std::string& name : std::exchange(manifests_, {}))
     run_->OnManifestWritten(name, world_.Fault(20) ? PassingError("disk full") : absl::OkStatus());
+  if (!inspections_.empty() && world_.OneIn(2)) FinishInspections();
   const Effects effects = run_->Advance();
   // Most batches only answer heartbeats. The crashes are saved for those that change something.
   crash_odds_ = effects.writes.empty() && effects.manifests.empty() ? 2000 : 150;
@@ -196,6 +197,24 @@ void Cluster::StartManifestWrite(const ManifestWrite& write) {
   if (SurvivesToNextEffect()) manifests_.push_back(write.name);
 }
 
+void Cluster::StartInspection(const Inspection& inspection) {
+  if (SurvivesToNextEffect()) inspections_.push_back(inspection);
+}
+
+// No checkpoint is ever damaged here, but a probe may go astray and the coordinator's disk may
+// fail.
+void Cluster::FinishInspections() {
+  for (const Inspection& inspection : std::exchange(inspections_, {})) {
+    absl::Status found = world_.Fault(20) ? PassingError("EIO") : absl::OkStatus();
+    if (std::holds_alternative<ProbeSearch>(inspection) && world_.lost_mount && world_.Fault(40)) {
+      world_.lost_mount = false;
+      found = CorruptionError("no probe");
+    }
+    run_->OnInspected(inspection, found);
+  }
+  run_->OnStorageSeen(/*usable=*/!world_.Fault(20));
+}
+
 // The loss scaler may change only with a new step, by its policy, and from its newest state.
 void Cluster::CheckBeforeStoring(const Writes& writes) const {
   if (!writes.state) return;
@@ -229,6 +248,7 @@ void Cluster::KillCoordinator() {
   run_.reset();
   crashed_ = false;
   manifests_.clear();
+  inspections_.clear();
   prune_.reset();
   for (const auto& [id, connection] : std::exchange(streams_, {})) connection->closed = true;
 }

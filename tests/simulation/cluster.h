@@ -58,6 +58,8 @@ class Cluster final : private RecordWriter,
   void StartPrune(const Prune& prune) override;
   void FinishPrune();
   void StartManifestWrite(const ManifestWrite& write) override;
+  void StartInspection(const Inspection& inspection) override;
+  void FinishInspections();
   void CheckBeforeStoring(const Writes& writes) const;
   void CheckBeforeSending(const v1::CoordinatorMessage& message) const;
   void KillCoordinator();
@@ -72,10 +74,11 @@ class Cluster final : private RecordWriter,
 
   std::optional<Run> run_;
   int coordinator_frozen_ = 0;
-  int crash_odds_ = 0;                  // In this batch, a crash precedes one effect in so many.
-  bool crashed_ = false;                // The rest of this batch's effects are lost.
-  std::vector<std::string> manifests_;  // Those that are being written.
-  std::optional<Prune> prune_;          // One that has yet to list the folders.
+  int crash_odds_ = 0;                   // In this batch, a crash precedes one effect in so many.
+  bool crashed_ = false;                 // The rest of this batch's effects are lost.
+  std::vector<std::string> manifests_;   // Those that are being written.
+  std::vector<Inspection> inspections_;  // Those that are under way.
+  std::optional<Prune> prune_;           // One that has yet to list the folders.
   std::map<StreamId, std::shared_ptr<Connection>> streams_;
   StreamId last_stream_ = 0;
   bool ended_ = false;

@@ -60,6 +60,7 @@ void ModelWorker::TakeCheckup(const v1::Checkup& checkup) {
   v1::CheckupResult& result = *Say().mutable_checkup();
   result.set_number(checkup.number());
   if (world_.Fault(20)) return result.mutable_failed()->set_message("EIO");
+  result.set_probe(1);
   result.mutable_passed()->set_address(host_);
   result.mutable_passed()->set_carries_collectives(true);
 }
@@ -89,6 +90,14 @@ void ModelWorker::Take(const v1::CoordinatorMessage& answer) {
 void ModelWorker::Load() {
   weights_ = {};
   if (!assignment_.checkpoint().empty()) {
+    if (world_.Fault(10)) {
+      ++world_.stale_views;
+      return Fail(v1::Failure::KIND_DAMAGED_CHECKPOINT);
+    }
+    // The run may have pruned the checkpoint of a generation that is over.
+    if (conversation_.generation() < world_.record.stored().membership.generation() &&
+        !world_.shards.contains(assignment_.checkpoint()))
+      return Fail(v1::Failure::KIND_DAMAGED_CHECKPOINT);
     const std::map<int, Weights>& shards = world_.shards[assignment_.checkpoint()];
     ASSERT_EQ(std::ssize(shards), WorldSize(assignment_.job().spec().parallel()))
         << "the checkpoint is not whole";

@@ -42,6 +42,7 @@ struct World {
   bool flaky_devices = false;  // A fault may also change a vote.
   bool bad_host = false;       // True until a worker has blamed its host. Two could end the run.
   bool lost_mount = false;     // True until a worker has had a lasting fault, of which one is safe.
+  int stale_views = 0;         // How often a worker has taken a whole checkpoint for damaged.
   std::string cut_off;         // A host that no other reaches just now, if any.
   int micro = 0;               // The micro-batch of the first decided step, which must stay.
   MemoryRecord record;

@@ -77,11 +77,14 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
       seen[NameOf(static_cast<v1::Cause>(cause))] += count;
     seen["bad_host"] += world.bad_host ? 0 : 1;
     seen["lost_mount"] += ranks > 1 && !world.lost_mount ? 1 : 0;
+    seen["stale_view"] += world.stale_views;
     seen["skip"] += totals.steps() - totals.applied();
   }
-  for (const char* what : {"skip", "bad_host", "caught_up", "mismatch", "checkpoint_failed",
-                           "worker_lost", "worker_hung", "worker_failed", "drain",
-                           "coordinator_restart", "lost_mount", "partition", "host_cut_off"}) {
+  EXPECT_EQ(seen["checkpoint_damaged"], 0);
+  for (const char* what :
+       {"skip", "bad_host", "caught_up", "mismatch", "checkpoint_failed", "worker_lost",
+        "worker_hung", "worker_failed", "drain", "coordinator_restart", "lost_mount", "partition",
+        "host_cut_off", "stale_view"}) {
     EXPECT_GE(seen[what], kSchedules / 200) << "too few schedules had " << what;
   }
 }

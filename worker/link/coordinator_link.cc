@@ -79,15 +79,16 @@ std::optional<v1::Assignment> CoordinatorLink::AwaitAssignment(const Examiner& e
 }
 
 void CoordinatorLink::AnswerCheckup(const v1::Checkup& checkup, const Examiner& examine) {
-  const absl::StatusOr<v1::Beacon> beacon = examine ? examine(checkup) : v1::Beacon();
+  const absl::StatusOr<v1::CheckupResult> found = examine ? examine(checkup) : v1::CheckupResult();
   v1::WorkerMessage message;
   v1::CheckupResult& result = *message.mutable_checkup();
   result.set_number(checkup.number());
-  if (beacon.ok()) {
-    *result.mutable_passed() = *beacon;
+  if (found.ok()) {
+    *result.mutable_passed() = found->passed();
+    result.set_probe(found->probe());
   } else {
-    result.mutable_failed()->set_message(Printable(beacon.status().message()));
-    result.mutable_failed()->set_lasting(!IsPassing(beacon.status()));
+    result.mutable_failed()->set_message(Printable(found.status().message()));
+    result.mutable_failed()->set_lasting(!IsPassing(found.status()));
   }
   Send(std::move(message));
 }

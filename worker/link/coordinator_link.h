@@ -49,8 +49,8 @@ class CoordinatorLink final : public Rendezvous {
                   const std::atomic<int>& signals, absl::Duration exit_deadline = absl::Seconds(3));
   ~CoordinatorLink() override;
 
-  // Finds out whether this host can run the job, and returns the worker's beacon if it can.
-  using Examiner = std::function<absl::StatusOr<v1::Beacon>(const v1::Checkup&)>;
+  // Finds out whether this host can run the job, and returns an error if it cannot.
+  using Examiner = std::function<absl::StatusOr<v1::CheckupResult>(const v1::Checkup&)>;
 
   // Waits for the next generation and begins it, and takes any checkup meanwhile. Without an
   // examiner, each passes. Returns nothing once the link has finished.

@@ -13,10 +13,10 @@ constexpr int64_t kStagingElements = 1 << 18;
 
 absl::StatusOr<TensorStore> OpenChecked(Storage& storage, const std::filesystem::path& folder,
                                         int64_t step, Axis rank) {
-  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadWholeCheckpoint(storage, folder, rank));
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(storage, folder));
   if (manifest.step() != step)
     return CorruptionError(folder.string(), ": holds step ", manifest.step(), ", not ", step, ".");
-  return OpenShards(storage, folder, manifest);
+  return OpenShards(storage, folder, manifest, rank);
 }
 
 }  // namespace

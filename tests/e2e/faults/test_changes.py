@@ -103,16 +103,18 @@ def test_a_flipped_bit_anywhere_in_a_row_is_named(endless, table, column, row):
             )
 
 
-def test_a_page_that_has_lost_a_row_is_named(endless):
+@pytest.mark.parametrize(("table", "verb"), [("events", "history"), ("state", "export")])
+def test_a_page_that_has_lost_a_row_is_named(endless, tmp_path, table, verb):
     endless.train("steps=3")
     file = endless.folder / "record.sqlite"
     with contextlib.closing(sqlite3.connect(file)) as record:
-        [(page,)] = record.execute("SELECT rootpage FROM sqlite_master WHERE name = 'events'")
+        [(page,)] = record.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table])
         [(page_bytes,)] = record.execute("PRAGMA page_size")
     contents = bytearray(file.read_bytes())
     contents[(page - 1) * page_bytes + 4] -= 1  # The count of its rows.
     file.write_bytes(contents)
-    assert "is damaged" in lockstep("history", endless.folder, "--events", expect=2).stderr
+    last = {"history": "--events", "export": tmp_path / "out"}[verb]
+    assert "is damaged" in lockstep(verb, endless.folder, last, expect=2).stderr
 
 
 def test_a_flipped_bit_in_the_log_is_named_and_its_steps_are_decided_again(start, endless):
@@ -188,6 +190,33 @@ def test_a_record_that_is_deleted_under_a_live_run_is_put_back(endless, spawn, p
     train.communicate(timeout=60)
     assert train.returncode == 0
     assert_undisturbed(endless)
+
+
+@pytest.mark.parametrize("name", ["record.sqlite", "record.sqlite-wal"])
+def test_a_record_that_is_written_over_under_a_live_run_is_named(start, endless, name):
+    cluster = start()
+    cluster.advance(600)  # By now the log has been folded into the record.
+    (endless.folder / name).write_bytes(b"")
+    assert "record.sqlite: is damaged" in cluster.wait_for_exit(2)
+
+
+def test_a_backup_tool_may_fold_the_log_into_a_live_record(start, endless):
+    cluster = start()
+    cluster.advance(30)
+    with contextlib.closing(sqlite3.connect(endless.folder / "record.sqlite")) as record:
+        record.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    cluster.advance(300)
+    cluster.stop()
+    assert_undisturbed(endless)
+
+
+def test_validation_data_that_is_edited_between_starts_is_recorded(endless, tmp_path):
+    validation = tmp_path / "validation.txt"
+    for steps, text in ((2, "one text. "), (3, "one text. "), (4, "two texts ")):
+        validation.write_text(text * 50)
+        endless.train(f"data.validation={validation}", f"steps={steps}")
+    changes = [event["message"] for event in endless.events("job_changed")]
+    assert changes[1:] == ["steps changed from 3 to 4", "the contents of data.validation changed"]
 
 
 def test_a_run_folder_that_is_deleted_ends_the_coordinator(start, endless):

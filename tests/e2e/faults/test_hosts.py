@@ -55,6 +55,57 @@ def test_storage_that_a_host_does_not_share_is_found_before_step_1(
     assert endless.history() == []
 
 
+def test_a_host_whose_writes_stay_local_is_found_before_step_1(start, network, endless, tmp_path):
+    a, b = network.add("a"), network.add("b")
+    cluster = start("faults.heartbeat_timeout=1s", network=network, hosts=[a])
+    wait_until(lambda: list((tmp_path / "shared").glob(".mark-*")))
+    b.keep_writes_local(tmp_path / "shared", tmp_path / "layers")
+    worker = cluster.add_worker(b)
+    cluster.wait_for(lambda: worker.exits)
+    assert "what that host writes there does not reach the coordinator" in worker.said()
+    assert endless.history() == []
+
+
+def test_a_host_with_all_ranks_is_left_when_its_disk_turns_read_only(
+    start, network, endless, tmp_path
+):
+    a, b = network.add("a"), network.add("b")
+    cluster = start(network=network, hosts=[a, a])
+    cluster.advance(30)
+    cluster.add_worker(b)
+    cluster.add_worker(b)
+    a.make_read_only(tmp_path / "shared")
+    cluster.wait_for(endless.recoveries)
+    cluster.stop()
+    assert set(cluster.lost_hosts()) == {"a"}
+    assert_undisturbed(endless)
+
+
+def test_a_host_with_a_stale_view_gets_no_checkpoint_called_damaged(
+    start, network, endless, tmp_path
+):
+    a, b, stale = (network.add(name) for name in ("a", "b", "stale"))
+    cluster = start("checkpoint.every_steps=0", network=network, hosts=[a, b])
+    cluster.advance(10)
+    cluster.add_worker(stale)
+    cluster.wait_for(lambda: cluster.ask("status")["workers_connected"] == 3)
+    cluster.ask("checkpoint")
+    [checkpoint] = (tmp_path / "shared").glob("step-*")
+    with stale.without(checkpoint):
+        cluster.advance(200)
+        cluster.workers[1].kill()
+        cluster.wait_for(endless.recoveries)
+        cluster.stop()
+    assert "which the coordinator finds whole" in cluster.workers[2].said()
+    assert_undisturbed(endless)
+
+
+def test_a_run_that_is_done_says_so_on_read_only_storage(start, network, endless, tmp_path):
+    endless.train("steps=2")
+    network.hub.make_read_only(tmp_path / "shared")
+    start("steps=2", network=network, hosts=[]).wait_for_exit(0)
+
+
 def test_a_host_whose_mount_falls_away_costs_no_checkpoint(start, network, endless, tmp_path):
     a, b, c = (network.add(name) for name in "abc")
     cluster = start(network=network, hosts=[a, b])

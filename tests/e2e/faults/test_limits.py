@@ -103,6 +103,10 @@ def test_an_address_never_becomes_a_local_folder(endless, tmp_path, setting):
     assert not list(tmp_path.glob("*:"))
 
 
+def test_doctor_takes_no_address_for_a_run_folder():
+    assert "Name a folder" in lockstep("doctor", "--run-dir", "s3://a/b", expect=2).stderr
+
+
 @pytest.mark.parametrize(
     "repeated",
     [

@@ -1,9 +1,11 @@
 """Checkpoints on a real S3 server, with no folder that the processes share."""
 
+import itertools
 import json
 
 import pytest
 
+from tests.faults.gateway import Gateway
 from tests.faults.job import MODEL, assert_undisturbed
 from tests.faults.s3 import S3Server
 from tests.harness import lockstep
@@ -78,3 +80,48 @@ def test_large_shards_export_eval_adoption_and_refusals(server, endless, tmp_pat
     refused = endless.train("checkpoint.dir=s3://runs/c", expect=2).result.stderr
     assert "AWS_SECRET_ACCESS_KEY" in refused
     assert "holds no run" in lockstep("history", endless.folder, expect=2).stderr
+
+
+def test_a_run_outlasts_a_gateway_that_gives_wrong_answers(
+    server, start, endless, monkeypatch, tmp_path
+):
+    gateway = Gateway(server.ports["s3.port"])
+    monkeypatch.setenv("AWS_ENDPOINT_URL", gateway.url)
+    cluster = start("checkpoint.dir=s3://runs/x", "faults.max_restarts=1")
+    cluster.advance(1)
+    cluster.wait_for(lambda: endless.events("checkpoint"))
+
+    with gateway.refusing(404, "NoSuchBucket"):
+        cluster.wait_for(lambda: len(endless.events("checkpoint_failed")) > 5)
+    with gateway.refusing(400, "ExpiredToken"):
+        cluster.coordinator.kill()
+        cluster.wait_for(endless.recoveries)
+    committed = len(endless.events("checkpoint"))
+    cluster.wait_for(lambda: len(endless.events("checkpoint")) > committed)
+    assert cluster.lost_hosts() == []
+    with gateway.refusing(503, "SlowDown", methods=["GET"]):
+        cluster.workers[0].kill()
+        cluster.wait_for(lambda: "cannot run the job" in cluster.coordinator.said())
+    cluster.wait_for(lambda: len(endless.recoveries()) == 2)
+    cluster.stop()
+    assert_undisturbed(endless)
+
+    # An export makes its reads again and again, and each time the next one has a flipped bit.
+    lockstep("export", endless.folder, tmp_path / "right")
+    right = (tmp_path / "right/model.safetensors").read_bytes()
+    for struck in itertools.count():
+        reads = itertools.count()
+
+        def flip(_path, byte_range, body, reads=reads, struck=struck):
+            if byte_range is None or next(reads) != struck:
+                return body
+            return body[:-3] + bytes([body[-3] ^ 1]) + body[-2:]
+
+        gateway.tamper = flip
+        out = tmp_path / f"export-{struck}"
+        assert lockstep("export", endless.folder, out).stderr.count("damaged") == 0
+        assert (out / "model.safetensors").read_bytes() == right
+        if next(reads) <= struck:
+            break
+    assert struck > 4
+    gateway.shutdown()
