@@ -52,6 +52,20 @@ absl::Status RequireReadable(Storage& storage, const fs::path& shard, int64_t by
   return file->Read(bytes - 1, {&last, 1});
 }
 
+// The error is a host's only if other shards are seen. If none is, this host's view may be stale.
+absl::Status RequireAllReadable(Storage& storage, const fs::path& folder,
+                                const v1::Manifest& manifest) {
+  absl::Status first_unseen;
+  bool any_seen = false;
+  for (const v1::Shard& shard : manifest.shards()) {
+    absl::Status seen = RequireReadable(storage, folder / shard.file(), shard.bytes());
+    if (!seen.ok() && ClassOf(seen) != ErrorClass::kHost) return seen;
+    any_seen |= seen.ok();
+    first_unseen.Update(seen);
+  }
+  return any_seen || first_unseen.ok() ? first_unseen : PassingError(first_unseen.message());
+}
+
 // Opens the shards of one checkpoint, each only once all of it has been checked.
 class CheckedShards {
  public:
@@ -149,8 +163,7 @@ absl::Status CheckShard(Storage& storage, const fs::path& folder, const v1::Shar
 }
 
 absl::Status WriteManifest(Storage& storage, const fs::path& folder, v1::Manifest manifest) {
-  for (const v1::Shard& shard : manifest.shards())
-    RETURN_IF_ERROR(RequireReadable(storage, folder / shard.file(), shard.bytes()));
+  RETURN_IF_ERROR(RequireAllReadable(storage, folder, manifest));
   manifest.set_format_version(VersionOf(manifest.job()));
   std::string text;
   RETURN_IF_ERROR(json::MessageToJsonString(manifest, &text,

@@ -155,6 +155,15 @@ TEST_F(SavedCheckpoint, EveryRankGivesTheSameCauseForADamagedShard) {
   }
 }
 
+TEST_F(SavedCheckpoint, AShardThatIsNotSeenIsItsWritersFaultOnlyIfAnotherIs) {
+  ASSERT_OK(storage_.Remove(PathOf(kShards[0])));
+  EXPECT_THAT(WriteManifest(storage_, kFolder, TheManifest()),
+              IsError(ErrorClass::kHost, kShards[0]));
+  ASSERT_OK(storage_.Remove(PathOf(kShards[1])));
+  EXPECT_THAT(WriteManifest(storage_, kFolder, TheManifest()),
+              IsError(ErrorClass::kPassing, kShards[0]));
+}
+
 TEST_F(SavedCheckpoint, AReaderChecksAnotherReadersShardBeforeItUsesIt) {
   std::string flipped = Contents(kShards[1]);
   flipped.back() ^= 1;

@@ -55,6 +55,15 @@ absl::StatusOr<std::optional<v1::Checkpoint>> CheckpointTracker::ChooseToLoad() 
       damage_.at(committed_.checkpoints().rbegin()->name()));
 }
 
+bool CheckpointTracker::Dispute(const std::string& name, const std::string& why) {
+  const bool has_another = std::ranges::any_of(committed_.checkpoints(), [&](const auto& other) {
+    return other.name() != name && !damage_.contains(other.name());
+  });
+  if (disputed_.insert(name).second || !has_another) return false;
+  MarkDamaged(name, why);
+  return true;
+}
+
 void CheckpointTracker::BeginGeneration(const std::optional<v1::Checkpoint>& loaded) {
   pending_.clear();
   last_ordered_.Clear();

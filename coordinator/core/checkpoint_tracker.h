@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,9 @@ class CheckpointTracker {
   // The mark is not stored, so that a restart tries a repaired checkpoint again. A damaged
   // checkpoint is deleted only when another of its step or a later one is committed.
   void MarkDamaged(const std::string& name, const std::string& why) { damage_[name] = why; }
+  // Counts a complaint that the coordinator could not confirm. Its own view may be the wrong one,
+  // so the second has the checkpoint passed over, but never the last. Returns true if it has.
+  bool Dispute(const std::string& name, const std::string& why);
 
   void BeginGeneration(const std::optional<v1::Checkpoint>& loaded);
   // Forgets the pending checkpoints. The next prune deletes what was written of them.
@@ -111,6 +115,7 @@ class CheckpointTracker {
   // These are not. Ranks repeat their last report to a new coordinator.
   std::map<std::string, std::map<int, v1::ShardReport>> reports_;  // By name, and then by rank.
   std::map<std::string, std::string> damage_;                      // The reason, by name.
+  std::set<std::string> disputed_;
   std::vector<std::string> unfinished_;  // Ordered and never committed, since the last prune.
   Retry retry_;
 };

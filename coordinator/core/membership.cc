@@ -129,6 +129,11 @@ void Membership::ClearHolders() {
   std::erase_if(suspects_, [&](const std::string& host) { return on_host_.contains(host); });
 }
 
+bool Membership::HostHasTrained(const Member& member) const {
+  const std::string& host = member.identity.host();
+  return on_host_.contains(host) || std::ranges::count(stored_.former_hosts(), host) > 0;
+}
+
 bool Membership::CanDoWithoutHostOf(const Member& member) const {
   return std::ranges::count_if(std::views::values(by_stream_), [&](const Member* other) {
            return other->available() && other->identity.host() != member.identity.host();

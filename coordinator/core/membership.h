@@ -82,6 +82,8 @@ class Membership {
   void Suspect(const std::string& host) { suspects_.insert(host); }
   void ClearHolders();
   bool IsSuspect(const Member& member) const { return suspects_.contains(member.identity.host()); }
+  // True if the host of `member` has ranks, or had some in the last generation.
+  bool HostHasTrained(const Member& member) const;
   // True if the ranks could be filled with no worker from the host of `member`.
   bool CanDoWithoutHostOf(const Member& member) const;
 

@@ -159,7 +159,7 @@ std::string Run::DescribeWait() const {
     if (member->fitness != Member::Fitness::kAsked || taken < 2 * timeouts_.heartbeat) continue;
     return absl::StrCat(member->Name(), " has been checking its device and files for ",
                         absl::FormatDuration(absl::Trunc(taken, absl::Seconds(1))),
-                        ". Look there for a mount that hangs");
+                        ". Look for a mount that hangs, there or on the coordinator's host");
   }
   return hosts_.last();
 }

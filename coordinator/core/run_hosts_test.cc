@@ -217,6 +217,31 @@ TEST_F(HostsTest, DamageThatTheCoordinatorDoesNotSeeIsTheHostsFault) {
   EXPECT_THAT(events_, Not(HasSubstr("checkpoint_damaged")));
 }
 
+TEST_F(HostsTest, ACheckpointThatOnlyTheCoordinatorCanReadIsPassedOverUnlessItIsTheLast) {
+  StartOnTwoHosts("checkpoint: {every_steps: 1}");
+  for (const int number : {1, 2}) {
+    Both(Vote());
+    Both(absl::StrCat("shard {written {} number: ", number, "}"));
+  }
+  Replace();
+  seen_ = absl::OkStatus();
+  const std::string damage = "failure {kind: KIND_DAMAGED_CHECKPOINT message: 'cut'}";
+  Say(3, damage);
+  EXPECT_THAT(Enlist(4, "c"), HasSubstr("from step 2"));
+  EXPECT_THAT(Say(4, damage), HasSubstr("from step 1"));
+  for (const StreamId stream : {4, 5, 6}) {
+    Say(stream, damage);
+    EXPECT_THAT(Enlist(stream + 1, "c"), HasSubstr("from step 1"));
+  }
+}
+
+TEST_F(HostsTest, AProbeThatDoesNotArriveKeepsOutNoHostThatHasTrained) {
+  StartOnTwoHosts();
+  Say(2, "failure {kind: KIND_OWN}");
+  Arrive(3, "b");
+  EXPECT_THAT(Answer(3, "passed {carries_collectives: true} probe: 7"), HasSubstr("to 3: rank 1"));
+}
+
 TEST_F(HostsTest, OneBadHostThatJoinsFirstDoesNotEndAResumedRun) {
   StartOnTwoHosts();
   Both(Vote());

@@ -74,13 +74,14 @@ void Run::OnInspected(const Inspection& inspection, const absl::Status& found) {
   OnDamageChecked(std::get<DamageCheck>(inspection), found);
 }
 
-// A worker is not kept waiting because the coordinator cannot see. Each commit looks again.
+// A worker is not kept out because the coordinator cannot see, and if its host has trained, the
+// coordinator's view is as likely to have gone stale. Each commit looks again.
 void Run::OnProbeSought(const ProbeSearch& search, const absl::Status& found) {
   const Member* member = members_.FindByIncarnation(search.worker);
   if (member == nullptr || member->fitness != Member::Fitness::kAsked ||
       search.checkup.number() != checkup_number_)
     return;
-  if (ClassOf(found) != ErrorClass::kCorruption)
+  if (ClassOf(found) != ErrorClass::kCorruption || members_.HostHasTrained(*member))
     return members_.MarkFit(*member, search.checkup.passed());
   Reject(*member, absl::StrCat("cannot run the job: ", found.message()), /*lasting=*/true);
 }
@@ -93,6 +94,10 @@ void Run::OnDamageChecked(const DamageCheck& check, const absl::Status& found) {
     const std::string what =
         absl::StrCat("cannot use the checkpoint of step ", step, ": ", check.complaint);
     return events_.Add(v1::Event::KIND_CHECKPOINT_DAMAGED, what).set_step(step);
+  }
+  if (checkpoints_.Dispute(check.checkpoint.name(), check.complaint)) {
+    return events_.AddNotice(absl::StrCat("passing over the checkpoint of step ", step,
+                                          ", which workers cannot read: ", check.complaint));
   }
   const std::string how =
       absl::StrCat("cannot read the checkpoint of step ", step, ", which the coordinator ",

@@ -11,6 +11,8 @@ struct RunFolder {
   std::filesystem::path path;
 
   std::filesystem::path record() const { return path / "record.sqlite"; }
+  // Left by a coordinator that has found the record damaged, for the next one.
+  std::filesystem::path damage_note() const { return path / "record.damaged"; }
   std::filesystem::path lock() const { return path / "coordinator.lock"; }
   // This file exists while a coordinator runs, and has its pid and the addresses that it listens
   // on.

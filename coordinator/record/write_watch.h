@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-// A sign is no proof of damage: a backup tool may have folded the log into the record.
+// A sign is no proof of damage: a backup tool may have folded the log into the record. And a
+// write that keeps a file's size is missed if it coincides with one's own.
 class WriteWatch {
  public:
   explicit WriteWatch(const std::filesystem::path& record);

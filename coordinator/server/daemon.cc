@@ -125,13 +125,15 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
     return FinishBatch();
   }
 
-  // What was written over is gone, so all that can be done is to say so while the run is recent.
+  // What another program has written over is gone, so all that can be done is to say so at once.
   absl::Status RefuseOverwrittenRecord() {
-    if (!watch_.Disturbed()) return absl::OkStatus();
+    const bool last_look = run_.exit() && run_.phase() == RunPhase::kEnded;
+    if (!watch_.Disturbed() && !last_look) return absl::OkStatus();
     const absl::Status whole = opened_.record.Verify();
     if (whole.ok()) watch_.Clear();
     if (whole.ok() || IsPassing(whole)) return absl::OkStatus();
-    return WithContext(whole, "another program has written to the record");
+    WriteFileAtomically(folder_.damage_note(), std::string(whole.message()) + "\n").IgnoreError();
+    return whole;
   }
 
   // Also shows signs of life. `lockstep train` takes a coordinator for hung if the lock file's time

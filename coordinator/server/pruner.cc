@@ -1,6 +1,7 @@
 #include "coordinator/server/pruner.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
 #include "base/error.h"
@@ -70,7 +71,8 @@ absl::Status Pruner::Delete(Prune& prune) {
     if (prune.Dooms(name, run_id_)) doomed.insert(name);
   }
   absl::Status first_failure;
-  for (const std::string& name : doomed) {
+  // The newest go first, so that one that can never be removed holds up no later one.
+  for (const std::string& name : std::views::reverse(doomed)) {
     if (held.contains(name)) continue;
     const absl::Status deleted = DeleteCheckpoint(storage_, root_ / name);
     if (deleted.ok()) std::erase(prune.drop, name);

@@ -170,6 +170,11 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
   const absl::Duration patience = RetryPatience(spec.faults());
   const bool had_record = access(folder.record().c_str(), F_OK) == 0;
   ASSIGN_OR_RETURN(Record record, Retry(patience, [&] { return Record::OpenToWrite(folder); }));
+  // To verify a record takes as long as to read it, so that is done only with a reason.
+  if (access(folder.damage_note().c_str(), F_OK) == 0) {
+    RETURN_IF_ERROR(record.Verify());
+    unlink(folder.damage_note().c_str());
+  }
   ASSIGN_OR_RETURN(Record::Header stored, Retry(patience, [&] { return record.ReadHeader(); }));
   if (had_record && !options.adopt_checkpoint)
     setup.lost_steps = DescribeLostSteps(folder, ReadTally(folder), stored.state);

@@ -200,6 +200,23 @@ def test_a_record_that_is_written_over_under_a_live_run_is_named(start, endless,
     assert "record.sqlite: is damaged" in cluster.wait_for_exit(2)
 
 
+def test_a_record_that_was_found_damaged_is_refused_until_it_is_moved_away(start, endless):
+    cluster = start("steps=1000")
+    cluster.advance(600)
+    record = endless.folder / "record.sqlite"
+    with record.open("r+b") as file:  # The pages of early steps, which no coordinator reads.
+        file.seek(10 * 4096)
+        file.write(bytes(4 * 4096))
+    cluster.wait_for_exit(2)
+    cluster.close()
+    found_at = cluster.step()
+    assert "is damaged" in endless.train("steps=1000", expect=2).result.stderr
+    assert cluster.step() == found_at
+    for file in endless.folder.glob("record.sqlite*"):
+        file.unlink()
+    lockstep(*endless.arguments("steps=1000"), "--adopt-checkpoint")
+
+
 def test_a_backup_tool_may_fold_the_log_into_a_live_record(start, endless):
     cluster = start()
     cluster.advance(30)

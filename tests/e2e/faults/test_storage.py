@@ -88,3 +88,15 @@ def test_ctrl_c_waits_for_a_checkpoint_that_outlasts_the_grace_period(endless, s
         wait_until(disk.struck)
         time.sleep(6)  # After SIGTERM, the launcher would wait five seconds more than the period.
     assert f"with step {len(endless.history())} saved" in train.communicate(timeout=60)[1]
+
+
+def test_a_checkpoint_that_cannot_be_removed_does_not_stop_the_pruning(start, endless, tmp_path):
+    stuck = FaultyDisk(tmp_path, "/step-00000020-")
+    cluster = start("checkpoint.keep=20", variables=stuck.variables)
+    cluster.advance(1)
+    cluster.wait_for(lambda: endless.events("checkpoint"))
+    with stuck.does("fail"):
+        cluster.advance(600)
+        cluster.stop()
+    assert "cannot remove an old checkpoint" in cluster.coordinator.said()
+    assert len(list((tmp_path / "shared").glob("step-*"))) == 21
