@@ -96,8 +96,8 @@ def test_a_run_outlasts_a_gateway_that_gives_wrong_answers(
     with gateway.refusing(400, "ExpiredToken"):
         cluster.coordinator.kill()
         cluster.wait_for(endless.recoveries)
-    committed = len(endless.events("checkpoint"))
-    cluster.wait_for(lambda: len(endless.events("checkpoint")) > committed)
+        assert "waiting for the checkpoints' storage" in cluster.ask("status")["detail"]
+    cluster.wait_for(lambda: not cluster.ask("status")["detail"])
     assert cluster.lost_hosts() == []
     with gateway.refusing(503, "SlowDown", methods=["GET"]):
         cluster.workers[0].kill()
