@@ -20,7 +20,10 @@ VARIABLES = [
     for variable in one.values[1].get("variables", {})
 ]
 # The labels are enough for a file to pass as a certificate or a key until it is used.
-PEM = "-----BEGIN CERTIFICATE-----\n-----BEGIN PRIVATE KEY-----\n"
+PEM = (
+    "-----BEGIN CERTIFICATE-----\n-----END CERTIFICATE-----\n"
+    "-----BEGIN PRIVATE KEY-----\n-----END PRIVATE KEY-----\n"
+)
 
 
 def start(command, *arguments, folder, variables=None):
