@@ -96,8 +96,8 @@ def main() -> int:
     if arguments.list:
         print("\n".join(f"{row.name:30} {row.seconds:4.0f} s" for row in rows))
         return 0
-    start = time.monotonic()
     card = find_card(arguments.programs) if arguments.device == "cuda" else "cpu"
+    start = time.monotonic()
     verdicts: Counter[str] = Counter()
     for row in choose_rows(arguments, card):
         begun = time.monotonic()
