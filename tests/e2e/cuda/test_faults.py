@@ -106,7 +106,9 @@ def test_a_system_error_on_one_worker_costs_only_that_worker(train, tmp_path):
 def test_a_host_with_a_bad_gpu_costs_only_its_worker(
     start, network, endless, doubled, scene, message
 ):
-    cluster = start("device=cuda", "steps=3", network=network, hosts=[])
+    # A worker without a rank is recorded as gone when it redials a coordinator that is slow.
+    patient = "faults.heartbeat_timeout=20s"
+    cluster = start("device=cuda", "steps=3", patient, network=network, hosts=[])
     cluster.add_worker(network.add("bad"), scene, programs=doubled)
     cluster.add_worker(network.add("a"), programs=doubled)
     [loss, *_] = cluster.wait_for(lambda: endless.events("loss"))
