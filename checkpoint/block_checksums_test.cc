@@ -24,7 +24,7 @@ class StringReader final : public ObjectReader {
 };
 
 TEST(BlockChecksums, AnyRangeGivesTheAppendedBytesOrAnError) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::string bytes(200'000, '\0');
   for (char& byte : bytes) byte = static_cast<char>(random());
   BlockChecksums checksums;

@@ -129,7 +129,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   absl::Status RefuseOverwrittenRecord() {
     const bool last_look = run_.exit() && run_.phase() == RunPhase::kEnded;
     if (!watch_.Disturbed() && !last_look) return absl::OkStatus();
-    const absl::Status whole = opened_.record.Verify();
+    absl::Status whole = opened_.record.Verify();
     if (whole.ok()) watch_.Clear();
     if (whole.ok() || IsPassing(whole)) return absl::OkStatus();
     WriteFileAtomically(folder_.damage_note(), std::string(whole.message()) + "\n").IgnoreError();

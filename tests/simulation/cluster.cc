@@ -121,7 +121,7 @@ void Cluster::RunCoordinator() {
 
   run_->Tick(now_);
   if (world_.Fault(400)) run_->OnStopSignal(/*patient=*/world_.OneIn(2));
-  if (world_.OneIn(50)) run_->OnStorageSeen(/*mounted=*/!world_.Fault(4));
+  if (world_.OneIn(50)) run_->OnStorageSeen(/*usable=*/!world_.Fault(4));
   for (auto next = streams_.begin(); next != streams_.end();) {
     const auto entry = next++;
     Connection& connection = *entry->second;
