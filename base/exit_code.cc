@@ -1,5 +1,7 @@
 #include "base/exit_code.h"
 
+#include <cstdio>
+#include <cstdlib>
 #include <iostream>
 
 #include "absl/strings/cord.h"
@@ -32,6 +34,11 @@ int Conclude(const absl::StatusOr<int>& exit_code) {
   Log(exit_code.status().message());
   if (const auto usage = exit_code.status().GetPayload(kUsagePayload)) std::cerr << *usage << "\n";
   return ExitCodeOf(exit_code.status());
+}
+
+void ExitWithoutTeardown(int exit_code) {
+  std::fflush(stdout);  // std::cout writes through it.
+  std::_Exit(exit_code);
 }
 
 absl::Status WithUsage(absl::Status error, std::string_view usage) {

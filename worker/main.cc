@@ -84,5 +84,5 @@ absl::StatusOr<int> Main(std::span<char*> words) {
 }  // namespace lockstep
 
 int main(int argc, char** argv) {
-  return lockstep::Conclude(lockstep::Main(std::span(argv, argc)));
+  lockstep::ExitWithoutTeardown(lockstep::Conclude(lockstep::Main(std::span(argv, argc))));
 }

@@ -38,6 +38,14 @@ def test_the_daemons_start_in_any_order_and_exit_with_the_run(run, spawn):
     assert_matches_case(run, REFERENCE / "gpt2", "fp32")
 
 
+@pytest.mark.parametrize("program", ["lockstep", "lockstep-coordinator", "lockstep-worker"])
+def test_no_library_is_torn_down_at_exit(spawn, program):
+    """A thread that still uses one would turn the exit code into a crash, about once in 1,500."""
+    process = spawn(program, "--no-such-flag", env=os.environ | {"LD_DEBUG": "libs"})
+    loader_calls = set(re.findall(r"calling (init|fini): ", process.communicate(timeout=30)[1]))
+    assert (process.returncode, loader_calls) == (2, {"init"})
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_stopping_train_leaves_no_process(live, number):
     children = children_of(live)
