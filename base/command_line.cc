@@ -189,7 +189,7 @@ absl::Status CommandLine::Parse() const {
     app.parse(std::move(words));
   } catch (const CLI::CallForHelp&) {
     std::cout << Help();
-    std::exit(kExitDone);
+    ExitWithoutTeardown(kExitDone);
   } catch (const CLI::ParseError& error) {
     // The first remaining word is the "--" that WordsForCli11() puts before the arguments.
     if (app.remaining_size() > 0)

@@ -39,11 +39,12 @@ def test_the_daemons_start_in_any_order_and_exit_with_the_run(run, spawn):
 
 
 @pytest.mark.parametrize("program", ["lockstep", "lockstep-coordinator", "lockstep-worker"])
-def test_no_library_is_torn_down_at_exit(spawn, program):
-    """A thread that still uses one would turn the exit code into a crash, about once in 1,500."""
-    process = spawn(program, "--no-such-flag", env=os.environ | {"LD_DEBUG": "libs"})
+@pytest.mark.parametrize(("flag", "code"), [("--help", 0), ("--no-such-flag", 2)])
+def test_no_library_is_torn_down_at_exit(spawn, program, flag, code):
+    """A thread that still uses one would crash the process, though too seldom for a test to see."""
+    process = spawn(program, flag, env=os.environ | {"LD_DEBUG": "libs"})
     loader_calls = set(re.findall(r"calling (init|fini): ", process.communicate(timeout=30)[1]))
-    assert (process.returncode, loader_calls) == (2, {"init"})
+    assert (process.returncode, loader_calls) == (code, {"init"})
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
