@@ -1,42 +1,52 @@
 // The `lockstep` command. Its first word picks a verb, and the verb parses the rest.
+#include <cstdint>
 #include <iostream>
 
 #include "absl/strings/str_format.h"
 #include "base/command_line.h"
 #include "base/error.h"
 #include "base/exit_code.h"
+#include "base/status_macros.h"
 #include "cli/verbs/verbs.h"
 
 namespace lockstep {
 namespace {
 
+// A question has failed if its answer is lost. An action that is done stays done.
+enum class Kind : uint8_t { kQuestion, kAction };
+using enum Kind;
+
 struct Verb {
   const char* name;
   absl::StatusOr<int> (*run)(CommandLine& line);
+  Kind kind;
   const char* summary;
 };
 
 constexpr Verb kVerbs[] = {
-    {"train", TrainVerb,
+    {"train", TrainVerb, kAction,
      "Runs or resumes a job on this machine, and restarts any process that dies."},
-    {"history", HistoryVerb, "Prints every step of a run, also while it is live."},
-    {"export", ExportVerb, "Writes a run's newest whole checkpoint as a Hugging Face folder."},
-    {"prepare", PrepareVerb,
+    {"history", HistoryVerb, kQuestion, "Prints every step of a run, also while it is live."},
+    {"export", ExportVerb, kAction,
+     "Writes a run's newest whole checkpoint as a Hugging Face folder."},
+    {"prepare", PrepareVerb, kAction,
      "Turns text and JSONL, plain or gzipped, into a dataset of a model's tokens."},
-    {"eval", EvalVerb,
+    {"eval", EvalVerb, kQuestion,
      "Computes the loss on a job's validation data, for its model or a run's checkpoint."},
-    {"plan", PlanVerb,
+    {"plan", PlanVerb, kQuestion,
      "Shows the memory that a job's ranks need, or the layouts that fit some devices."},
-    {"status", StatusVerb, "Shows how a run is doing, who is missing, and what to do next."},
-    {"explain", ExplainVerb,
+    {"status", StatusVerb, kQuestion,
+     "Shows how a run is doing, who is missing, and what to do next."},
+    {"explain", ExplainVerb, kQuestion,
      "Says why a step was skipped or what made its norm, and which samples it had."},
-    {"doctor", DoctorVerb,
+    {"doctor", DoctorVerb, kQuestion,
      "Checks this host's driver, NCCL, cuDNN, /dev/shm and storage, and the way to the "
      "coordinator."},
-    {"pause", PauseVerb, "Holds a run after its open step, with a checkpoint."},
-    {"resume", ResumeVerb, "Lets a paused run go on."},
-    {"checkpoint", CheckpointVerb, "Writes a checkpoint now."},
-    {"stop", StopVerb, "Ends a run with a checkpoint, from which it can be started again."},
+    {"pause", PauseVerb, kAction, "Holds a run after its open step, with a checkpoint."},
+    {"resume", ResumeVerb, kAction, "Lets a paused run go on."},
+    {"checkpoint", CheckpointVerb, kAction, "Writes a checkpoint now."},
+    {"stop", StopVerb, kAction,
+     "Ends a run with a checkpoint, from which it can be started again."},
 };
 
 std::string Help() {
@@ -51,7 +61,10 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   for (const Verb& verb : kVerbs) {
     if (word != verb.name) continue;
     CommandLine line("lockstep " + word, verb.summary, words.subspan(1));
-    return verb.run(line);
+    ASSIGN_OR_RETURN(const int exit_code, verb.run(line));
+    if (verb.kind == kQuestion && !std::cout.flush())
+      return absl::UnavailableError("cannot write the output. Send it to an open file with room.");
+    return exit_code;
   }
   if (word != "--help" && word != "-h" && word != "help") {
     return WithUsage(BadInput(word.empty() ? "the command is missing" : "unknown command " + word),

@@ -122,7 +122,6 @@ absl::StatusOr<int> HistoryVerb(CommandLine& line) {
   ASSIGN_OR_RETURN(const Record record, OpenAndCheck({flags.run_dir}));
   if (!flags.plot.empty()) return WritePlot(record, flags.plot, flags.json);
   RETURN_IF_ERROR((flags.events ? PrintEvents : PrintSteps)(record, flags.json));
-  if (!std::cout.flush()) return absl::UnavailableError("cannot write the output");
   return kExitDone;
 }
 

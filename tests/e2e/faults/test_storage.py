@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import time
 from datetime import datetime, timedelta
 from itertools import pairwise
@@ -12,7 +13,7 @@ import pytest
 from tests.faults.disk import FaultyDisk
 from tests.faults.every_call import Scenario
 from tests.faults.job import assert_undisturbed
-from tests.harness import lockstep, wait_until
+from tests.harness import PROGRAMS, lockstep, wait_until
 
 
 @pytest.mark.parametrize("copy", ["true", "false"])
@@ -100,3 +101,23 @@ def test_a_checkpoint_that_cannot_be_removed_does_not_stop_the_pruning(start, en
         cluster.stop()
     assert "cannot remove an old checkpoint" in cluster.coordinator.said()
     assert len(list((tmp_path / "shared").glob("step-*"))) == 21
+
+
+def test_an_answer_that_a_full_disk_loses_is_a_failure(endless):
+    def into_a_full_disk(*words):
+        with open("/dev/full", "w") as full:
+            command = [PROGRAMS / "lockstep", *words]
+            done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, check=False)
+        return done.returncode, b"cannot write the output" in done.stderr
+
+    assert into_a_full_disk(*endless.arguments("steps=2")) == (0, False)
+    assert into_a_full_disk("export", endless.folder, endless.folder / "export") == (0, False)
+    for question in (
+        ["history", endless.folder],
+        ["explain", "--run-dir", endless.folder, "1"],
+        ["status", "--run-dir", endless.folder],
+        ["doctor", "--run-dir", endless.folder],
+        ["plan", endless.job],
+        ["eval", endless.job, "--set=device=cpu", "--set=data.validation=data/0.txt"],
+    ):
+        assert into_a_full_disk(*question) == (1, True), question
