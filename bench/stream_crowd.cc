@@ -154,9 +154,8 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   ASSIGN_OR_RETURN(const int streams, CountIn(stream_count));
   ASSIGN_OR_RETURN(const int rounds, CountIn(round_count));
   Crowd crowd(server, std::max(streams, 1));
-  std::cout << JsonList(TimeRounds(crowd, rounds, server_kind == "coordinator")) << "\n"
-            << std::flush;
-  std::_Exit(kExitDone);  // The streams are left open, as a killed worker's are.
+  std::cout << JsonList(TimeRounds(crowd, rounds, server_kind == "coordinator")) << "\n";
+  ExitWithoutTeardown(kExitDone);  // The streams are left open, as a killed worker's are.
 }
 
 }  // namespace
