@@ -34,3 +34,14 @@ cc_library(
         "@deps//:sqlite",
     ],
 )
+
+cc_test(
+    name = "database_test",
+    size = "small",
+    srcs = ["database_test.cc"],
+    deps = [
+        ":record",
+        "//base:error",
+        "//base:testing",
+    ],
+)

@@ -179,6 +179,8 @@ absl::Status Database::Damaged(std::string_view how) const {
 absl::Status Database::LastError() const {
   const int code = sqlite3_errcode(handle_.get());
   const std::string message = sqlite3_errmsg(handle_.get());
+  if (sqlite3_extended_errcode(handle_.get()) == SQLITE_IOERR_SHORT_READ)
+    return DamagedUnlessUnread("it or its log has been cut short");
   // A full disk, an I/O error or a lock that another process holds may all pass.
   if (code != SQLITE_NOTADB && code != SQLITE_CORRUPT && code != SQLITE_ERROR)
     return PassingError(file_, ": ", message);
