@@ -1,13 +1,14 @@
 """Runs some benchmarks, or all of them. docs/measurements.md has their methods."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
-from bench import growth, recovery, state, train_step, vote
+from bench import growth, kills, recovery, state, train_step, vote
 from bench.processes import Programs
 
 # Each benchmark's function, and its default number of rounds.
-BENCHMARKS = {
+BENCHMARKS: dict[str, tuple[Callable[..., None], int]] = {
     "step": (train_step.run_small, 5),
     "large": (train_step.run_large, 3),
     "parallel": (train_step.run_parallel, 5),
@@ -17,6 +18,7 @@ BENCHMARKS = {
     "checkpoint": (state.run_checkpoint, 5),
     "growth": (growth.run, 3),
     "recovery": (recovery.run, 5),
+    "kills": (kills.run, 1),
 }
 
 
@@ -24,16 +26,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("built", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-    parser.add_argument("--rounds", type=int, help="in place of each one's usual 3 or 5")
+    parser.add_argument("--rounds", type=int, help="in place of each one's usual 1, 3 or 5")
+    parser.add_argument(
+        "--kills",
+        type=int,
+        default=kills.KILLS,
+        help="for each contender in `kills`, at 30 s each (%(default)s)",
+    )
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}. Use {', '.join(BENCHMARKS)}.")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    if arguments.kills < 1:
+        parser.error("--kills must be 1 or more")
     for name in arguments.names or BENCHMARKS:
         run, rounds = BENCHMARKS[name]
         print(f"== {name}: {run.__doc__}\n", flush=True)
-        run(Programs(arguments.built), arguments.rounds or rounds)
+        options = {"kills": arguments.kills} if name == "kills" else {}
+        run(Programs(arguments.built), arguments.rounds or rounds, **options)
 
 
 main()

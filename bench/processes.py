@@ -46,6 +46,31 @@ def started(*command: object, environment: Mapping[str, str] | None = None) -> I
             process.communicate()
 
 
+@contextmanager
+def launched(*command: object, environment: Mapping[str, str] | None = None) -> Iterator[Process]:
+    """As `started`, for a program that runs for long and may have children.
+
+    Its stdout goes to the log too, and it is ended by SIGTERM, so that it can end its children.
+    """
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            stdout=log,
+            stderr=log,
+            text=True,
+            env={**os.environ, **(environment or {})},
+        )
+        try:
+            yield process
+        except BaseException:
+            log.seek(0)
+            sys.stderr.write(log.read()[-2000:])
+            raise
+        finally:
+            process.terminate()
+            process.wait()
+
+
 def finish(process: Process) -> tuple[str, float]:
     """Returns the program's output, and its peak resident MiB."""
     output = process.stdout.read() if process.stdout else ""
@@ -66,10 +91,14 @@ def peak_so_far(process: Process) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
 
 
+def check_alive(process: Process) -> None:
+    if process.poll() is not None:
+        sys.exit(f"{process.args!r} exited with {process.returncode}")
+
+
 def wait_until(condition: Callable[[], object], process: Process, pause: float = 0.01) -> None:
     while not condition():
-        if process.poll() is not None:
-            sys.exit(f"{process.args!r} exited with {process.returncode}")
+        check_alive(process)
         time.sleep(pause)
 
 
