@@ -8,6 +8,7 @@
 //   nccl, silent       a collective raises a remote error, or never ends
 //   stuck_launch       an operation is not accepted while an earlier one has yet to end
 //   system, death      connecting raises a system error, or kills the process
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <nccl.h>
 #include <sys/mman.h>
@@ -85,6 +86,13 @@ struct Message {
   State state = kWaiting;
 };
 
+// Lets tests/faults/tripwire.cc, if it is preloaded, stop the process here or spoil the message.
+void PassTripwire(const char* point, Mailbox& box) {
+  static const auto kPass =
+      reinterpret_cast<void (*)(const char*, char*, size_t)>(dlsym(RTLD_DEFAULT, "PassTripwire"));
+  if (kPass != nullptr) kPass(point, box.data, box.envelope.bytes());
+}
+
 struct Operation {
   // Sends and receives what it can without blocking, and returns whether all messages are through.
   // Messages to one peer go in order.
@@ -98,6 +106,7 @@ struct Operation {
         continue;
       box.envelope = send.envelope;
       std::memcpy(box.data, send.data, send.envelope.bytes());
+      PassTripwire("send", box);
       box.full = true;
       send.state = Message::kPosted;
     }
@@ -110,6 +119,7 @@ struct Operation {
         silent.insert(receive.peer);
         continue;
       }
+      PassTripwire("receive", box);
       std::memcpy(receive.data, box.data, receive.envelope.bytes());
       box.full = false;
       receive.state = Message::kDone;
