@@ -35,7 +35,10 @@ cc_library(
 cc_library(
     name = "job_version",
     hdrs = ["job_version.h"],
-    deps = ["//proto:job"],
+    deps = [
+        ":layout",
+        "//proto:job",
+    ],
 )
 
 cc_library(
@@ -91,6 +94,8 @@ cc_test(
     deps = [
         ":job_changes",
         ":job_file",
+        ":layout",
+        ":resized",
         "//base:testing",
     ],
 )
@@ -99,4 +104,11 @@ cc_library(
     name = "file_digest",
     hdrs = ["file_digest.h"],
     deps = ["//proto:job"],
+)
+
+cc_library(
+    name = "resized",
+    srcs = ["resized.cc"],
+    hdrs = ["resized.h"],
+    deps = [":layout"],
 )

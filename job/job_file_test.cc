@@ -70,6 +70,11 @@ TEST(JobFile, NamesThePlaceTheCauseAndTheRemedy) {
       {"parallel: {data: 3}", "job.yaml:5: parallel.data is 3, which does not divide batch.global"},
       {"parallel: {pipeline: 2, zero: 2}", "Use 1, or no pipeline"},
       {"parallel: {data: 0}", "parallel.data is 0"},
+      {"parallel: {data: 4, zero_group: 3}",
+       "job.yaml:5: parallel.zero_group is 3, which does not divide parallel.data, 4. Use 1, 2, 4 "
+       "or auto."},
+      {"parallel: {data: 4, min_data: 0}", "parallel.min_data is 0. Use a value from 1 to 4."},
+      {"parallel: {data: 8, zero: 1, min_data: 5}", "Set parallel.zero_group to 2, or remove"},
       {"batch: {micro: 3}", "Use a divisor of 8"},
       {"inject:\n- {step: 1}\n- {step: 1, rank: 1}", "job.yaml:7: inject[1].rank is 1"},
       {"seed: [", "is not valid YAML"},

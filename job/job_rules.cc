@@ -1,9 +1,12 @@
 #include "job/job_rules.h"
 
+#include <algorithm>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -83,6 +86,27 @@ void CheckOptimizer(const v1::OptimizerSpec& optimizer, Rules& rules) {
   rules.AtLeast("optimizer.clip_norm", optimizer.clip_norm(), 0);
 }
 
+void CheckReplicas(const v1::ParallelSpec& parallel, Rules& rules) {
+  const int data = parallel.data();
+  std::vector<int> divisors;
+  for (int size = 1; size <= data; ++size) {
+    if (data % size == 0) divisors.push_back(size);
+  }
+  rules.Require(parallel.zero_group() == 0 || data % parallel.zero_group() == 0,
+                "parallel.zero_group", "is ", parallel.zero_group(),
+                ", which does not divide parallel.data, ", data, ". Use ",
+                absl::StrJoin(divisors, ", "), " or auto.");
+  if (!parallel.has_min_data()) return;
+  rules.Between("parallel.min_data", parallel.min_data(), 1, data);
+  if (!rules.status().ok() || parallel.min_data() == data) return;
+  const int smaller_group =
+      *std::prev(std::ranges::upper_bound(divisors, data - parallel.min_data()));
+  rules.Require(FewestReplicas(parallel) < data, "parallel.min_data", "is ", parallel.min_data(),
+                ", but a run shrinks by whole ZeRO groups, which have ", ZeroGroupSize(parallel),
+                " of its ", data, " replicas each. Set parallel.zero_group to ", smaller_group,
+                ", or remove min_data.");
+}
+
 void CheckLayout(const v1::JobSpec& spec, Rules& rules) {
   const v1::ParallelSpec& parallel = spec.parallel();
   rules.Between("parallel.tensor", parallel.tensor(), 1, kMaxWorkers);
@@ -95,6 +119,7 @@ void CheckLayout(const v1::JobSpec& spec, Rules& rules) {
                 ", which would communicate the whole stage for each of a pipeline's many "
                 "micro-batches. Use 1, or no pipeline.");
   rules.AtLeast("batch.global", spec.batch().global(), 1);
+  if (rules.status().ok()) CheckReplicas(parallel, rules);
   if (!rules.status().ok()) return;
 
   const int64_t global = spec.batch().global();
@@ -107,7 +132,8 @@ void CheckLayout(const v1::JobSpec& spec, Rules& rules) {
                 ", which does not divide the ", local,
                 " samples that each data-parallel rank gets of batch.global. Use a divisor of ",
                 local, ", or auto.");
-  rules.Require(local * spec.data().sequence_length() <= kMaxTokensPerRank, "batch.global",
+  const int64_t most = ShareOf(global, {0, FewestReplicas(parallel)}).count;
+  rules.Require(most * spec.data().sequence_length() <= kMaxTokensPerRank, "batch.global",
                 "gives each rank more than ", kMaxTokensPerRank,
                 " tokens a step. Use a smaller batch, or more data-parallel ranks.");
 

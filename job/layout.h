@@ -14,27 +14,85 @@ struct Axis {
   int size = 1;
 };
 
+// How many neighbouring replicas share one copy of the state. Without ZeRO each has its own.
+inline int ZeroGroupSize(const v1::ParallelSpec& parallel) {
+  if (parallel.zero() == 0) return 1;
+  return parallel.zero_group() > 0 ? parallel.zero_group() : parallel.data();
+}
+
+// How many copies of the whole state the ranks hold. With more than one, a lost rank can be healed.
+inline int CopiesOfState(const v1::ParallelSpec& parallel) {
+  return parallel.data() / ZeroGroupSize(parallel);
+}
+
 // Ranks count tensor-parallel fastest, so that the chattiest groups share a host. Then come the
-// replicas, and then the pipeline's stages.
+// replicas of a ZeRO group, then the groups, and then the pipeline's stages.
 struct Position {
   Axis tensor;
   Axis data;
   Axis pipeline;
-  int zero = 0;  // The ZeRO stage. With one replica there is nothing to shard, and it is 0.
+  int zero = 0;  // The ZeRO stage. In a group of one there is nothing to shard, and it is 0.
+  // These two split `data`: the replica's place in its ZeRO group, and that group's among all.
+  Axis shard;
+  Axis copy;
 
   static Position OfRank(int rank, const v1::ParallelSpec& parallel) {
+    const int replica = rank / parallel.tensor() % parallel.data();
+    const int group = ZeroGroupSize(parallel);
     return {.tensor = {rank % parallel.tensor(), parallel.tensor()},
-            .data = {rank / parallel.tensor() % parallel.data(), parallel.data()},
+            .data = {replica, parallel.data()},
             .pipeline = {rank / parallel.tensor() / parallel.data(), parallel.pipeline()},
-            .zero = parallel.data() > 1 ? parallel.zero() : 0};
+            .zero = group > 1 ? parallel.zero() : 0,
+            .shard = {replica % group, group},
+            .copy = {replica / group, CopiesOfState(parallel)}};
   }
 
   bool first_stage() const { return pipeline.index == 0; }
   bool last_stage() const { return pipeline.index == pipeline.size - 1; }
+
+  // Numbers the parts into which one copy of the state is split. Ranks with the same part hold the
+  // same bytes, however many replicas there are.
+  int part() const {
+    return (pipeline.index * shard.size + shard.index) * tensor.size + tensor.index;
+  }
 };
 
 inline int WorldSize(const v1::ParallelSpec& parallel) {
   return parallel.tensor() * parallel.data() * parallel.pipeline();
+}
+
+inline int PartsOfState(const v1::ParallelSpec& parallel) {
+  return WorldSize(parallel) / CopiesOfState(parallel);
+}
+
+// Returns the rank that holds a part of one copy. See Position::part().
+inline int RankOf(int part, int copy, const v1::ParallelSpec& parallel) {
+  const int in_stage = parallel.tensor() * ZeroGroupSize(parallel);
+  return (part / in_stage * CopiesOfState(parallel) + copy) * in_stage + part % in_stage;
+}
+
+// The fewest replicas that a run goes on with, in whole ZeRO groups.
+inline int FewestReplicas(const v1::ParallelSpec& parallel) {
+  if (!parallel.has_min_data()) return parallel.data();
+  const int group = ZeroGroupSize(parallel);
+  return (parallel.min_data() + group - 1) / group * group;
+}
+
+// Whether a run of this layout may have so many replicas.
+inline bool MayHaveReplicas(const v1::ParallelSpec& parallel, int data) {
+  return data >= FewestReplicas(parallel) && data <= parallel.data() &&
+         data % ZeroGroupSize(parallel) == 0;
+}
+
+// Returns a stored number of replicas, or the job's if that is unset or of another layout.
+inline int ReplicasOrAll(const v1::ParallelSpec& parallel, int stored) {
+  return MayHaveReplicas(parallel, stored) ? stored : parallel.data();
+}
+
+// Returns the layout of a run that has `data` replicas just now. 0 stands for all of them.
+inline v1::ParallelSpec WithReplicas(v1::ParallelSpec parallel, int data) {
+  if (data > 0) parallel.set_data(data);
+  return parallel;
 }
 
 struct Range {

@@ -162,8 +162,11 @@ absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
     std::vector<std::string> names;
     for (const UnitLayout& unit : MakeParameterTable(job.model(), position)) {
       for (const Parameter& parameter : unit.trained.parameters) {
-        const bool has_copy = position.zero < 3 && (position.data.size > 1 ||
-                                                    parameter.copies > 1 || parameter.mirrored);
+        const bool in_shard =
+            Overlap(unit.trained.shard, {parameter.offset, parameter.size()}).count > 0;
+        const bool has_copy = position.zero == 3 ? in_shard && position.copy.size > 1
+                                                 : position.data.size > 1 || parameter.copies > 1 ||
+                                                       parameter.mirrored;
         if (has_copy || !flip) names.push_back(parameter.name);
       }
     }
@@ -208,6 +211,16 @@ void NoteIdleSettings(v1::ResolvedJob& job) {
   }
   if (!wsd && optimizer.decay_steps() > 0)
     job.add_notices("optimizer.decay_steps has no effect unless optimizer.schedule is wsd");
+  const v1::ParallelSpec& parallel = spec.parallel();
+  if (parallel.zero() == 0 && parallel.zero_group() > 0)
+    job.add_notices("parallel.zero_group has no effect while parallel.zero is 0");
+  if (parallel.has_min_data() && FewestReplicas(parallel) > parallel.min_data()) {
+    job.add_notices(absl::StrCat("the run shrinks by whole ZeRO groups, so to ",
+                                 FewestReplicas(parallel),
+                                 " replicas and not to parallel.min_data"));
+  }
+  if (spec.faults().has_shrink_after() && !parallel.has_min_data())
+    job.add_notices("faults.shrink_after has no effect without parallel.min_data");
 }
 
 absl::StatusOr<v1::ResolvedJob> ResolveShape(const JobFile& file) {

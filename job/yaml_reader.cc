@@ -43,7 +43,14 @@ bool IsSection(const Field& field) {
 }
 
 // These counts may be written `auto`, which is stored as 0.
-bool AllowsAuto(const Field& field) { return field.name() == "micro" || field.name() == "threads"; }
+bool AllowsAuto(const Field& field) {
+  return field.name() == "micro" || field.name() == "threads" || field.name() == "zero_group";
+}
+
+// These keys may be written `null`, which turns off what they ask for.
+bool AllowsNull(const Field& field) {
+  return field.name() == "every" || field.name() == "min_data";
+}
 
 std::string Join(std::string_view section, std::string_view name) {
   return absl::StrCat(section, section.empty() ? "" : ".", name);
@@ -152,7 +159,7 @@ class Reader {
 
   absl::Status ReadField(const YAML::Node& node, const std::string& key, const Field& field,
                          Message& message) {
-    if (node.IsNull() && field.name() == "every") {  // The one time that may be left out.
+    if (node.IsNull() && AllowsNull(field)) {
       message.GetReflection()->ClearField(&message, &field);
       return absl::OkStatus();
     }
@@ -240,8 +247,8 @@ class Reader {
         return absl::OkStatus();
       default: {
         absl::Duration time;
-        if (!absl::ParseDuration(word, &time) || time < absl::Milliseconds(1) ||
-            time > absl::Hours(24 * 365)) {
+        const absl::Duration least = absl::Milliseconds(field.name() == "shrink_after" ? 0 : 1);
+        if (!absl::ParseDuration(word, &time) || time < least || time > absl::Hours(24 * 365)) {
           return refuse("a time with its unit, such as 500ms, 10s or 5m, of up to a year");
         }
         reflection.MutableMessage(&message, &field)

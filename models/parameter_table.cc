@@ -44,8 +44,8 @@ class TableBuilder {
       Append(std::move(parameter), largest[i].size(), frozen ? unit.frozen : unit.trained);
     }
     // Frozen weights are never updated, so only ZeRO-3 has anything of theirs to shard.
-    CutShard(unit.trained, position_.zero > 0 ? position_.data : Axis());
-    CutShard(unit.frozen, position_.zero == 3 ? position_.data : Axis());
+    CutShard(unit.trained, position_.shard);
+    CutShard(unit.frozen, position_.zero == 3 ? position_.shard : Axis());
     table_.push_back(std::move(unit));
   }
 
@@ -70,12 +70,10 @@ class TableBuilder {
     });
   }
 
-  // Of the tensor-parallel ranks with a copy, the first is the owner. Under ZeRO each replica owns
-  // its shard. Without it replicas take turns by unit, so that they share the writing of a
-  // checkpoint.
+  // Of the tensor-parallel ranks with a copy, the first is the owner. Each replica of a ZeRO group
+  // owns its shard. The groups take turns by unit, so that they share the writing of a checkpoint.
   bool Owns(const Parameter& parameter) const {
-    const bool replica_owns =
-        position_.zero > 0 || std::ssize(table_) % position_.data.size == position_.data.index;
+    const bool replica_owns = std::ssize(table_) % position_.copy.size == position_.copy.index;
     return replica_owns && position_.tensor.index % parameter.copies == 0;
   }
 

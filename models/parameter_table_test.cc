@@ -38,14 +38,21 @@ v1::ModelConfig LlamaWithBiases(int layers) {
 // Calls `visit` with the units of all ranks, in one layout after another.
 void ForEachLayout(const v1::ModelConfig& model,
                    const std::function<void(const std::vector<UnitLayout>&)>& visit) {
-  for (const auto [tensor, data, pipeline, zero] :
-       {std::array{1, 1, 1, 0}, {2, 1, 3, 0}, {3, 2, 2, 1}, {6, 7, 1, 0}, {2, 7, 1, 3}}) {
+  for (const auto [tensor, data, pipeline, zero, zero_group] : {std::array{1, 1, 1, 0, 0},
+                                                                {2, 1, 3, 0, 0},
+                                                                {3, 2, 2, 1, 0},
+                                                                {6, 7, 1, 0, 0},
+                                                                {2, 7, 1, 3, 0},
+                                                                {2, 6, 2, 1, 3}}) {
+    v1::ParallelSpec parallel;
+    parallel.set_tensor(tensor);
+    parallel.set_data(data);
+    parallel.set_pipeline(pipeline);
+    parallel.set_zero(zero);
+    parallel.set_zero_group(zero_group);
     std::vector<UnitLayout> units;
     for (int rank = 0; rank < tensor * data * pipeline; ++rank) {
-      const Position position = {{rank % tensor, tensor},
-                                 {rank / tensor % data, data},
-                                 {rank / tensor / data, pipeline},
-                                 zero};
+      const Position position = Position::OfRank(rank, parallel);
       std::ranges::move(MakeParameterTable(model, position), std::back_inserter(units));
     }
     visit(units);

@@ -63,17 +63,18 @@ class Chaos:
             time.sleep(self.random.uniform(0, 0.5))
 
     def start_a_catch_up(self):
+        """Kills every worker, since a survivor might heal the others."""
         step = self.wait_for(lambda: self.metric("step"))
         self.wait_for(lambda: (now := self.metric("step")) > step and 8 <= now % 20 <= 14)
         redone = self.metric("steps_redone_total")
-        self.send(signal.SIGKILL, "worker", "to start a catch-up")
+        self.send(signal.SIGKILL, "worker", "to start a catch-up", every=True)
         self.wait_for(
             lambda: self.metric("steps_redone_total") > redone or self.metric("step") > step + 60
         )
-        if self.metric("steps_redone_total") <= redone:  # That worker held no rank.
+        if self.metric("steps_redone_total") <= redone:  # A checkpoint had just been committed.
             self.start_a_catch_up()
 
-    def send(self, number, victim, moment):
+    def send(self, number, victim, moment, every=False):
         def candidates():
             return [
                 pid
@@ -82,7 +83,7 @@ class Chaos:
             ]
 
         pids = self.wait_for(candidates)
-        for pid in pids if victim == "all" else [self.random.choice(pids)]:
+        for pid in pids if every or victim == "all" else [self.random.choice(pids)]:
             self.signal(pid, number)
             if number == signal.SIGSTOP:
                 pause = self.random.uniform(0, 2 * HEARTBEAT_TIMEOUT)

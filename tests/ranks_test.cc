@@ -106,7 +106,7 @@ TEST_P(Ranks, StateOutlivesGroupsThatAreAbortedInMidStep) {
       EXPECT_FALSE(job.trainer(rank).ComputeVote(job.NextOrder()).ok());
       return;
     }
-    while (job.groups(1).data->progress() == job.groups(rank).data->progress())
+    while (job.groups(1).shards->progress() == job.groups(rank).shards->progress())
       std::this_thread::yield();
     for (int each = 0; each < kRanks; ++each) {
       for (const auto& group : job.groups(each).all()) group->Abort();

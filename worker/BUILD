@@ -19,6 +19,7 @@ cc_library(
         "//data:sample_order",
         "//job:job_file",
         "//job:layout",
+        "//job:resized",
         "//models/layers:pass",
         "//worker/state:memory_plan",
     ],
@@ -32,7 +33,6 @@ cc_library(
         ":batches",
         ":read_input",
         "//base:status_macros",
-        "//base:text",
         "//checkpoint:mark",
         "//job:job_file",
         "//models:family",
@@ -43,6 +43,24 @@ cc_library(
         "//worker/state:initial_weights",
         "//worker/state:shard_writer",
         "//worker/state:state_loader",
+    ],
+)
+
+cc_library(
+    name = "survivor",
+    srcs = ["survivor.cc"],
+    hdrs = ["survivor.h"],
+    deps = [
+        ":backend",
+        ":trainer",
+        "//base:error",
+        "//base:log",
+        "//base:status_macros",
+        "//checkpoint:mark",
+        "//job:job_file",
+        "//models:family",
+        "//proto:control",
+        "//worker/state:kept_state",
     ],
 )
 
@@ -71,6 +89,7 @@ cc_library(
         ":backend",
         ":checkup",
         ":connect_groups",
+        ":survivor",
         ":trainer",
         "//base:command_line",
         "//base:error",
@@ -134,6 +153,7 @@ cc_library(
         "//base:error",
         "//base:status_macros",
         "//job:job_file",
+        "//job:resized",
         "//job:resolve",
         "//kernels/cuda:interface",
         "//models:family",

@@ -97,13 +97,14 @@ class BackendChooser {
   }
 
   void SetMicroBatch(int micro, int wanted) {
-    if (micro != backend_.job.spec().batch().micro()) release_memory_();
-    backend_.job = assignment_.job();
-    backend_.job.mutable_spec()->mutable_batch()->set_micro(micro);
+    v1::ResolvedJob job = JobOfRanks(assignment_, micro);
+    if (job.spec().batch().micro() != backend_.job.spec().batch().micro()) release_memory_();
+    backend_.job = std::move(job);
     if (micro < wanted) {
       absl::StrAppend(&backend_.description, ", with batch.micro lowered to ", micro, " to fit");
     } else if (backend_.gpu != nullptr && backend_.job.micro_is_auto()) {
-      absl::StrAppend(&backend_.description, ", with batch.micro ", micro);
+      absl::StrAppend(&backend_.description, ", with batch.micro ",
+                      backend_.job.spec().batch().micro());
     }
   }
 

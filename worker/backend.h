@@ -15,11 +15,11 @@
 namespace lockstep {
 
 struct Backend {
-  std::unique_ptr<Device> device;
+  std::shared_ptr<Device> device;
   cuda::Gpu* gpu = nullptr;  // The same device, if it is a GPU.
   int cpu_threads = 0;       // If it is not.
   bool staged = false;       // Ranks share a GPU, so their collectives go through host memory.
-  v1::ResolvedJob job;       // The assignment's, with the micro-batch that fits every rank.
+  v1::ResolvedJob job;       // The assignment's, on its replicas, with a micro-batch that fits.
   std::optional<v1::GpuChoices> gpu_choices;
   std::string description;  // For the log: what was chosen, and why if that is not obvious.
 };
@@ -27,9 +27,9 @@ struct Backend {
 // Agrees with the other ranks on devices, the micro-batch and fast paths, and opens this rank's
 // device into `backend`.
 //
-// `backend` may come from an earlier generation with the same job and rank. If the agreement is the
-// same as then, the device and all that is allocated on it stay. Otherwise `release_memory` is
-// called first, and must free those allocations.
+// `backend` may come from an earlier generation with the same job, replicas and rank. If the
+// agreement is the same as then, the device and all that is allocated on it stay. Otherwise
+// `release_memory` is called first, and must free those allocations.
 absl::Status SettleBackend(const v1::Assignment& assignment, Rendezvous& rendezvous,
                            absl::FunctionRef<void()> release_memory, Backend& backend);
 

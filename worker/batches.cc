@@ -6,6 +6,7 @@
 
 #include "base/status_macros.h"
 #include "job/job_file.h"
+#include "job/resized.h"
 #include "worker/read_input.h"
 
 namespace lockstep {
@@ -17,13 +18,14 @@ Batches::Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& p
       length_(job.spec().data().sequence_length()),
       global_(job.spec().batch().global()),
       micro_tokens_(job.spec().batch().micro() * length_),
+      micro_batches_(MicroBatchesOf(job.spec())),
       share_(ShareOf(global_, data)),
       samples_(std::max<int64_t>(TokensIn(FilesOf(job)) - 1, 0) / length_),
       order_(samples_, kind == Kind::kTraining && job.spec().data().shuffle(), job.spec().seed()),
       sample_(length_ + 1),
       mask_(length_) {
   if (kind == Kind::kValidation && job.spec().data().validation().empty()) return;
-  const int64_t tokens = share_.count * length_;
+  const int64_t tokens = micro_batches_ * micro_tokens_;
   plan.Add(tokens_, DType::kI32, kRows, tokens);
   plan.Add(host_tokens_, DType::kI32, kRows, tokens, Use::kHost);
   plan.Add(losses_, DType::kF32, 1, tokens);
@@ -39,12 +41,14 @@ absl::Status Batches::Open(const v1::ResolvedJob& job) {
 absl::Status Batches::Load(int64_t step, double loss_scale, Stream& stream) {
   const auto row = [&](Row index) { return HostValues<int32_t>(host_tokens_.Rows(index, 1)); };
   supervised_ = 0;
-  for (int64_t i = 0; i < share_.count; ++i) {
-    const int64_t drawn = (step - 1) * global_ + share_.first + i;
+  for (int64_t i = 0; i < losses_.size() / length_; ++i) {
+    // Padding repeats the rank's own samples, so it cannot overflow where they do not.
+    const int64_t drawn = (step - 1) * global_ + share_.first + i % share_.count;
+    const bool padding = i >= share_.count || (kind_ == Kind::kValidation && drawn >= samples_);
     const int64_t first = order_.At(drawn) * length_;
     RETURN_IF_ERROR(ReadInput(patience_, [&] { return corpus_.Read(first, sample_); }));
     RETURN_IF_ERROR(ReadMask(first + 1));
-    if (kind_ == Kind::kValidation && drawn >= samples_) std::ranges::fill(mask_, 0);
+    if (padding) std::ranges::fill(mask_, 0);
     std::copy_n(sample_.begin(), length_, &row(kIds)[i * length_]);
     for (int64_t t = 0; t < length_; ++t)
       row(kTargets)[i * length_ + t] = mask_[t] != 0 ? sample_[t + 1] : -1;

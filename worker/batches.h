@@ -27,7 +27,7 @@ class Batches {
   // finished the step before.
   absl::Status Load(int64_t step, double loss_scale, Stream& stream);
 
-  int micro_batches() const { return static_cast<int>(share_.count * length_ / micro_tokens_); }
+  int micro_batches() const { return micro_batches_; }
   MicroBatch At(int index) const;
 
   // The losses can be read once the stream has finished this.
@@ -56,7 +56,9 @@ class Batches {
   const int64_t length_;
   const int64_t global_;
   const int64_t micro_tokens_;
-  const Range share_;  // Of the global batch's samples.
+  const int micro_batches_;
+  // Of the global batch's samples. In a run that has shrunk, it may not fill the micro-batches.
+  const Range share_;
   const int64_t samples_;
   const SampleOrder order_;
   int64_t supervised_ = 0;

@@ -19,7 +19,6 @@ absl::StatusOr<Groups> ConnectGroups(const Backend& backend, int rank, const std
                                      Rendezvous& rendezvous) {
   const v1::JobSpec& spec = backend.job.spec();
   const absl::Duration timeout = ToDuration(spec.faults().step_timeout());
-  if (backend.gpu != nullptr) backend.gpu->SetPeers(nullptr);  // Those of the generation before.
   const std::shared_ptr<Nccl> nccl =
       backend.gpu != nullptr && !backend.staged ? Nccl::Start(*backend.gpu, timeout) : nullptr;
   const auto connect = [&](const std::string& name,
@@ -35,7 +34,13 @@ absl::StatusOr<Groups> ConnectGroups(const Backend& backend, int rank, const std
   const int t = position.tensor.index, d = position.data.index, p = position.pipeline.index;
   Groups groups;
   ASSIGN_OR_RETURN(groups.tensor, connect(absl::StrCat("tensor-", d, "-", p), position.tensor));
-  ASSIGN_OR_RETURN(groups.data, connect(absl::StrCat("data-", t, "-", p), position.data));
+  // A group of all replicas has the plain name, by which workers of the first release know it.
+  const auto among_replicas = [&](Axis axis, std::string_view kind, Axis other) {
+    const std::string which = other.size == 1 ? "data" : absl::StrCat(kind, "-", other.index);
+    return connect(absl::StrCat(which, "-", t, "-", p), axis);
+  };
+  ASSIGN_OR_RETURN(groups.shards, among_replicas(position.shard, "shards", position.copy));
+  ASSIGN_OR_RETURN(groups.copies, among_replicas(position.copy, "copies", position.shard));
   ASSIGN_OR_RETURN(groups.pipeline,
                    connect(absl::StrCat("pipeline-", t, "-", d), position.pipeline));
   if (backend.job.model().tied_head() && position.first_stage() != position.last_stage()) {

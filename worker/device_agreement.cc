@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/status_macros.h"
 #include "job/job_file.h"
+#include "job/resized.h"
 #include "job/resolve.h"
 #include "models/family.h"
 #include "worker/agreement_wire.h"
@@ -28,7 +29,8 @@ absl::StatusOr<std::string> AskFirstRank(
     absl::FunctionRef<absl::StatusOr<std::string>(const std::vector<std::string>&)> decide) {
   rendezvous.Publish(absl::StrCat(topic, "/", assignment.rank()), own);
   if (assignment.rank() == 0) {
-    std::vector<std::string> entries(WorldSize(assignment.job().spec().parallel()));
+    std::vector<std::string> entries(
+        WorldSize(WithReplicas(assignment.job().spec().parallel(), assignment.data())));
     for (size_t rank = 0; rank < entries.size(); ++rank) {
       ASSIGN_OR_RETURN(entries[rank], rendezvous.Await(absl::StrCat(topic, "/", rank)));
     }
@@ -176,6 +178,12 @@ int WantedMicroOnGpus(const v1::Assignment& assignment) {
   return kept > 0
              ? kept
              : LargestAutoMicroBatch(spec, /*on_gpu=*/!assignment.job().first_gpu_arithmetic());
+}
+
+v1::ResolvedJob JobOfRanks(const v1::Assignment& assignment, int micro) {
+  v1::ResolvedJob job = assignment.job();
+  job.mutable_spec()->mutable_batch()->set_micro(micro);
+  return Resized(std::move(job), assignment.data());
 }
 
 absl::StatusOr<v1::DevicePlan> Agree(const v1::Assignment& assignment, const Offer& offer,

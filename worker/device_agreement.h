@@ -25,6 +25,10 @@ struct Offer {
 // The micro-batch that ranks on GPUs start from, before they lower it to fit.
 int WantedMicroOnGpus(const v1::Assignment& assignment);
 
+// Returns the job as this generation's ranks run it. `micro` is the one that they have agreed on,
+// which is always for all of the job's replicas, so that it stays the same through a resize.
+v1::ResolvedJob JobOfRanks(const v1::Assignment& assignment, int micro);
+
 absl::StatusOr<v1::DevicePlan> Agree(const v1::Assignment& assignment, const Offer& offer,
                                      Rendezvous& rendezvous);
 

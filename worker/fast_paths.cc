@@ -26,10 +26,9 @@ absl::StatusOr<std::string> ObstacleIn(const absl::Status& probed, std::string_v
 
 absl::StatusOr<v1::Obstacles> Probe(const v1::Assignment& assignment, const v1::DevicePlan& plan,
                                     cuda::Gpu& gpu) {
-  v1::ResolvedJob job = assignment.job();
   v1::Obstacles own;
   if (plan.fused_micro() > 0) {
-    job.mutable_spec()->mutable_batch()->set_micro(plan.fused_micro());
+    const v1::ResolvedJob job = JobOfRanks(assignment, plan.fused_micro());
     const Workload workload = Trainer::Plan(job, assignment.rank(), /*on_host=*/false).workload;
     const absl::Status probed =
         cuda::ProbeAndFuseAttention(gpu, workload, IsDeterministic(job.spec()));
@@ -38,7 +37,7 @@ absl::StatusOr<v1::Obstacles> Probe(const v1::Assignment& assignment, const v1::
   }
   if (plan.tries_gelu_epilogues()) {
     const absl::Status probed =
-        cuda::ProbeAndUseGeluEpilogues(gpu, DTypeOf(job.spec().precision()));
+        cuda::ProbeAndUseGeluEpilogues(gpu, DTypeOf(assignment.job().spec().precision()));
     ASSIGN_OR_RETURN(*own.mutable_gelu(), ObstacleIn(probed, "GELU", "gelu: separate"));
   }
   return own;

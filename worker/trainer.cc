@@ -5,9 +5,7 @@
 #include <utility>
 
 #include "absl/memory/memory.h"
-#include "absl/strings/str_format.h"
 #include "base/status_macros.h"
-#include "base/text.h"
 #include "checkpoint/mark.h"
 #include "job/job_file.h"
 #include "models/family.h"
@@ -54,12 +52,12 @@ Trainer::Requirements Trainer::Plan(const v1::ResolvedJob& job, int rank, bool o
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(const v1::ResolvedJob& job,
                                                          const Architecture& model, int rank,
-                                                         Device& device) {
+                                                         Device& device, Buffer state_memory) {
   auto trainer = absl::WrapUnique(new Trainer(job, model, rank, device.IsHost()));
   trainer->device_ = &device;
   trainer->plan_.Add(trainer->workspace_, DType::kByte, 1,
                      device.WorkspaceBytes(trainer->executor_.workload()));
-  RETURN_IF_ERROR(trainer->plan_.Allocate(device));
+  RETURN_IF_ERROR(trainer->plan_.Allocate(device, std::move(state_memory)));
   return trainer;
 }
 
@@ -98,6 +96,25 @@ void Trainer::LeaveGroups() {
   stream_.reset();
   writer_.Abandon();
   groups_ = Groups();
+}
+
+absl::Status Trainer::ApplyAlone(const v1::Decision& decision) {
+  if (!decision.apply()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, device_->NewStream(workspace_));
+  optimizer_->QueueUpdate(decision, state_, *stream);
+  return stream->Wait(absl::Now() + timeout_);
+}
+
+absl::Status Trainer::Heal(const v1::Healing& healing) {
+  for (const v1::Healing::Transfer& transfer : healing.transfers()) {
+    const bool sends = transfer.source() == rank_;
+    const int peer = sends ? transfer.receiver() : transfer.source();
+    replicas_->TransferState(sends ? Replicas::Direction::kSend : Replicas::Direction::kReceive,
+                             Position::OfRank(peer, spec_.parallel()).copy.index);
+  }
+  // A survivor does this too, since an aborted all-gather may have left anything in its weights.
+  loader_.QueueWeightsFromMaster(*stream_);
+  return WaitForStream();
 }
 
 // A failed stream stays failed, so its error is not worth another try.
@@ -222,20 +239,10 @@ void Trainer::Apply(const v1::Decision& decision) {
 absl::Status Trainer::StartCheckpoint(Storage& storage, const v1::CheckpointOrder& order,
                                       std::function<void(const v1::ShardReport&)> report,
                                       const std::string& mark) {
-  const auto done = [number = order.number(),
-                     report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
-    v1::ShardReport result;
-    result.set_number(number);
-    if (shard.ok()) {
-      *result.mutable_written() = *shard;
-    } else {
-      result.set_error(Printable(shard.status().message()));
-      result.set_lost_storage(IsLasting(shard.status()));
-    }
-    report(result);
+  const auto done = [order, report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
+    report(ReportOn(order, shard));
   };
-  const std::string file = absl::StrFormat("%s/rank-%05d.safetensors", order.folder(), rank_);
-  return writer_.Start(storage, file, *stream_, timeout_, done, mark);
+  return writer_.Start(storage, ShardPath(order, rank_), *stream_, timeout_, done, mark);
 }
 
 // Half of the timeout is left to the step, so that slow storage does not look like a hung rank.

@@ -32,19 +32,25 @@ class Trainer {
   static Requirements Plan(const v1::ResolvedJob& job, int rank, bool on_host);
 
   // Allocates all that the rank will ever use. The device must outlive the trainer. `model` is
-  // ArchitectureOf(job.model()), unless a test wants layers that no family has.
+  // ArchitectureOf(job.model()), unless a test wants layers that no family has. `state_memory` is
+  // as in MemoryPlan::Allocate().
   static absl::StatusOr<std::unique_ptr<Trainer>> Create(const v1::ResolvedJob& job,
                                                          const Architecture& model, int rank,
-                                                         Device& device);
+                                                         Device& device,
+                                                         Buffer state_memory = nullptr);
 
-  // Opens the data and the streams. Every method below this one needs that.
+  // Opens the data and the streams. Every method below this one needs that, but ApplyAlone().
   absl::Status JoinGroups(Groups groups);
   // Waits for queued work, and abandons a checkpoint shard that is being written. If a peer may be
   // lost, abort the groups first. The state stays as it is.
   void LeaveGroups();
+  // Without groups: applies the decision on the last vote, and waits for the update.
+  absl::Status ApplyAlone(const v1::Decision& decision);
 
-  // One of these two comes before the first step. Both retry errors that may pass. A damaged
-  // checkpoint is a corruption error. For `mark`, see checkpoint/mark.h.
+  // Goes on with the state that is in memory, after this rank's part in the transfers.
+  absl::Status Heal(const v1::Healing& healing);
+  // Otherwise one of these two comes before the first step. Both retry errors that may pass. A
+  // damaged checkpoint is a corruption error. For `mark`, see checkpoint/mark.h.
   absl::Status LoadInitialWeights();
   absl::Status LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step,
                               const std::string& mark = "");
@@ -67,11 +73,14 @@ class Trainer {
 
   // Whether that thread is still reading the state in place.
   bool IsSaving() const { return writer_.reading_state(); }
+  // Returns once it is not.
+  void WaitForCheckpointWriter();
 
   // Whether the job's `flip` drills are carried out. The others always are.
   void ArmBitFlips(bool armed) { flips_armed_ = armed; }
 
   const ModelState& state() const { return state_; }
+  const Buffer& state_memory() const { return plan_.state_memory(); }
 
  private:
   Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank, bool on_host);
@@ -84,7 +93,6 @@ class Trainer {
   void AddLoss(const Batches& batches, v1::Vote& vote) const;
   void QueueGradientDrills(int64_t step, int unit);
   absl::Status RunBitFlipDrills(int64_t step);
-  void WaitForCheckpointWriter();
   absl::Status WaitForStream() { return stream_->Wait(absl::Now() + timeout_); }
 
   const v1::ResolvedJob job_;

@@ -1,6 +1,7 @@
 #include "cli/render/views.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
@@ -59,9 +60,37 @@ std::string Advice(const v1::RunStatus& status) {
       return "Wait: the run goes on by itself.";
   }
   const v1::Decision& last = status.head().decision();
-  if (last.step() - status.totals().applied_step() < kSkipsWorthExplaining) return "Nothing.";
-  return absl::StrCat("The last ", last.step() - status.totals().applied_step(),
-                      " steps were skipped. Run `lockstep explain ", last.step(), "`.");
+  const int64_t skips = last.step() - status.totals().applied_step();
+  if (skips >= kSkipsWorthExplaining) {
+    return absl::StrCat("The last ", skips, " steps were skipped. Run `lockstep explain ",
+                        last.step(), "`.");
+  }
+  const int lacking = status.workers_needed() - status.workers_connected();
+  if (status.data() == status.full_data() || lacking <= 0) return "Nothing.";
+  return absl::StrCat("Start ", lacking, " more of lockstep-worker, and the run grows back.");
+}
+
+double SecondsOf(const v1::Totals& totals, v1::TimeUse use) {
+  return totals.seconds().contains(use) ? totals.seconds().at(use) : 0;
+}
+
+double AllSeconds(const v1::Totals& totals) {
+  double all = 0;
+  for (const auto& [use, seconds] : totals.seconds()) all += seconds;
+  return all;
+}
+
+// Returns text such as "98.1% training, 1.9% waiting, of 1h2m3s".
+std::string DescribeTime(const v1::Totals& totals) {
+  const double all = AllSeconds(totals);
+  std::string text;
+  for (int number = 0; number <= v1::TimeUse_MAX; ++number) {
+    const auto use = static_cast<v1::TimeUse>(number);
+    const double percent = 100 * SecondsOf(totals, use) / all;
+    if (use == v1::TIME_USE_TRAINING || percent >= 0.05)
+      absl::StrAppendFormat(&text, "%.1f%% %s, ", percent, NameOf(use));
+  }
+  return absl::StrCat(text, "of ", absl::FormatDuration(absl::Seconds(std::ceil(all))));
 }
 
 double SecondsSince(const v1::RunStatus& status, int64_t unix_micros) {
@@ -114,6 +143,7 @@ Json ToJson(const v1::StepRecord& step) {
               {"loss_scale", decision.loss_scale()},
               {"learning_rate", decision.learning_rate()},
               {"seconds", step.seconds()}};
+  if (step.data() > 0) row["data"] = step.data();
   if (step.has_validation_loss()) row["validation_loss"] = step.validation_loss();
   if (decision.apply()) return row;
   row["reason"] = NameOf(decision.reason());
@@ -142,6 +172,10 @@ Json ToJson(const v1::RunStatus& status) {
                      {"silent_seconds", rank.silent_seconds()},
                      {"compute_seconds", rank.compute_seconds()}});
   }
+  Json time = Json::object();
+  for (int use = 0; use <= v1::TimeUse_MAX; ++use)
+    time[NameOf(static_cast<v1::TimeUse>(use))] = SecondsOf(totals, static_cast<v1::TimeUse>(use));
+  const double all = AllSeconds(totals);
   const v1::Decision& last = status.head().decision();
   return {
       {"run_id", status.run_id()},
@@ -158,6 +192,9 @@ Json ToJson(const v1::RunStatus& status) {
                                                     {"loss", status.validation().loss()}}
                                              : Json()},
       {"generation", status.generation()},
+      {"time_seconds", std::move(time)},
+      {"training_share", all > 0 ? Json(SecondsOf(totals, v1::TIME_USE_TRAINING) / all) : Json()},
+      {"data", status.data()},
       {"workers_needed", status.workers_needed()},
       {"workers_connected", status.workers_connected()},
       {"workers_missing", WorkersMissing(status)},
@@ -188,6 +225,9 @@ std::string ToText(const v1::RunStatus& status) {
   if (head.decision().reason() != v1::SKIP_REASON_NONE) line("last skip", DescribeSkip(head));
   line("checkpoint", StepAndAge(status, totals.checkpoint_step(), totals.checkpoint_unix_micros()) +
                          (status.checkpoint_under_way() ? ", and one is under way" : ""));
+  if (AllSeconds(totals) > 0) line("time", DescribeTime(totals));
+  if (status.data() < status.full_data())
+    line("replicas", absl::StrCat("shrunk to ", status.data(), " of ", status.full_data()));
   if (status.state() < v1::STATE_DONE) {
     line("workers",
          absl::StrCat(status.workers_connected(), " connected, ", status.workers_needed(),

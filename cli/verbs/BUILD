@@ -46,6 +46,7 @@ cc_library(
         "//data:corpus",
         "//job:job_file",
         "//job:layout",
+        "//job:resized",
         "//job:resolve",
         "//storage:address",
         "//storage:file",

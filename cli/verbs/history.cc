@@ -52,6 +52,8 @@ void PrintEventJson(int64_t, const v1::Event& event) {
               {"message", event.message()}};
   if (event.cause() != v1::CAUSE_NONE) row["cause"] = NameOf(event.cause());
   if (event.kind() == v1::Event::KIND_RECOVERY) row["steps_redone"] = event.steps_redone();
+  if (event.source() != v1::SOURCE_UNKNOWN) row["source"] = NameOf(event.source());
+  if (event.kind() == v1::Event::KIND_RESIZE) row["data"] = event.data();
   if (event.has_rank()) row["rank"] = event.rank();
   if (event.has_worker())
     row["worker"] = {{"host", event.worker().host()}, {"pid", event.worker().pid()}};

@@ -2,15 +2,12 @@
 
 #include <algorithm>
 
+#include "job/resized.h"
 #include "job/resolve.h"
 #include "worker/state/model_state.h"
 
 namespace lockstep {
 namespace {
-
-int MicroBatchesOf(const v1::JobSpec& spec) {
-  return spec.batch().global() / spec.parallel().data() / spec.batch().micro();
-}
 
 // Estimates the bytes that `rank` sends in one step, over all three parallel axes.
 double BytesSentBy(const v1::ResolvedJob& job, int rank) {
@@ -34,10 +31,12 @@ double BytesSentBy(const v1::ResolvedJob& job, int rank) {
              : spec.parallel().recompute() ? 6
                                            : 4);
     const auto mirrored = std::ranges::find_if(unit.trained.parameters, &Parameter::mirrored);
-    const bool all_reduced = position.zero == 0 || mirrored != unit.trained.parameters.end();
+    const bool all_reduced = mirrored != unit.trained.parameters.end();
     const double reductions = all_reduced ? 2 : block && position.zero >= 2 ? turns : 1;
-    const double gathers = position.zero == 0 ? 0 : block && position.zero == 3 ? 2 * turns : 1;
-    sent += ring(position.data) * unit.trained.size * (reductions * gradient + gathers * weight);
+    const double gathers = block && position.zero == 3 ? 2 * turns : 1;
+    sent += ring(position.shard) * unit.trained.size * (reductions * gradient + gathers * weight);
+    sent += 2 * ring(position.copy) * gradient *
+            (all_reduced ? unit.trained.size : unit.trained.shard.count);
     if (mirrored != unit.trained.parameters.end()) sent += mirrored->size() * gradient;
   }
   return sent;
@@ -66,6 +65,17 @@ Layout Evaluate(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
   return layout;
 }
 
+// Returns each ZeRO stage that the layout allows, with each size of group.
+std::vector<std::pair<int, int>> ZeroChoices(const v1::ParallelSpec& parallel) {
+  std::vector<std::pair<int, int>> choices = {{0, 1}};
+  for (int zero = 1; zero <= (parallel.pipeline() > 1 ? 1 : 3); ++zero) {
+    for (int group = parallel.data(); group > 1; --group) {
+      if (parallel.data() % group == 0) choices.emplace_back(zero, group);
+    }
+  }
+  return choices;
+}
+
 }  // namespace
 
 void ChooseMicroBatch(v1::ResolvedJob& job, Hardware hardware, int64_t memory_bytes) {
@@ -80,6 +90,7 @@ std::vector<Layout> LayoutsFor(v1::ResolvedJob job, int devices, Hardware hardwa
                                int64_t memory_bytes) {
   std::vector<Layout> layouts;
   v1::ParallelSpec& parallel = *job.mutable_spec()->mutable_parallel();
+  parallel.clear_min_data();  // It is of the job's own layout.
   const int64_t least_batch = job.micro_is_auto() ? 1 : job.spec().batch().micro();
   for (int tensor = 1; tensor <= devices; ++tensor) {
     if (devices % tensor != 0 || !TensorDegreeFits(job.model(), tensor)) continue;
@@ -91,8 +102,9 @@ std::vector<Layout> LayoutsFor(v1::ResolvedJob job, int devices, Hardware hardwa
       parallel.set_tensor(tensor);
       parallel.set_pipeline(pipeline);
       parallel.set_data(data);
-      for (int zero = 0; zero <= (data == 1 ? 0 : pipeline > 1 ? 1 : 3); ++zero) {
+      for (const auto& [zero, group] : ZeroChoices(parallel)) {
         parallel.set_zero(zero);
+        parallel.set_zero_group(group);
         layouts.push_back(Evaluate(job, hardware, memory_bytes));
       }
     }

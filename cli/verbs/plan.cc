@@ -30,9 +30,22 @@ std::string FormatSize(int64_t bytes) {
                                 : absl::StrFormat("%.1f MB", bytes / 1e6);
 }
 
+std::string DescribeHealing(const v1::ParallelSpec& parallel) {
+  if (CopiesOfState(parallel) > 1) {
+    return absl::StrCat("The ranks hold ", CopiesOfState(parallel),
+                        " copies of the state, so the run can heal from a peer.");
+  }
+  return absl::StrCat(
+      "The ranks hold one copy of the state, so the run cannot heal: a lost worker costs the steps "
+      "since the last checkpoint. ",
+      parallel.data() > 1 ? "A smaller parallel.zero_group" : "A parallel.data of 2 or more",
+      " keeps more.");
+}
+
 void PrintMemoryPlan(const v1::ResolvedJob& job, Hardware hardware, int64_t memory, bool json) {
   const auto [rank, bytes] = FullestRank(job, hardware);
   const int64_t checkpoint = CheckpointBytes(job);
+  const v1::ParallelSpec& parallel = job.spec().parallel();
   if (json) {
     std::cout << Json{{"parameters", job.parameters()},
                       {"rank", rank},
@@ -47,6 +60,8 @@ void PrintMemoryPlan(const v1::ResolvedJob& job, Hardware hardware, int64_t memo
                       {"host_bytes", bytes[Use::kHost]},
                       {"total_bytes", bytes.total()},
                       {"checkpoint_bytes", checkpoint},
+                      {"copies", CopiesOfState(parallel)},
+                      {"heals", CopiesOfState(parallel) > 1},
                       {"fits", hardware.Needs(bytes) <= memory}}
               << "\n";
     return;
@@ -54,8 +69,8 @@ void PrintMemoryPlan(const v1::ResolvedJob& job, Hardware hardware, int64_t memo
   std::cout << absl::StrFormat(
       "%d parameters. The fullest of %d ranks is rank %d. With batch.micro %d on a %s, it "
       "needs:\n\n",
-      job.parameters(), WorldSize(job.spec().parallel()), rank, job.spec().batch().micro(),
-      hardware.gpu ? "GPU" : "CPU");
+      job.parameters(), WorldSize(WithReplicas(parallel, FewestReplicas(parallel))), rank,
+      job.spec().batch().micro(), hardware.gpu ? "GPU" : "CPU");
   const std::pair<const char*, int64_t> rows[] = {
       {"weights", bytes[Use::kWeights]},
       {"gradients", bytes[Use::kGradients]},
@@ -67,7 +82,11 @@ void PrintMemoryPlan(const v1::ResolvedJob& job, Hardware hardware, int64_t memo
       {hardware.gpu ? "in all, on the GPU" : "in all", hardware.Needs(bytes)}};
   for (const auto& [name, size] : rows)
     std::cout << absl::StrFormat("  %-30s %10s\n", name, FormatSize(size));
-  std::cout << "\nA checkpoint takes " << FormatSize(checkpoint) << ".\n";
+  std::cout << "\nA checkpoint takes " << FormatSize(checkpoint) << ".\n"
+            << DescribeHealing(parallel) << "\n";
+  if (FewestReplicas(parallel) < parallel.data())
+    std::cout << "These figures are for " << FewestReplicas(parallel)
+              << " replicas, the fewest that parallel.min_data allows.\n";
   if (hardware.gpu && job.micro_is_auto() && memory == kAnyMemory)
     std::cout << "batch.micro is auto, so it shrinks to fit. This is for an 80 GB card: give "
                  "--memory for another.\n";
@@ -91,21 +110,25 @@ absl::Status PrintLayouts(const v1::ResolvedJob& job, int devices, Hardware hard
 
   Json all = Json::array();
   std::string table =
-      "tensor  pipeline  data  zero  recompute  micro     memory  sent a step  idle\n";
+      "tensor  pipeline  data  zero  group  recompute  micro     memory  sent a step  idle  "
+      "heals\n";
   for (const auto& [parallel, micro, bytes, sent, idle] : layouts) {
+    const bool heals = CopiesOfState(parallel) > 1;
     all.push_back({{"tensor", parallel.tensor()},
                    {"pipeline", parallel.pipeline()},
                    {"data", parallel.data()},
                    {"zero", parallel.zero()},
+                   {"zero_group", parallel.zero_group()},
                    {"recompute", parallel.recompute()},
                    {"micro", micro},
                    {"memory_bytes", bytes},
                    {"communication_bytes", sent},
-                   {"idle", idle}});
-    absl::StrAppendFormat(&table, "%6d %9d %5d %5d %10s %6d %10s %12s %4.0f%%\n", parallel.tensor(),
-                          parallel.pipeline(), parallel.data(), parallel.zero(),
-                          parallel.recompute() ? "yes" : "no", micro, FormatSize(bytes),
-                          FormatSize(sent), 100 * idle);
+                   {"idle", idle},
+                   {"heals", heals}});
+    absl::StrAppendFormat(&table, "%6d %9d %5d %5d %6d %10s %6d %10s %12s %4.0f%% %6s\n",
+                          parallel.tensor(), parallel.pipeline(), parallel.data(), parallel.zero(),
+                          parallel.zero_group(), parallel.recompute() ? "yes" : "no", micro,
+                          FormatSize(bytes), FormatSize(sent), 100 * idle, heals ? "yes" : "no");
   }
   std::cout << (json ? all.dump() + "\n" : table);
   return absl::OkStatus();

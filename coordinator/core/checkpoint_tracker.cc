@@ -9,7 +9,6 @@
 #include "base/error.h"
 #include "checkpoint/names.h"
 #include "job/file_digest.h"
-#include "job/layout.h"
 
 namespace lockstep {
 namespace {
@@ -65,15 +64,25 @@ bool CheckpointTracker::Dispute(const std::string& name, const std::string& why)
 }
 
 void CheckpointTracker::BeginGeneration(const std::optional<v1::Checkpoint>& loaded) {
-  pending_.clear();
-  last_ordered_.Clear();
+  BeginHealedGeneration();
+  owed_ = false;
   saved_step_ = loaded ? loaded->step() : 0;
 }
 
+void CheckpointTracker::BeginHealedGeneration() {
+  EndGeneration();  // A rescue may be under way.
+  last_ordered_.Clear();
+}
+
 void CheckpointTracker::EndGeneration() {
+  CutShort();
+  retry_ = {};
+}
+
+void CheckpointTracker::CutShort() {
+  owed_ |= any_pending();
   for (const v1::Checkpoint& checkpoint : pending_) unfinished_.push_back(checkpoint.name());
   pending_.clear();
-  retry_ = {};
 }
 
 v1::CheckpointOrder CheckpointTracker::Begin(const v1::StepRecord& at, uint64_t generation) {
@@ -87,6 +96,7 @@ v1::CheckpointOrder CheckpointTracker::Begin(const v1::StepRecord& at, uint64_t 
   last_ordered_.set_adam_count(at.decision().adam_count());
   *last_ordered_.mutable_scaler() = at.scaler();
   pending_.push_back(last_ordered_);
+  owed_ = false;
 
   v1::CheckpointOrder order;
   order.set_folder(FolderOf(last_ordered_.name()));
@@ -95,20 +105,18 @@ v1::CheckpointOrder CheckpointTracker::Begin(const v1::StepRecord& at, uint64_t 
 }
 
 std::optional<CheckpointTracker::Failure> CheckpointTracker::AddShard(
-    int rank, const v1::ShardReport& report, uint64_t generation, const v1::GpuChoices& gpu_choices,
-    Effects& effects) {
+    Axis writer, const v1::ShardReport& report, uint64_t generation,
+    const v1::GpuChoices& gpu_choices, Effects& effects) {
   const auto checkpoint = std::ranges::find(pending_, report.number(), &v1::Checkpoint::number);
   if (checkpoint == pending_.end()) return std::nullopt;
   std::map<int, v1::ShardReport>& reports = reports_[checkpoint->name()];
-  if (!reports.emplace(rank, report).second ||
-      std::ssize(reports) < WorldSize(job_.spec().parallel()))
+  if (!reports.emplace(writer.index, report).second || std::ssize(reports) < writer.size)
     return std::nullopt;
 
   v1::Manifest manifest;
-  for (const auto& [writer, shard] : reports) {
+  for (const auto& [rank, shard] : reports) {
     if (!shard.has_written())
-      return Failure{checkpoint->name(), PassingError("rank ", writer, ": ", shard.error()),
-                     reports};
+      return Failure{checkpoint->name(), PassingError("rank ", rank, ": ", shard.error()), reports};
     *manifest.add_shards() = shard.written();
   }
   manifest.set_run_id(run_id_);
@@ -168,13 +176,13 @@ const v1::Checkpoint* CheckpointTracker::FindPending(const std::string& name) co
 }
 
 bool CheckpointTracker::IsWriting(int64_t step) const {
-  return last_ordered_.step() == step && FindPending(last_ordered_.name()) != nullptr;
+  return last_ordered_.step() == step && newest_is_pending();
 }
 
-std::optional<int> CheckpointTracker::RankStillWriting() const {
-  if (FindPending(last_ordered_.name()) == nullptr) return std::nullopt;
+std::optional<int> CheckpointTracker::RankStillWriting(int ranks) const {
+  if (!newest_is_pending()) return std::nullopt;
   const auto found = reports_.find(last_ordered_.name());
-  for (int rank = 0; rank < WorldSize(job_.spec().parallel()); ++rank) {
+  for (int rank = 0; rank < ranks; ++rank) {
     if (found == reports_.end() || !found->second.contains(rank)) return rank;
   }
   return std::nullopt;

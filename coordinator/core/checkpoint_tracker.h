@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "coordinator/core/effects.h"
+#include "job/layout.h"
 
 namespace lockstep {
 
@@ -51,15 +52,18 @@ class CheckpointTracker {
   bool Dispute(const std::string& name, const std::string& why);
 
   void BeginGeneration(const std::optional<v1::Checkpoint>& loaded);
-  // Forgets the pending checkpoints. The next prune deletes what was written of them.
+  // The same for a generation that heals. It owes the run any checkpoint that was cut short.
+  void BeginHealedGeneration();
   void EndGeneration();
+  // Forgets the pending checkpoints. The next prune deletes what was written of them.
+  void CutShort();
 
   // Begins a checkpoint of the state after the step `at`, and returns the order for the ranks.
   v1::CheckpointOrder Begin(const v1::StepRecord& at, uint64_t generation);
 
-  // Counts a rank's report once. With the last rank's report it asks for the manifest, or returns
-  // the failure if a rank could not write its shard.
-  std::optional<Failure> AddShard(int rank, const v1::ShardReport& report, uint64_t generation,
+  // Counts a writer's report once. With the last one's it asks for the manifest, or returns the
+  // failure if one could not write its shard. The writers are the ranks, unless this is a rescue.
+  std::optional<Failure> AddShard(Axis writer, const v1::ShardReport& report, uint64_t generation,
                                   const v1::GpuChoices& gpu_choices, Effects& effects);
 
   // Returns the failure of a pending checkpoint whose manifest was not written. If `error` is a
@@ -80,14 +84,17 @@ class CheckpointTracker {
   bool MayRetry(absl::Time now) const { return now >= retry_.not_before; }
   const std::string& last_failure() const { return retry_.failure; }  // Empty if there is none.
 
-  // The step of the checkpoint that the current ranks loaded, or of the last that they committed.
+  // The step of the checkpoint that the state was loaded from, or of the last committed since.
   int64_t saved_step() const { return saved_step_; }
+  // True from when a checkpoint is cut short until another is begun, or the ranks load one.
+  bool owed() const { return owed_; }
   bool any_pending() const { return !pending_.empty(); }
   // Returns null if no such checkpoint is pending.
   const v1::Checkpoint* FindPending(const std::string& name) const;
   bool IsWriting(int64_t step) const;
-  // Returns a rank that has not reported its shard of the newest checkpoint, if that is pending.
-  std::optional<int> RankStillWriting() const;
+  // Returns one of `ranks` that has not reported its shard of the newest checkpoint, if that is
+  // pending.
+  std::optional<int> RankStillWriting(int ranks) const;
 
  private:
   struct Retry {
@@ -96,6 +103,7 @@ class CheckpointTracker {
     absl::Duration pause = absl::Seconds(1);
   };
 
+  bool newest_is_pending() const { return FindPending(last_ordered_.name()) != nullptr; }
   void AddToCommitted(const v1::Checkpoint& added, Effects& effects);
   void ReplaceCommitted(const std::vector<v1::Checkpoint>& kept, Effects& effects);
   void PruneOthers(Effects& effects);
@@ -118,6 +126,7 @@ class CheckpointTracker {
   std::set<std::string> disputed_;
   std::vector<std::string> unfinished_;  // Ordered and never committed, since the last prune.
   Retry retry_;
+  bool owed_ = false;
 };
 
 }  // namespace lockstep

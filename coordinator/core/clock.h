@@ -32,12 +32,16 @@ class RunClock {
   absl::Time now_;
 };
 
+// A live worker whose stream broke reconnects within this time.
+inline constexpr absl::Duration kReconnectWindow = absl::Milliseconds(500);
+
 // The time limits under `faults` in the job.
 struct Timeouts {
   explicit Timeouts(const v1::FaultSpec& faults)
       : heartbeat(Of(faults.heartbeat_timeout())),
         step(Of(faults.step_timeout())),
-        grace_period(Of(faults.grace_period())) {}
+        grace_period(Of(faults.grace_period())),
+        shrink_after(faults.has_shrink_after() ? Of(faults.shrink_after()) : absl::Minutes(1)) {}
 
   static absl::Duration Of(const google::protobuf::Duration& duration) {
     return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
@@ -46,6 +50,7 @@ struct Timeouts {
   absl::Duration heartbeat;
   absl::Duration step;
   absl::Duration grace_period;
+  absl::Duration shrink_after;
 };
 
 }  // namespace lockstep

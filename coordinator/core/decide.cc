@@ -70,7 +70,8 @@ std::string ReasonToRefuseVote(const v1::Vote& vote, const v1::StepOrder* open) 
     return absl::StrCat("its loss scale is ", vote.loss_scale(), ", not ", open->loss_scale());
   if (vote.squared_norm() < 0 || !std::ranges::all_of(vote.norm_shares(), usable))
     return "it has a negative norm";
-  if (vote.tokens() < 0 || vote.tokens() > kMostTokens || !usable(vote.compute_seconds()))
+  if (vote.tokens() < 0 || vote.tokens() > kMostTokens || !usable(vote.compute_seconds()) ||
+      !usable(vote.saving_seconds()))
     return "its tokens or its time are out of range";
   if (vote.ByteSizeLong() > kMostBytes ||
       std::max({vote.nonfinite_before_reduction_size(), vote.nonfinite_after_reduction_size()}) >

@@ -25,17 +25,34 @@ std::string DescribeMismatch(const v1::JobSpec& spec, const ReplayMismatched& mi
       " are superseded, and computed anew with the newest loss scale.");
 }
 
+v1::Source SourceOf(const v1::Membership& generation) {
+  if (generation.has_healing()) return v1::SOURCE_PEER;
+  return generation.loaded().step() > 0 ? v1::SOURCE_CHECKPOINT : v1::SOURCE_INITIAL;
+}
+
+std::string DescribeSource(const v1::Membership& generation) {
+  if (SourceOf(generation) == v1::SOURCE_INITIAL) return "from the initial weights";
+  if (SourceOf(generation) == v1::SOURCE_CHECKPOINT)
+    return absl::StrCat("from the checkpoint of step ", generation.loaded().step());
+  const auto& transfers = generation.healing().transfers();
+  if (transfers.empty()) return "from their own memory";
+  return absl::StrCat(
+      "rank ", transfers[0].receiver(), " healed from rank ", transfers[0].source(),
+      transfers.size() > 1 ? absl::StrCat(" and ", transfers.size() - 1, " more from others") : "");
+}
+
 }  // namespace
 
 EventLog::EventLog(const v1::JobSpec& spec, const RunClock& clock, const Membership& members,
                    const StepLog& steps, const v1::RunState& stored)
-    : spec_(spec), clock_(clock), members_(members), steps_(steps) {
+    : spec_(spec), clock_(clock), members_(members), steps_(steps), shrunk_to_(stored.shrunk_to()) {
   CopyEventCounts(stored.totals(), totals_);
   if (stored.has_last_loss()) last_loss_ = stored.last_loss();
 }
 
 void EventLog::SaveTo(v1::RunState& state) const {
   CopyEventCounts(totals_, *state.mutable_totals());
+  state.set_shrunk_to(shrunk_to_);
   if (last_loss_) *state.mutable_last_loss() = *last_loss_;
 }
 
@@ -74,22 +91,46 @@ void EventLog::AddRanksReady(const std::string& device, v1::Cause cause) {
   const int workers = members_.world_size();
   const std::string ready =
       absl::StrCat(workers, workers == 1 ? " worker" : " workers", " ready on ", device);
+  const v1::Membership& generation = members_.stored();
+  const bool plain_resize =
+      cause == v1::CAUSE_RESIZE && (generation.has_healing() || steps_.steps_ever_decided() == 0);
   if (cause == v1::CAUSE_NONE) {
     Add(v1::Event::KIND_START, ready);
-    return;
+  } else if (!plain_resize) {
+    v1::Event& event = AddRecovery(cause, SourceOf(generation),
+                                   absl::StrCat(ready, ", ", DescribeSource(generation)));
+    if (!generation.why_not_healed().empty()) {
+      absl::StrAppend(event.mutable_message(), ". No heal from a peer, since ",
+                      generation.why_not_healed(), ".");
+    }
   }
-  const int64_t loaded = members_.loaded().step();
-  const std::string source =
-      loaded > 0 ? absl::StrCat("the checkpoint of step ", loaded) : "the initial weights";
-  AddRecovery(cause, steps_.updates_behind(), absl::StrCat(ready, ", from ", source));
+  AddResize();
 }
 
-void EventLog::AddRecovery(v1::Cause cause, int64_t steps_to_redo, const std::string& how) {
+// A heal in the middle of a catch-up adds no step to those that the recovery before it counted.
+v1::Event& EventLog::AddRecovery(v1::Cause cause, v1::Source source, const std::string& how) {
   ++(*totals_.mutable_recoveries())[cause];
-  std::string message =
+  const int64_t steps_to_redo = source == v1::SOURCE_PEER ? 0 : steps_.updates_behind();
+  const std::string message =
       absl::StrFormat("going on after %s: %s, with %d steps to redo. The loss scale stays at %.10g",
                       NameOf(cause), how, steps_to_redo, steps_.head().scaler().scale());
-  Add(v1::Event::KIND_RECOVERY, message, cause).set_steps_redone(steps_to_redo);
+  v1::Event& event = Add(v1::Event::KIND_RECOVERY, message, cause);
+  event.set_source(source);
+  event.set_steps_redone(steps_to_redo);
+  return event;
+}
+
+void EventLog::AddResize() {
+  const int before = last_replicas();
+  const int now = members_.layout().data();
+  shrunk_to_ = now < spec_.parallel().data() ? now : 0;
+  if (now == before) return;
+  const bool to_replay = steps_.catching_up() && now == steps_.best_replicas();
+  Add(v1::Event::KIND_RESIZE,
+      absl::StrCat(now < before ? "shrank" : "grew", " from ", before, " to ", now, " replicas",
+                   to_replay ? ", to redo steps that had as many" : "",
+                   ". The global batch stays at ", spec_.batch().global()))
+      .set_data(now);
 }
 
 void EventLog::AddVerdict(const Verdict& verdict) {
@@ -104,8 +145,10 @@ void EventLog::AddVerdict(const Verdict& verdict) {
       AddNotice("those batches of data.validation have no supervised token");
   } else if (std::holds_alternative<StepReplayed>(verdict) && !steps_.catching_up()) {
     Add(v1::Event::KIND_CAUGHT_UP,
-        absl::StrCat("caught up with step ", steps_.head().decision().step(),
-                     ", and every vote matched the record"));
+        absl::StrCat(
+            "caught up with step ", steps_.head().decision().step(),
+            ", and every vote matched the record",
+            steps_.rounded() ? " but for the rounding of another number of replicas" : ""));
   }
 }
 

@@ -22,7 +22,7 @@ class EventLog {
   EventLog(const v1::JobSpec& spec, const RunClock& clock, const Membership& members,
            const StepLog& steps, const v1::RunState& stored);
 
-  // Writes the totals of events and recoveries, and the last loss of a holder.
+  // Writes the totals of events and recoveries, the last loss of a holder, and the last resize.
   void SaveTo(v1::RunState& state) const;
   // Moves the events and notices since the last call into `effects`.
   void MoveTo(Effects& effects);
@@ -35,17 +35,21 @@ class EventLog {
   // `how` continues a sentence that begins with the member's name, as in "is gone".
   void AddWorkerLost(const Member& member, v1::Cause cause, const std::string& how);
   // All ranks are ready on `device`. That is the run's start, or with a cause the end of a
-  // recovery.
+  // recovery. It is also a resize, if they are not as many as were ready last.
   void AddRanksReady(const std::string& device, v1::Cause cause);
-  void AddRecovery(v1::Cause cause, int64_t steps_to_redo, const std::string& how);
+  v1::Event& AddRecovery(v1::Cause cause, v1::Source source, const std::string& how);
   // Requires that the step log has just returned `verdict`. Ordinary steps make no event.
   void AddVerdict(const Verdict& verdict);
   // Suggests bf16, once, if `decision` skips a step whose forward pass overflowed in fp16.
   void AdviseOnSkip(const v1::Decision& decision);
 
   bool HasHappened(v1::Event::Kind kind) const { return totals_.events().contains(kind); }
+  // The replicas that were ready last, or the job's if none have been.
+  int last_replicas() const { return ReplicasOrAll(spec_.parallel(), shrunk_to_); }
 
  private:
+  void AddResize();
+
   const v1::JobSpec& spec_;
   const RunClock& clock_;
   const Membership& members_;
@@ -53,6 +57,7 @@ class EventLog {
 
   v1::Totals totals_;                   // Only `events` and `recoveries` are set.
   std::optional<v1::Event> last_loss_;  // The status shows it until new ranks are ready.
+  int shrunk_to_;
   bool suggested_bf16_ = false;
   std::vector<v1::Event> events_;
   std::vector<std::string> notices_;

@@ -10,9 +10,6 @@ namespace {
 constexpr absl::Duration kCheckPeriod = absl::Milliseconds(20);
 // The stream of a process that died closes within this time of its peers' noticing.
 constexpr absl::Duration kWaitForCause = absl::Seconds(2);
-// A live worker whose stream broke reconnects within this time. A standby waits that long for its
-// rank, unless a peer has reported a broken collective.
-constexpr absl::Duration kReconnectWindow = absl::Milliseconds(500);
 
 }  // namespace
 

@@ -40,9 +40,10 @@ std::optional<HostFaults::Verdict> HostFaults::FindVerdict(absl::Time now) const
   // A host that has not come back may be restarting.
   const bool all_heard =
       std::ranges::all_of(waiting_.trusted | std::views::values, std::identity());
-  Verdict verdict = {.every_host = !hope && all_heard && waiting_.lasting >= members_.world_size(),
-                     .lone_stranger = waiting_.hosts.size() == 1 && waiting_.trusted.empty(),
-                     .message = waiting_.last_lasting};
+  Verdict verdict = {
+      .every_host = !hope && all_heard && waiting_.lasting >= members_.fewest_workers(),
+      .lone_stranger = waiting_.hosts.size() == 1 && waiting_.trusted.empty(),
+      .message = waiting_.last_lasting};
   if (verdict.every_host || (waiting_.lasting > max_restarts_ && members_.CountAvailable() > 0))
     return verdict;
   return std::nullopt;

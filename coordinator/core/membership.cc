@@ -16,6 +16,8 @@ namespace {
 constexpr size_t kMostJoinBytes = 512;
 constexpr int kMostFenced = 1024;
 
+constexpr absl::Duration kLongestSetAside = absl::Hours(1);
+
 // Gives each worker a local rank that is unique on its host. Workers that have one keep it, and the
 // others take the lowest free ones in the order of their pids.
 void AssignLocalRanks(const std::vector<Member*>& workers) {
@@ -42,8 +44,10 @@ std::string Member::Name() const {
                       identity.pid(), " on ", Printable(identity.host()), ")");
 }
 
-Membership::Membership(int world_size, const v1::Membership& stored, absl::Time now)
-    : world_size_(world_size),
+Membership::Membership(const v1::ParallelSpec& parallel, const v1::Membership& stored,
+                       absl::Time now)
+    : layout_(WithReplicas(parallel, ReplicasOrAll(parallel, stored.data()))),
+      fewest_workers_(WorldSize(WithReplicas(parallel, FewestReplicas(parallel)))),
       stored_(stored),
       absent_(stored.ranks_size()),
       rejoining_(!stored.ranks().empty()) {
@@ -129,6 +133,13 @@ void Membership::ClearHolders() {
   std::erase_if(suspects_, [&](const std::string& host) { return on_host_.contains(host); });
 }
 
+void Membership::SetAside(const std::string& host, absl::Time now, absl::Duration first_time) {
+  Timeout& timeout = set_aside_[host];
+  if (now < timeout.end && timeout.length > absl::ZeroDuration()) return;
+  timeout.length = std::max(first_time, std::min(2 * timeout.length, kLongestSetAside));
+  timeout.end = now + timeout.length;
+}
+
 bool Membership::HostHasTrained(const Member& member) const {
   const std::string& host = member.identity.host();
   return on_host_.contains(host) || std::ranges::count(stored_.former_hosts(), host) > 0;
@@ -137,7 +148,7 @@ bool Membership::HostHasTrained(const Member& member) const {
 bool Membership::CanDoWithoutHostOf(const Member& member) const {
   return std::ranges::count_if(std::views::values(by_stream_), [&](const Member* other) {
            return other->available() && other->identity.host() != member.identity.host();
-         }) >= world_size_;
+         }) >= fewest_workers_;
 }
 
 int Membership::CountAvailable() const {
@@ -145,33 +156,60 @@ int Membership::CountAvailable() const {
       std::ranges::count_if(std::views::values(by_stream_), &Member::available));
 }
 
-void Membership::BeginGeneration(const std::optional<v1::Checkpoint>& load) {
-  std::vector<Member*> chosen;
+std::vector<const Member*> Membership::Candidates(absl::Time now) const {
+  std::vector<const Member*> all;
   for (const auto& [stream, member] : by_stream_) {
-    if (member->available()) chosen.push_back(member);
+    if (member->available()) all.push_back(member);
   }
-  std::ranges::stable_sort(chosen, {}, [&](const Member* one) {
+  std::ranges::stable_sort(all, {}, [&](const Member* one) {
     return std::pair(IsSuspect(*one), !one->identity.has_local_rank());
   });
-  chosen.resize(world_size_);
+  std::vector<const Member*> trusted = all;
+  std::erase_if(trusted, [&](const Member* one) {
+    const auto found = set_aside_.find(one->identity.host());
+    return found != set_aside_.end() && now < found->second.end;
+  });
+  return std::ssize(trusted) >= fewest_workers_ ? trusted : all;
+}
+
+void Membership::BeginGeneration(const Opening& opening,
+                                 const std::vector<const Member*>& candidates) {
+  layout_.set_data(opening.data);
+  std::vector<Member*> chosen;
+  for (const Member* member : opening.seats) {
+    if (member != nullptr) chosen.push_back(&Mutable(*member));
+  }
+  const std::set<const Member*> seated(chosen.begin(), chosen.end());
+  for (const Member* member : candidates) {
+    if (chosen.size() < opening.seats.size() && !seated.contains(member))
+      chosen.push_back(&Mutable(*member));
+  }
   AssignLocalRanks(chosen);
-  std::ranges::sort(chosen, {}, [](Member* one) {
+  auto newcomer = chosen.begin() + std::ssize(seated);
+  std::ranges::sort(newcomer, chosen.end(), {}, [](Member* one) {
     return std::pair<std::string_view, int>(one->identity.host(), one->identity.local_rank());
   });
 
-  stored_.set_generation(stored_.generation() + 1);
-  stored_.clear_loaded();
-  stored_.clear_former_hosts();
-  if (load) *stored_.mutable_loaded() = *load;
-  for (Member* member : chosen) {
-    GiveNextRank(*member);
-    *stored_.add_ranks() = member->identity;
+  v1::Membership next;
+  next.set_generation(stored_.generation() + 1);
+  *next.mutable_fenced() = stored_.fenced();
+  next.set_data(opening.data);
+  *next.mutable_state() = opening.state;
+  if (opening.healing) *next.mutable_healing() = *opening.healing;
+  if (opening.checkpoint) *next.mutable_loaded() = *opening.checkpoint;
+  next.set_why_not_healed(opening.why_not_healed);
+  for (const Member* seat : opening.seats) {
+    Member& member = seat != nullptr ? Mutable(*seat) : **newcomer++;
+    GiveNextRank(member);
+    *next.add_ranks() = member.identity;
   }
+  stored_ = std::move(next);
 }
 
 void Membership::GiveNextRank(Member& member) {
   member.rank = static_cast<int>(holders_.size());
   member.progress.Clear();
+  member.holding.reset();
   holders_.push_back(&member);
   ++on_host_[member.identity.host()];
 }

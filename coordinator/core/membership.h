@@ -10,6 +10,7 @@
 
 #include "absl/time/time.h"
 #include "coordinator/core/effects.h"
+#include "job/layout.h"
 
 namespace lockstep {
 
@@ -31,10 +32,24 @@ struct Member {
   absl::Time last_heard;
   v1::Heartbeat progress;      // Its last heartbeat in the current generation.
   double compute_seconds = 0;  // As reported in its last vote.
+  // What it has in memory, once it has said so. A holder's is not set.
+  std::optional<v1::Holding> holding;
 
   // Returns, for example, "worker rank 1 (pid 4242 on node-7)".
   std::string Name() const;
   bool available() const { return stream && !leaving && fitness == Fitness::kFit; }
+};
+
+// How a generation is to begin.
+struct Opening {
+  int data = 0;  // Its replicas.
+  // By rank. Where one is null, any worker will do.
+  std::vector<const Member*> seats;
+  v1::StateId state;
+  // The ranks get that state from each other, or from a checkpoint, or with neither from the model.
+  std::optional<v1::Healing> healing;
+  std::optional<v1::Checkpoint> checkpoint;
+  std::string why_not_healed;
 };
 
 // A generation is one assignment of workers to all ranks. Any change of a holder ends it, and the
@@ -44,7 +59,8 @@ struct Member {
 class Membership {
  public:
   // Restores the holders of the stored generation as absent members, last heard `now`.
-  Membership(int world_size, const v1::Membership& stored, absl::Time now);
+  // `parallel` is the job's.
+  Membership(const v1::ParallelSpec& parallel, const v1::Membership& stored, absl::Time now);
 
   // The generation, its holders, the checkpoint that they loaded and the fenced workers.
   const v1::Membership& stored() const { return stored_; }
@@ -73,6 +89,10 @@ class Membership {
     Mutable(holder).compute_seconds = seconds;
   }
 
+  void SetHolding(const Member& member, const std::optional<v1::Holding>& holding) {
+    Mutable(member).holding = holding;
+  }
+
   void MarkAsked(const Member& member, absl::Time now);
   void MarkFit(const Member& member, const v1::Beacon& beacon);
   // Has every member that can take a checkup take another. Requires that there are no holders.
@@ -82,21 +102,28 @@ class Membership {
   void Suspect(const std::string& host) { suspects_.insert(host); }
   void ClearHolders();
   bool IsSuspect(const Member& member) const { return suspects_.contains(member.identity.host()); }
+  // Sets a host aside that would most likely end the next generation too. Its workers get no rank
+  // while the run can do without them, even by shrinking. That lasts for `first_time`, and twice as
+  // long on each further call.
+  void SetAside(const std::string& host, absl::Time now, absl::Duration first_time);
   // True if the host of `member` has ranks, or had some in the last generation.
   bool HostHasTrained(const Member& member) const;
-  // True if the ranks could be filled with no worker from the host of `member`.
+  // True if the run could go on with no worker from the host of `member`.
   bool CanDoWithoutHostOf(const Member& member) const;
 
   // Returns how many workers are connected, fit and not leaving.
   int CountAvailable() const;
-  bool CanFillRanks() const {
-    return connected() >= world_size_ && CountAvailable() >= world_size_;
-  }
+  // Both count available workers: enough for a layout of the current size, and for the smallest.
+  bool CanFillRanks() const { return HasAvailable(world_size()); }
+  bool CanGoOn() const { return HasAvailable(fewest_workers_); }
+  // Returns the workers that may get a rank, the best choice first. Suspect hosts come last, and
+  // former holders before standbys.
+  std::vector<const Member*> Candidates(absl::Time now) const;
 
-  // Gives out every rank. Requires CanFillRanks(), and that the last generation has ended. Suspect
-  // hosts come last. Former holders are preferred to standbys, and keep their local ranks and so
-  // their GPUs. The workers of one host get neighbouring ranks.
-  void BeginGeneration(const std::optional<v1::Checkpoint>& load);
+  // Gives out every rank, the open ones to the first `candidates` that have no seat. The workers of
+  // one host get neighbouring ones. Former holders keep their local ranks, and so their GPUs.
+  // Requires that the last generation has ended.
+  void BeginGeneration(const Opening& opening, const std::vector<const Member*>& candidates);
   // Takes back every rank, and removes the holders that are absent.
   void EndGeneration();
 
@@ -107,7 +134,10 @@ class Membership {
   uint64_t generation() const { return stored_.generation(); }
   // The checkpoint that the generation began from. Its name is empty for the initial weights.
   const v1::Checkpoint& loaded() const { return stored_.loaded(); }
-  int world_size() const { return world_size_; }
+  // These two are of the generation, or between generations of the last one.
+  const v1::ParallelSpec& layout() const { return layout_; }
+  int world_size() const { return WorldSize(layout_); }
+  int fewest_workers() const { return fewest_workers_; }
   int connected() const { return static_cast<int>(by_stream_.size()); }
   int absent() const { return absent_; }
   int RanksOnHostOf(const Member& holder) const { return on_host_.at(holder.identity.host()); }
@@ -118,14 +148,24 @@ class Membership {
  private:
   Member& Mutable(const Member& member) { return members_.at(member.identity.incarnation()); }
   void GiveNextRank(Member& member);
+  bool HasAvailable(int workers) const {
+    return connected() >= workers && CountAvailable() >= workers;
+  }
 
-  const int world_size_;
+  struct Timeout {
+    absl::Time end;
+    absl::Duration length;
+  };
+
+  v1::ParallelSpec layout_;
+  const int fewest_workers_;
   v1::Membership stored_;
   std::map<uint64_t, Member> members_;  // By incarnation.
   std::map<StreamId, Member*> by_stream_;
   std::vector<const Member*> holders_;
-  std::map<std::string, int> on_host_;  // The number of holders on each host.
-  std::set<std::string> suspects_;      // Not stored.
+  std::map<std::string, int> on_host_;        // The number of holders on each host.
+  std::set<std::string> suspects_;            // Not stored.
+  std::map<std::string, Timeout> set_aside_;  // By host. Not stored.
   int absent_;
   bool rejoining_;
 };

@@ -27,6 +27,12 @@ inline std::string NameOf(v1::State state) {
 inline std::string NameOf(v1::Cause cause) {
   return WithoutPrefix(v1::Cause_Name(cause), "CAUSE_");
 }
+inline std::string NameOf(v1::Source source) {
+  return WithoutPrefix(v1::Source_Name(source), "SOURCE_");
+}
+inline std::string NameOf(v1::TimeUse use) {
+  return WithoutPrefix(v1::TimeUse_Name(use), "TIME_USE_");
+}
 inline std::string NameOf(v1::Event::Kind kind) {
   return WithoutPrefix(v1::Event::Kind_Name(kind), "KIND_");
 }

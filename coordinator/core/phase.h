@@ -9,13 +9,14 @@ namespace lockstep {
 //
 //   kWaitingForWorkers --> kLoading --> kIdle <--> kStepping
 //           ^                 |           |            |
-//           +-----------------+-----------+------------+   a failure or a drain
+//           +-----------------+-----------+------------+   a failure, a drain or a resize
 //
 // Every phase may lead to kEnded. v1::Phase is something else: what one worker is busy with.
 enum class RunPhase : uint8_t {
-  // No generation exists, because too few workers are connected to hold every rank.
+  // No generation exists, because too few workers are connected to hold every rank, or the last
+  // one's have yet to say what they hold. Those may write a rescue checkpoint meanwhile.
   kWaitingForWorkers,
-  // Every rank has been assigned. The ranks connect to each other and load a checkpoint.
+  // Every rank has been assigned. The ranks connect to each other, and heal or load their state.
   kLoading,
   // The ranks have the run's state, and no round is open. A run stays here while it has a Hold.
   kIdle,
@@ -26,13 +27,14 @@ enum class RunPhase : uint8_t {
 };
 
 // Why the run opens no further round. A hold never interrupts the round that is open. Once that
-// round is settled, the ranks write a checkpoint and stay idle.
+// round is settled, the ranks stay idle, and but for a resize they write a checkpoint.
 enum class Hold : uint8_t {
   kNone,
   kAllStepsDone,
   kDrain,  // A holder or the coordinator was signalled to stop.
   kStopRequested,
   kPauseRequested,
+  kResize,  // The next step is to have another number of replicas.
 };
 
 }  // namespace lockstep

@@ -1,11 +1,13 @@
 #include "coordinator/core/run.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "base/error.h"
+#include "base/status_macros.h"
 #include "base/text.h"
 #include "coordinator/core/decide.h"
 #include "job/job_version.h"
@@ -41,12 +43,14 @@ Run::Run(const Setup& setup, absl::Time wall_time)
       linger_(setup.linger),
       one_host_(setup.one_host),
       clock_(wall_time),
-      members_(WorldSize(spec().parallel()), setup.membership, clock_.now()),
+      members_(spec().parallel(), setup.membership, clock_.now()),
       steps_(spec(), setup.tensor_names, setup.read_step, setup.state, wall_time),
       checkpoints_(job_, run_id_, setup.checkpoint_root, setup.checkpoints, setup.state),
       recovery_(spec().faults().max_restarts(), setup.state),
       requests_(setup.state),
       events_(spec(), clock_, members_, steps_, setup.state),
+      survivors_(members_, steps_, clock_, timeouts_.heartbeat, setup.state),
+      time_(setup.state, setup.new_workers, timeouts_.step, wall_time),
       generation_(members_.world_size()),
       detector_(members_, clock_, timeouts_.heartbeat),
       outbox_(members_),
@@ -56,6 +60,8 @@ Run::Run(const Setup& setup, absl::Time wall_time)
       partitions_(members_, clock_, outbox_, timeouts_.heartbeat),
       storage_open_(setup.storage_open),
       job_has_run_(steps_.steps_ever_decided() > 0 && setup.job_changes.empty()),
+      waiting_since_(clock_.now()),
+      too_few_until_(clock_.now()),
       last_progress_(clock_.now()),
       stored_membership_(setup.membership),
       stored_checkpoints_(setup.checkpoints) {
@@ -76,9 +82,16 @@ Run::Run(const Setup& setup, absl::Time wall_time)
   // Workers learn the job only from an assignment, so a changed job needs a new generation. So
   // do ranks that are ahead of the record.
   const bool job_changed = !setup.job_changes.empty();
-  if (job_changed || shortened || setup.new_workers) members_.EndGeneration();
+  if (job_changed || shortened || setup.new_workers) {
+    members_.EndGeneration();
+    survivors_.Distrust(setup.new_workers ? ""
+                        : job_changed     ? "the job has changed"
+                                          : "the record has lost steps");
+  }
   if (job_has_run_ && !one_host_) hosts_.TrustFormerHosts();
   phase_ = RestorePhase(finish_.has_value(), members_, steps_);
+  // Workers do not repeat the reports of a rescue, so this coordinator begins its own.
+  if (phase_ == RunPhase::kWaitingForWorkers) checkpoints_.CutShort();
 
   if (phase_ == RunPhase::kWaitingForWorkers && members_.generation() > 0 &&
       recovery_.cause() == v1::CAUSE_NONE)
@@ -94,6 +107,8 @@ Effects Run::Advance() {
   const auto live = [this] { return phase_ != RunPhase::kEnded && !exit_; };
   if (live()) DetectFailures();
   if (live()) SettleRound();
+  if (live()) CompareCopies();
+  if (live()) Rescue();
   if (live()) FinishDrain();
   if (live()) StopIfRequested();
   if (live()) AskForCheckups();
@@ -102,6 +117,7 @@ Effects Run::Advance() {
   if (live()) OrderIdleRanks();
   if (live()) EnforceStepTimeout();
   if (phase_ == RunPhase::kEnded && !exit_) ExitOnceWorkersKnow();
+  if (phase_ != RunPhase::kEnded) time_.SwitchTo(UseOfTime(), clock_.wall_time());
 
   Writes& writes = effects_.writes;
   SaveTo(assembled_);
@@ -121,28 +137,41 @@ void Run::SaveTo(v1::RunState& state) const {
   recovery_.SaveTo(state);
   requests_.SaveTo(state);
   events_.SaveTo(state);
+  survivors_.SaveTo(state);
+  time_.SaveTo(state);
   if (finish_) *state.mutable_finish() = *finish_;
 }
 
 // Transitions -------------------------------------------------------------------------------------
 
-// Begins a generation, from the newest whole checkpoint.
-void Run::BecomeLoading() {
+// Begins a generation, which loads the newest whole checkpoint unless `opening` has a healing.
+void Run::BecomeLoading(Opening opening, const std::vector<const Member*>& candidates) {
   CHECK(phase_ == RunPhase::kWaitingForWorkers);
-  const absl::StatusOr<std::optional<v1::Checkpoint>> load = checkpoints_.ChooseToLoad();
-  absl::Status status = load.status();
-  if (status.ok()) {
-    checkpoints_.BeginGeneration(*load);
-    status = steps_.BeginGeneration(*load);
+  if (opening.healing) {
+    opening.state = survivors_.state();
+    opening.healing->set_step(steps_.position());
+    checkpoints_.BeginHealedGeneration();
+    steps_.BeginHealedGeneration();
+  } else if (const absl::Status status = PrepareToLoad(opening); !status.ok()) {
+    return BecomeEnded(OutcomeOf(status), std::string(status.message()));
   }
-  if (!status.ok()) return BecomeEnded(OutcomeOf(status), std::string(status.message()));
 
   phase_ = RunPhase::kLoading;
   last_progress_ = clock_.now();
   hosts_.OnRanksFilled();
   partitions_.Reset();
-  members_.BeginGeneration(*load);
+  members_.BeginGeneration(opening, candidates);
+  generation_ = GenerationState(members_.world_size());
   for (const Member* holder : members_.holders()) SendAssignment(*holder);
+}
+
+absl::Status Run::PrepareToLoad(Opening& opening) {
+  ASSIGN_OR_RETURN(opening.checkpoint, checkpoints_.ChooseToLoad());
+  opening.state.set_lineage(members_.generation() + 1);
+  opening.state.set_updates(opening.checkpoint ? opening.checkpoint->adam_count() : 0);
+  survivors_.Distrust(opening.why_not_healed);
+  checkpoints_.BeginGeneration(opening.checkpoint);
+  return steps_.BeginGeneration(opening.checkpoint);
 }
 
 // The ranks have loaded their state, or a round has been settled.
@@ -169,12 +198,13 @@ void Run::BecomeWaitingForWorkers(v1::Cause cause) {
       events_.AddWorkerLost(*holder, cause == v1::CAUSE_DRAIN ? cause : v1::CAUSE_WORKER_LOST,
                             "is gone");
   }
-  outbox_.ToHolders().mutable_dismissal();
+  Dismiss(StreamsOf(members_.holders()));
   // Ranks that were still loading belong to a recovery whose cause stands, or to the run's start.
-  if (ranks_have_state()) recovery_.Begin(cause);
+  if (ranks_have_state() || recovery_.cause() == v1::CAUSE_RESIZE) recovery_.Begin(cause);
 
   phase_ = RunPhase::kWaitingForWorkers;
-  last_progress_ = clock_.now();
+  waiting_since_ = too_few_until_ = last_progress_ = clock_.now();
+  survivors_.AwaitHolders();
   members_.EndGeneration();
   if (job_has_run_) hosts_.TrustFormerHosts();
   checkpoints_.EndGeneration();
@@ -193,6 +223,8 @@ void Run::BecomeEnded(v1::Outcome outcome, const std::string& message) {
   finish_.emplace().set_outcome(outcome);
   finish_->set_message(Printable(message));
   recovery_.ResetFailures();
+  survivors_.Distrust("");
+  time_.Close(clock_.wall_time());
   if (outcome == v1::OUTCOME_DONE) requests_.pause = requests_.stop = false;
   events_.Add(v1::Event::KIND_END, message);
   *outbox_.ToEveryone().mutable_finish() = *finish_;
@@ -217,6 +249,8 @@ void Run::OnMessage(StreamId stream, const v1::WorkerMessage& message) {
   if (phase_ == RunPhase::kEnded) return;
   if (message.has_leaving()) return OnLeaving(*member, message.leaving().patient());
   if (message.has_checkup()) return OnCheckup(*member, message.checkup());
+  if (message.has_holding()) return OnHolding(*member, message.holding());
+  if (message.has_rescued()) return OnRescued(*member, message.rescued());
   if (from_holder) return OnHolderMessage(*member, message);
 
   // The message belongs to a generation that is over. But a faulty process stays faulty, and a
@@ -236,8 +270,8 @@ void Run::OnJoin(StreamId stream, const v1::Join& join, uint64_t generation) {
     return outbox_.TellToExit(stream, "the coordinator refused this worker: " + why);
   if (std::max(join.job_version(), 1) < VersionOf(job_)) {
     const std::string why =
-        "its release is too old for this job's model family, schedule or storage. Give the "
-        "workers the coordinator's release";
+        "its release is too old for this job's model family, schedule, layout or storage. "
+        "Give the workers the coordinator's release";
     events_.AddNotice(absl::StrCat("refused a worker on ", Printable(join.host()), ": ", why));
     return outbox_.TellToExit(stream, "the coordinator refused this worker: " + why);
   }
@@ -258,7 +292,7 @@ void Run::OnJoin(StreamId stream, const v1::Join& join, uint64_t generation) {
     *events_.Add(v1::Event::KIND_JOIN, member.Name() + " joined").mutable_worker() = join;
   // While it had no stream, the worker may have missed its dismissal or its assignment.
   if (!member.rank) {
-    outbox_.To(stream).mutable_dismissal();
+    Dismiss({stream});
   } else if (generation != members_.generation()) {
     SendAssignment(member);
   }
@@ -273,6 +307,7 @@ void Run::OnStreamClosed(StreamId stream) {
     return members_.Detach(*member, clock_.now());
   }
   if (phase_ != RunPhase::kEnded) events_.AddWorkerLost(*member, v1::CAUSE_WORKER_LOST, "is gone");
+  survivors_.OnStreamClosed(*member);
   members_.Remove(*member);
 }
 
@@ -299,18 +334,8 @@ void Run::OnCheckup(const Member& member, const v1::CheckupResult& result) {
   effects_.inspections.emplace_back(ProbeSearch{member.identity.incarnation(), result});
 }
 
-void Run::FillRanks() {
-  if (phase_ != RunPhase::kWaitingForWorkers || !storage_open_ || checking_damage_ ||
-      !members_.CanFillRanks())
-    return;
-  const bool began_on_cpus = steps_.steps_ever_decided() > 0 && steps_.gpu_choices().micro() == 0;
-  if (const Member* odd = began_on_cpus ? nullptr : FindCpuAmongGpus(members_)) {
-    return Reject(*odd,
-                  "has no usable GPU, and other workers have. Set device to cuda to see why, or to "
-                  "cpu.",
-                  /*lasting=*/true);
-  }
-  BecomeLoading();
+void Run::Dismiss(std::vector<StreamId> streams) {
+  *outbox_.To(std::move(streams)).mutable_dismissal()->mutable_decision() = steps_.last_decision();
 }
 
 void Run::SendAssignment(const Member& holder) {
@@ -325,6 +350,16 @@ void Run::SendAssignment(const Member& holder) {
   // Until the run has a step to repeat, the ranks are free to choose anew.
   if (steps_.head().decision().step() > 0 || steps_.steps_ever_decided() > 0)
     *assignment.mutable_gpu_choices() = steps_.gpu_choices();
+  const v1::Membership& generation = members_.stored();
+  assignment.set_data(members_.layout().data());
+  *assignment.mutable_state() = generation.state();
+  if (generation.has_healing()) {
+    assignment.mutable_healing()->set_step(generation.healing().step());
+    for (const v1::Healing::Transfer& transfer : generation.healing().transfers()) {
+      if (transfer.source() == holder.rank || transfer.receiver() == holder.rank)
+        *assignment.mutable_healing()->add_transfers() = transfer;
+    }
+  }
   if (members_.loaded().name().empty()) return;
   assignment.set_checkpoint(checkpoints_.FolderOf(members_.loaded().name()));
   assignment.set_checkpoint_step(members_.loaded().step());
@@ -334,6 +369,8 @@ void Run::FinishLoading() {
   if (phase_ != RunPhase::kLoading || !generation_.all_ready()) return;
   const v1::Ready& ready = generation_.ready_of_rank_zero();
   steps_.MarkStarted(ready);
+  survivors_.Trust(members_.stored().state());
+  bad_copies_ = 0;
   events_.AddRanksReady(ready.device(), recovery_.Finish());
   BecomeIdle();
   partitions_.Calibrate();
@@ -362,7 +399,7 @@ void Run::OnHolderMessage(const Member& holder, const v1::WorkerMessage& message
     case v1::WorkerMessage::kVote:
       return OnVote(holder, message.vote());
     case v1::WorkerMessage::kShard:
-      return OnShard(holder, message.shard());
+      return OnShard({*holder.rank, members_.world_size()}, message.shard());
     case v1::WorkerMessage::kSurvey:
       return partitions_.AddResult(holder, message.survey());
     case v1::WorkerMessage::kFailure:
@@ -376,20 +413,25 @@ Hold Run::hold() const {
   if (steps_.all_steps_done()) return Hold::kAllStepsDone;
   if (drain_deadline_) return Hold::kDrain;
   if (requests_.stop) return Hold::kStopRequested;
-  return requests_.pause ? Hold::kPauseRequested : Hold::kNone;
+  if (requests_.pause) return Hold::kPauseRequested;
+  return ResizeIsDue() ? Hold::kResize : Hold::kNone;
 }
 
-// Gives idle ranks a checkpoint to write or a round to compute, or ends a run that is complete.
+// Gives idle ranks a checkpoint to write or a round to compute. Or else ends a run that is
+// complete, or a generation that is to be resized.
 void Run::OrderIdleRanks() {
-  if (phase_ != RunPhase::kIdle) return;
-  if (hold() == Hold::kAllStepsDone && position_saved())
+  // A rescue of the last step completes the run as well.
+  const bool rescued = phase_ == RunPhase::kWaitingForWorkers && survivors_.trusted();
+  if ((phase_ == RunPhase::kIdle || rescued) && steps_.all_steps_done() && position_saved())
     return BecomeEnded(v1::OUTCOME_DONE, DescribeCompletion(spec(), steps_.head()));
-  if (!generation_.all_ready()) return;
+  if (phase_ != RunPhase::kIdle || !generation_.all_ready()) return;
   if (NeedsCheckpoint() && checkpoints_.MayRetry(clock_.now())) {
     *outbox_.ToHolders().mutable_order() = steps_.OrderCheckpoint(BeginCheckpoint());
   } else if (hold() == Hold::kNone) {
     *outbox_.ToHolders().mutable_order() = steps_.OrderNextRound(clock_.wall_time());
     BecomeStepping();
+  } else if (hold() == Hold::kResize && !RejectCpuAmongGpus()) {
+    BecomeWaitingForWorkers(v1::CAUSE_RESIZE);
   }
 }
 
@@ -415,12 +457,16 @@ void Run::SettleRound() {
   if (const std::string copies = DescribeDifferingCopies(votes, steps_.tensor_names());
       !copies.empty()) {
     const std::string what = absl::StrCat("the audit of step ", before + 1, " failed: ", copies);
-    events_.Add(v1::Event::KIND_AUDIT_FAILED, what, v1::CAUSE_AUDIT_FAILED).set_step(before + 1);
+    FailAudit(what);
     BecomeWaitingForWorkers(v1::CAUSE_AUDIT_FAILED);
     return CountFailure(what);
   }
 
-  const absl::StatusOr<Verdict> verdict = steps_.Settle(votes, clock_.wall_time(), effects_.writes);
+  const double saving = std::ranges::max(votes | std::views::transform(&v1::Vote::saving_seconds));
+  time_.BookRound(steps_.catching_up() ? v1::TIME_USE_REDOING : v1::TIME_USE_TRAINING,
+                  absl::Seconds(saving), clock_.wall_time());
+  const absl::StatusOr<Verdict> verdict =
+      steps_.Settle(votes, members_.layout().data(), clock_.wall_time(), effects_.writes);
   if (!verdict.ok())
     return BecomeEnded(OutcomeOf(verdict.status()), std::string(verdict.status().message()));
   BecomeIdle();

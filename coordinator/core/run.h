@@ -9,10 +9,15 @@
 // A recovery, which begins in run_failures.cc:
 //   1. DetectFailures() or OnFailure() finds that a holder is lost. BecomeWaitingForWorkers() ends
 //      the generation, and the survivors abort their collectives.
-//   2. Once enough workers have passed their checkups, BecomeLoading() assigns the ranks and names
-//      a checkpoint.
-//   3. When all have loaded it, FinishLoading() ends the recovery. The rounds that follow replay
-//      the recorded steps since the checkpoint, and then training goes on.
+//   2. Each survivor finishes the last decided update, and reports what it holds: OnHolding(). If
+//   no
+//      successor is at hand, Rescue() has them write a checkpoint.
+//   3. Once enough workers have passed their checkups, FillRanks() in run_healing.cc chooses the
+//      size of the next generation and where its state comes from, and BecomeLoading() begins it.
+//   4. When all ranks are ready, FinishLoading() ends the recovery. After a heal, the next round is
+//      the one that was open. Otherwise the recorded steps since the checkpoint are replayed first.
+//
+// A resize is the same, with no failure before it.
 //
 // If only the coordinator dies, its successor restores the phase and the generation from the
 // record. The workers reconnect and repeat their votes, and no step is redone. See
@@ -20,6 +25,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,6 +36,7 @@
 #include "coordinator/core/checkpoint_schedule.h"
 #include "coordinator/core/checkpoint_tracker.h"
 #include "coordinator/core/clock.h"
+#include "coordinator/core/copies.h"
 #include "coordinator/core/effects.h"
 #include "coordinator/core/event_log.h"
 #include "coordinator/core/failure_detector.h"
@@ -44,6 +51,8 @@
 #include "coordinator/core/rendezvous.h"
 #include "coordinator/core/run_status.h"
 #include "coordinator/core/step_log.h"
+#include "coordinator/core/survivors.h"
+#include "coordinator/core/time_ledger.h"
 #include "proto/operator.pb.h"
 
 namespace lockstep {
@@ -123,7 +132,7 @@ class Run {
 
  private:
   // The transitions of phase.h.
-  void BecomeLoading();
+  void BecomeLoading(Opening opening, const std::vector<const Member*>& candidates);
   void BecomeIdle();
   void BecomeStepping();
   void BecomeWaitingForWorkers(v1::Cause cause);
@@ -133,8 +142,11 @@ class Run {
   void OnJoin(StreamId stream, const v1::Join& join, uint64_t generation);
   void OnHolderMessage(const Member& holder, const v1::WorkerMessage& message);
   void OnVote(const Member& holder, const v1::Vote& vote);
-  void OnShard(const Member& holder, const v1::ShardReport& report);
+  void OnShard(Axis writer, const v1::ShardReport& report);
   void OnCheckup(const Member& member, const v1::CheckupResult& result);
+  void OnHolding(const Member& member, const v1::Holding& holding);
+  void OnRescued(const Member& member, const v1::RescueReport& report);
+  void OnBadCopy(const Member& holder, const std::string& complaint);
   void OnLeaving(const Member& member, bool patient);
   void OnFailure(const Member& member, const v1::Failure& failure);
 
@@ -145,6 +157,8 @@ class Run {
   // The work that Advance() does, in this order. Each first checks whether it is due.
   void DetectFailures();
   void SettleRound();
+  void CompareCopies();
+  void Rescue();
   void FinishDrain();
   void StopIfRequested();
   void AskForCheckups();
@@ -154,6 +168,25 @@ class Run {
   void EnforceStepTimeout();
   void ExitOnceWorkersKnow();
 
+  absl::Status PrepareToLoad(Opening& opening);
+  void FailAudit(const std::string& what);
+  bool RejectCpuAmongGpus();  // Returns whether there was one.
+  // Returns why `copies` and `candidates` cannot heal a generation, or nothing if they can.
+  std::optional<std::string> ReasonNotToHeal(const Copies& copies,
+                                             const std::vector<const Member*>& candidates) const;
+  // Without ranks that have the state: whether waiting may yet get it into a checkpoint.
+  bool MayYetSave() const;
+  std::string ReasonNotToRescue() const;  // Requires !MayYetSave().
+  Copies CopiesAmong(const std::vector<const Member*>& members) const {
+    return Copies(spec().parallel(), survivors_.Among(members));
+  }
+  // The most replicas, up to the job's, that so many workers make.
+  int ReplicasOf(size_t workers) const;
+  bool WaitsBeforeShrinking(bool heals) const;
+  bool ResizeIsDue() const;
+  void SetAside(const std::string& host);
+
+  void Dismiss(std::vector<StreamId> streams);
   void SendAssignment(const Member& holder);
   v1::CheckpointOrder BeginCheckpoint();
   void BeginDrain(bool patient);
@@ -171,7 +204,9 @@ class Run {
   v1::Outcome OutcomeOfLastingFaults() const;
 
   Hold hold() const;
+  bool HoldWantsCheckpoint() const;
   bool NeedsCheckpoint() const;
+  v1::TimeUse UseOfTime() const;
   v1::State StateForOperators() const;
   std::string DescribeWait() const;  // Why the ranks are not filled, if there is more to say.
   void SaveTo(v1::RunState& state) const;
@@ -199,6 +234,8 @@ class Run {
   RecoveryState recovery_;
   OperatorRequests requests_;
   EventLog events_;
+  Survivors survivors_;
+  TimeLedger time_;
 
   // These parts start afresh with each generation, and with each coordinator.
   GenerationState generation_;
@@ -216,6 +253,17 @@ class Run {
   bool job_has_run_;  // True once some hosts have computed a step of the job as it is now.
   int64_t checkup_number_ = 1;      // It rises when earlier answers no longer count.
   std::string reported_partition_;  // The message of the last such event, while it lasts.
+
+  struct RescueUnderWay {
+    std::string folder;
+    int writers = 0;
+    std::map<StreamId, int> awaited;  // The number of each writer that has yet to report.
+  };
+  RescueUnderWay rescue_;
+  bool copies_compared_ = true;  // Since the last report of a survivor.
+  int bad_copies_ = 0;           // Since the ranks were last ready.
+  absl::Time waiting_since_;     // For workers. `faults.shrink_after` counts from here.
+  absl::Time too_few_until_;  // The last time in that wait at which the run could not have gone on.
 
   RunPhase phase_ = RunPhase::kWaitingForWorkers;
   std::optional<v1::Finish> finish_;  // Set in kEnded, and stored.

@@ -21,10 +21,12 @@ void Run::OnStopSignal(bool patient) {
   BeginDrain(patient);
 }
 
-// A worker was signalled to stop. A holder stays for a drain, and a standby may go at once.
+// A worker was signalled to stop. A holder stays for a drain, and so does a survivor whose state
+// may yet be saved. A standby may go at once.
 void Run::OnLeaving(const Member& member, bool patient) {
   members_.MarkLeaving(member);
-  if (member.rank) return BeginDrain(patient);
+  if (member.rank || (survivors_.Awaits(member) && MayYetSave())) return BeginDrain(patient);
+  survivors_.Forget(member.identity.incarnation());
   events_.AddWorkerLost(member, v1::CAUSE_DRAIN, "stopped by a signal");
   outbox_.TellToExit(*member.stream, "stopped by a signal");
   members_.Remove(member);
@@ -47,10 +49,11 @@ void Run::FinishDrain() {
     const bool patient = *drain_deadline_ == absl::InfiniteFuture();
     if (!saved && (patient || checkpoints_.last_failure().empty())) return;
   }
+  if (!ranks_have_state() && clock_.now() < *drain_deadline_ && MayYetSave()) return;
   drain_deadline_.reset();
-  // Ranks that are still loading have nothing that their checkpoint lacks.
-  const bool saved =
-      (phase_ == RunPhase::kLoading || phase_ == RunPhase::kIdle) && position_saved();
+  // Ranks that are loading a checkpoint have nothing that it lacks.
+  const bool has_state = phase_ != RunPhase::kWaitingForWorkers || survivors_.trusted();
+  const bool saved = has_state && phase_ != RunPhase::kStepping && position_saved();
   const std::string how =
       saved ? absl::StrCat("stopped by a signal, with step ", steps_.position(), " saved")
             : "stopped by a signal, with no new checkpoint";
@@ -63,7 +66,10 @@ void Run::FinishDrain() {
   }
   if (std::ranges::any_of(leavers, [](const Member* one) { return one->rank.has_value(); }))
     BecomeWaitingForWorkers(v1::CAUSE_DRAIN);
-  for (const Member* leaver : leavers) members_.Remove(*leaver);
+  for (const Member* leaver : leavers) {
+    survivors_.Forget(leaver->identity.incarnation());
+    members_.Remove(*leaver);
+  }
   if (!signalled_) return;
   exit_.emplace().set_outcome(v1::OUTCOME_FAILED);
   exit_->set_message(how);
@@ -93,8 +99,10 @@ absl::Status Run::OnCommand(v1::CommandRequest::Kind kind) {
       requests_.pause = requests_.stop = false;
       break;
     case v1::CommandRequest::KIND_CHECKPOINT:
-      if (!ranks_have_state())
+      if (!ranks_have_state() && !survivors_.trusted())
         return PassingError("no ranks hold the run's state just now, so there is nothing to save");
+      if (!ranks_have_state() && !position_saved() && !MayYetSave())
+        return PassingError(ReasonNotToRescue());
       requests_.checkpoint = !position_saved() && !checkpoints_.IsWriting(steps_.position());
       break;
     case v1::CommandRequest::KIND_STOP:
@@ -107,15 +115,17 @@ absl::Status Run::OnCommand(v1::CommandRequest::Kind kind) {
   return absl::OkStatus();
 }
 
-// Ranks that have the run's state save it first. Without such ranks the run stops at once, since
-// the record has all that they would redo. A run that has decided its last step completes instead.
+// Workers that have the run's state save it first. Without them the run stops at once, since the
+// record has all that they would redo. A run that has decided its last step completes instead.
 void Run::StopIfRequested() {
   if (!requests_.stop) return;
-  const bool can_stop = ranks_have_state() ? idle_and_saved() && !steps_.all_steps_done()
-                                           : steps_.head().decision().step() < spec().steps();
+  const bool can_stop = ranks_have_state()
+                            ? idle_and_saved() && !steps_.all_steps_done()
+                            : steps_.head().decision().step() < spec().steps() && !MayYetSave();
   if (!can_stop) return;
-  const std::string saved =
-      ranks_have_state() ? absl::StrCat("step ", steps_.position(), " saved") : "no new checkpoint";
+  const std::string saved = (ranks_have_state() || survivors_.trusted()) && position_saved()
+                                ? absl::StrCat("step ", steps_.position(), " saved")
+                                : "no new checkpoint";
   BecomeEnded(v1::OUTCOME_DONE, absl::StrCat("stopped by an operator, with ", saved,
                                              ". Start the run again to go on."));
 }
@@ -129,13 +139,15 @@ v1::RunStatus Run::Status() const {
   status.set_workers_connected(members_.connected());
   if (phase_ == RunPhase::kEnded) return status;
   status.set_state(StateForOperators());
+  time_.AddOpenStretch(clock_.wall_time(), *status.mutable_totals());
   if (!storage_open_) status.set_detail("the coordinator is waiting for the checkpoints' storage");
   if (const std::string wait = DescribeWait(); !wait.empty()) status.set_detail(wait);
   if (const std::optional<Partition>& partition = partitions_.partition()) {
     status.set_partition(partition->message);
     status.set_detail(partition->message);
   }
-  status.set_checkpoint_under_way(requests_.checkpoint || checkpoints_.any_pending());
+  status.set_checkpoint_under_way(requests_.checkpoint || checkpoints_.any_pending() ||
+                                  (phase_ == RunPhase::kLoading && NeedsCheckpoint()));
   AddRankStatuses(members_, generation_, phase_, clock_.now(), status);
   return status;
 }
@@ -145,11 +157,21 @@ v1::State Run::StateForOperators() const {
   const bool waiting =
       phase_ == RunPhase::kWaitingForWorkers || members_.absent() > 0 || partitions_.partition();
   const bool loading = phase_ == RunPhase::kLoading;
+  if (requests_.pause && !ranks_have_state() && MayYetSave()) return v1::STATE_SAVING;
   if (requests_.pause && (waiting || loading || idle_and_saved())) return v1::STATE_PAUSED;
   if (waiting) return v1::STATE_WAITING;
   if (loading) return v1::STATE_LOADING;
-  if (hold() != Hold::kNone) return v1::STATE_SAVING;
+  if (HoldWantsCheckpoint()) return v1::STATE_SAVING;
   return steps_.catching_up() ? v1::STATE_CATCHING_UP : v1::STATE_TRAINING;
+}
+
+v1::TimeUse Run::UseOfTime() const {
+  if (phase_ == RunPhase::kLoading) return v1::TIME_USE_LOADING;
+  const bool disturbed = members_.absent() > 0 || partitions_.partition();
+  if (phase_ == RunPhase::kStepping && !disturbed)
+    return steps_.catching_up() ? v1::TIME_USE_REDOING : v1::TIME_USE_TRAINING;
+  if (phase_ == RunPhase::kIdle && !disturbed && !position_saved()) return v1::TIME_USE_SAVING;
+  return requests_.pause ? v1::TIME_USE_PAUSED : v1::TIME_USE_WAITING;
 }
 
 }  // namespace lockstep

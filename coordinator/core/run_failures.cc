@@ -18,6 +18,8 @@ void Run::OnFailure(const Member& member, const v1::Failure& failure) {
       return detector_.ReportLostPeer(message);
     case v1::Failure::KIND_HOST:
       return detector_.ReportBadHost(*member.rank, failure.message());
+    case v1::Failure::KIND_BAD_COPY:
+      return OnBadCopy(member, failure.message());
     case v1::Failure::KIND_DAMAGED_CHECKPOINT:
       checking_damage_ = true;
       effects_.inspections.emplace_back(
@@ -34,6 +36,7 @@ void Run::Reject(const Member& member, const std::string& how, bool lasting) {
   const std::string host = member.identity.host();
   // Storage that the coordinator cannot use either is an outage, which is waited for.
   const bool against_job = lasting && storage_usable_;
+  if (held_a_rank && members_.IsSuspect(member)) SetAside(host);
   members_.Suspect(host);
   Evict(member, v1::CAUSE_WORKER_FAILED, how,
         against_job ? OutcomeOfLastingFaults() : v1::OUTCOME_FAILED);
@@ -46,6 +49,10 @@ void Run::Reject(const Member& member, const std::string& how, bool lasting) {
   }
 }
 
+void Run::SetAside(const std::string& host) {
+  members_.SetAside(host, clock_.now(), 10 * timeouts_.heartbeat);
+}
+
 // Hosts that have trained before may recover by themselves, so a restart is then worth trying.
 v1::Outcome Run::OutcomeOfLastingFaults() const {
   return one_host_ || !job_has_run_ ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED;
@@ -53,7 +60,7 @@ v1::Outcome Run::OutcomeOfLastingFaults() const {
 
 void Run::DetectFailures() {
   if (members_.TakeAllRejoined() && ranks_have_state()) {
-    events_.AddRecovery(v1::CAUSE_COORDINATOR_RESTART, 0, "every worker is back");
+    events_.AddRecovery(v1::CAUSE_COORDINATOR_RESTART, v1::SOURCE_PEER, "every worker is back");
     partitions_.Calibrate();
   }
   if (!detector_.TakeCheckDue()) return;
@@ -83,7 +90,7 @@ void Run::DetectFailures() {
 
 void Run::GiveUpOnHosts() {
   const std::optional<HostFaults::Verdict> verdict = hosts_.FindVerdict(clock_.now());
-  if (!verdict || members_.CanFillRanks()) return;
+  if (!verdict || members_.CanGoOn()) return;
   // A resumed run has more to lose, and its other hosts may still be starting.
   if (verdict->lone_stranger && !one_host_ && steps_.steps_ever_decided() > 0) return;
   if (verdict->every_host) return BecomeEnded(v1::OUTCOME_BAD_INPUT, verdict->message);
@@ -101,6 +108,7 @@ void Run::ReplaceCutOffHost() {
       members_.CanDoWithoutHostOf(culprit) && partition.workers_seen >= members_.CountAvailable();
   if (!replaceable && clock_.now() - last_progress_ <= timeouts_.step) return;
   members_.Suspect(culprit.identity.host());
+  SetAside(culprit.identity.host());
   Evict(culprit, v1::CAUSE_HOST_CUT_OFF, "has to go, since " + partition.message);
 }
 
@@ -114,6 +122,7 @@ void Run::BlameBrokenCollective() {
   }
   const Member blamed = *members_.holders()[*broken->rank_on_bad_host];
   members_.Suspect(blamed.identity.host());
+  SetAside(blamed.identity.host());
   Evict(blamed, v1::CAUSE_WORKER_FAILED, "failed: " + broken->message);
   if (recovery_.BlameHost(blamed.identity.host())) return;
   BecomeEnded(steps_.steps_ever_decided() == 0 ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED,
@@ -124,9 +133,15 @@ void Run::BlameBrokenCollective() {
 void Run::EnforceStepTimeout() {
   const bool no_ranks = phase_ == RunPhase::kWaitingForWorkers;
   const bool ranks_wait = phase_ == RunPhase::kIdle && generation_.all_ready();
-  const std::optional<int> writer = ranks_wait ? checkpoints_.RankStillWriting() : std::nullopt;
+  const std::optional<int> writer =
+      ranks_wait ? checkpoints_.RankStillWriting(members_.world_size()) : std::nullopt;
+  const Member* unreported = no_ranks ? survivors_.FindUnreported() : nullptr;
   // A pause may last for any time, unless a rank owes an answer or a shard, or a drain waits.
-  if (requests_.pause && !drain_deadline_ && (no_ranks || (ranks_wait && !writer)))
+  if (requests_.pause && !drain_deadline_ && unreported == nullptr &&
+      (no_ranks || (ranks_wait && !writer)))
+    last_progress_ = clock_.now();
+  // A slow rescue is waited for. One that hangs fails by the storage's own deadlines.
+  if (no_ranks && checkpoints_.any_pending() && checkpoints_.last_failure().empty())
     last_progress_ = clock_.now();
   // Ctrl-C waits for a slow checkpoint. One that hangs fails by the storage's own deadlines.
   if (drain_deadline_ == absl::InfiniteFuture() && ranks_wait && checkpoints_.any_pending() &&
@@ -135,10 +150,13 @@ void Run::EnforceStepTimeout() {
   if (clock_.now() - last_progress_ <= timeouts_.step || partitions_.partition()) return;
 
   const std::string limit = absl::FormatDuration(timeouts_.step) + " (faults.step_timeout)";
-  if (no_ranks) {
+  if (unreported != nullptr) {
+    last_progress_ = clock_.now();
+    Evict(*unreported, v1::CAUSE_WORKER_HUNG, "has not left its last step in " + limit);
+  } else if (no_ranks) {
     const std::string why =
         storage_open_ ? absl::StrCat("only ", members_.CountAvailable(), " of ",
-                                     members_.world_size(), " workers joined in ", limit)
+                                     members_.fewest_workers(), " workers joined in ", limit)
                       : absl::StrCat("the checkpoints' storage could not be opened in ", limit);
     const std::string more = DescribeWait();
     BecomeEnded(v1::OUTCOME_FAILED, more.empty() ? why : why + ": " + more);
@@ -154,6 +172,9 @@ void Run::EnforceStepTimeout() {
 std::string Run::DescribeWait() const {
   if (checking_damage_) return "the coordinator is checking a checkpoint that a worker cannot read";
   if (phase_ != RunPhase::kWaitingForWorkers) return hosts_.last();
+  if (const Member* unreported = survivors_.FindUnreported();
+      unreported != nullptr && clock_.now() - waiting_since_ >= 2 * timeouts_.heartbeat)
+    return unreported->Name() + " has yet to leave its last step, and say what state it holds";
   for (const Member* member : members_.Everyone()) {
     const absl::Duration taken = clock_.now() - member->asked;
     if (member->fitness != Member::Fitness::kAsked || taken < 2 * timeouts_.heartbeat) continue;
@@ -176,6 +197,7 @@ void Run::Evict(const Member& member, v1::Cause cause, const std::string& how,
   }
   if (held_a_rank) BecomeWaitingForWorkers(cause);
   members_.Fence(incarnation);
+  survivors_.Forget(incarnation);
   if (held_a_rank) CountFailure(what, outcome);
 }
 

@@ -22,6 +22,12 @@ std::string Orders(const Message& message) {
 }
 
 inline std::string Describe(const v1::CoordinatorMessage& message) {
+  if (message.assignment().has_healing()) {
+    std::string text = absl::StrCat("rank ", message.assignment().rank(), " heals");
+    for (const v1::Healing::Transfer& transfer : message.assignment().healing().transfers())
+      absl::StrAppend(&text, " ", transfer.source(), ">", transfer.receiver());
+    return text;
+  }
   if (message.has_assignment())
     return absl::StrCat("rank ", message.assignment().rank(), " from step ",
                         message.assignment().checkpoint_step());
@@ -29,6 +35,8 @@ inline std::string Describe(const v1::CoordinatorMessage& message) {
   if (message.has_order()) return "order" + Orders(message.order());
   if (message.has_checkup()) return "checkup";
   if (message.has_survey()) return "survey";
+  if (message.has_rescue())
+    return absl::StrCat("rescue ", message.rescue().turn(), "/", message.rescue().turns());
   if (message.has_refusal()) return "refusal";
   if (message.has_dismissal()) return "dismissal";
   if (message.has_finish()) return absl::StrCat("exit ", message.finish().outcome());
@@ -134,6 +142,7 @@ class RunTest : public testing::Test,
   std::optional<lockstep::Run> run_;
   std::string events_;
   v1::Survey survey_;                                // The last that was sent.
+  v1::CheckpointOrder rescue_;                       // The same.
   absl::Status disk_;                                // The result of each write to the record.
   absl::Status commit_;                              // That of each write of a manifest.
   absl::Status seen_ = CorruptionError("not here");  // That of each inspection.
@@ -151,6 +160,7 @@ class RunTest : public testing::Test,
     const v1::CoordinatorMessage& message = send.message;
     if (message.has_welcome() || message.has_heartbeat()) return;
     if (message.has_survey()) survey_ = message.survey();
+    if (message.has_rescue()) rescue_ = message.rescue().checkpoint();
     if (message.order().has_next()) ordered_ = message.order().next();
     if (message.decision().has_next()) ordered_ = message.decision().next();
     lines_.push_back(absl::StrCat("to ", absl::StrJoin(send.to, ","), ": ", Describe(message)));

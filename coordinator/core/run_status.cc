@@ -14,6 +14,8 @@ v1::RunStatus StoredStatus(const std::string& run_id, const v1::JobSpec& spec,
   if (state.has_validation()) *status.mutable_validation() = state.validation();
   *status.mutable_totals() = state.totals();
   status.set_workers_needed(WorldSize(spec.parallel()));
+  status.set_full_data(spec.parallel().data());
+  status.set_data(ReplicasOrAll(spec.parallel(), state.shrunk_to()));
   status.set_detail(state.has_finish() ? state.finish().message() : state.last_loss().message());
   if (!state.has_finish()) {
     status.set_state(v1::STATE_NOT_RUNNING);

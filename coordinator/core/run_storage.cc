@@ -6,10 +6,15 @@
 
 namespace lockstep {
 
+bool Run::HoldWantsCheckpoint() const {
+  const Hold now = hold();
+  return now != Hold::kNone && now != Hold::kResize;
+}
+
 // Returns whether a checkpoint is needed apart from those that the schedule plans.
 bool Run::NeedsCheckpoint() const {
-  return (hold() != Hold::kNone || requests_.checkpoint) && !position_saved() &&
-         !checkpoints_.IsWriting(steps_.position());
+  return (HoldWantsCheckpoint() || requests_.checkpoint || checkpoints_.owed()) &&
+         !position_saved() && !checkpoints_.IsWriting(steps_.position());
 }
 
 v1::CheckpointOrder Run::BeginCheckpoint() {
@@ -18,9 +23,9 @@ v1::CheckpointOrder Run::BeginCheckpoint() {
   return checkpoints_.Begin(steps_.at(), members_.generation());
 }
 
-void Run::OnShard(const Member& holder, const v1::ShardReport& report) {
-  const std::optional<CheckpointTracker::Failure> failed = checkpoints_.AddShard(
-      *holder.rank, report, members_.generation(), steps_.gpu_choices(), effects_);
+void Run::OnShard(Axis writer, const v1::ShardReport& report) {
+  const std::optional<CheckpointTracker::Failure> failed =
+      checkpoints_.AddShard(writer, report, members_.generation(), steps_.gpu_choices(), effects_);
   if (failed) OnCheckpointFailed(*failed);
 }
 
@@ -45,12 +50,13 @@ void Run::OnCheckpointFailed(const CheckpointTracker::Failure& failed) {
   schedule_.OnFailed(clock_.wall_time());
   std::string what = absl::StrCat("the checkpoint of step ", step,
                                   " failed: ", absl::StripSuffix(failed.status.message(), "."));
-  if (phase_ == RunPhase::kIdle && step == steps_.position())
+  if (phase_ != RunPhase::kStepping && step == steps_.position())
     checkpoints_.BackOff(what, clock_.now());
   what += ".";
   // A drain that has a grace period does not wait for a second try.
   const bool hurried = drain_deadline_ && *drain_deadline_ != absl::InfiniteFuture();
-  if (!hurried) what += hold() == Hold::kNone ? " Training goes on." : " It will be tried again.";
+  const bool trains = ranks_have_state() && !HoldWantsCheckpoint();
+  if (!hurried) what += trains ? " Training goes on." : " It will be tried again.";
   events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, what).set_step(step);
 
   // No other worker could do better, and these may have the only copy of the state.
@@ -58,6 +64,7 @@ void Run::OnCheckpointFailed(const CheckpointTracker::Failure& failed) {
     return hosts_.ForgetFailedCheckpoints();
   if (const Member* culprit = hosts_.AddFailedCheckpoint(failed.reports)) {
     const v1::ShardReport& own = failed.reports.at(*culprit->rank);
+    SetAside(culprit->identity.host());
     Reject(*culprit, "cannot write checkpoints: " + own.error(), own.lost_storage());
   }
 }

@@ -1,10 +1,13 @@
 #include "coordinator/core/step_log.h"
 
+#include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 
 #include "base/status_macros.h"
 #include "coordinator/core/decide.h"
+#include "job/layout.h"
 
 namespace lockstep {
 namespace {
@@ -12,6 +15,13 @@ namespace {
 bool RepeatsRecord(const Tally& tally, const v1::StepRecord& recorded) {
   return tally.Reason() == v1::SKIP_REASON_NONE && tally.loss() == recorded.loss() &&
          tally.grad_norm() == recorded.grad_norm() && tally.tokens == recorded.tokens();
+}
+
+// Rounding grows over many steps in 16 bits, so this catches only a replay that has gone astray.
+bool NearlyRepeatsRecord(const Tally& tally, const v1::StepRecord& recorded) {
+  constexpr double kTolerance = 0.05;
+  return tally.Reason() == v1::SKIP_REASON_NONE && tally.tokens == recorded.tokens() &&
+         std::abs(tally.loss() - recorded.loss()) <= kTolerance * std::max(recorded.loss(), 1.0);
 }
 
 // Returns as much of the row of a checkpoint's step as the next step needs.
@@ -31,6 +41,7 @@ void CopyStepFields(const v1::Cursor& from, v1::Cursor& to) {
   if (from.has_order()) *to.mutable_order() = from.order();
   if (from.has_gpu_choices()) *to.mutable_gpu_choices() = from.gpu_choices();
   to.set_started(from.started());
+  to.set_rounded(from.rounded());
 }
 
 void CopyStepFields(const v1::Totals& from, v1::Totals& to) {
@@ -54,6 +65,7 @@ StepLog::StepLog(const v1::JobSpec& spec, std::vector<std::string> tensor_names,
       read_(std::move(read)),
       head_(stored.has_head() ? stored.head() : BeforeFirstStep(scaler_)),
       gpu_choices_(stored.gpu_choices()),
+      rounded_step_(stored.rounded_step()),
       round_opened_(wall_time) {
   CopyStepFields(stored.cursor(), cursor_);
   CopyStepFields(stored.totals(), totals_);
@@ -64,6 +76,7 @@ void StepLog::SaveTo(v1::RunState& state) const {
   *state.mutable_head() = head_;
   CopyStepFields(cursor_, *state.mutable_cursor());
   CopyStepFields(totals_, *state.mutable_totals());
+  state.set_rounded_step(rounded_step_);
   if (validation_) *state.mutable_validation() = *validation_;
   if (gpu_choices_.ByteSizeLong() > 0) *state.mutable_gpu_choices() = gpu_choices_;
 }
@@ -72,7 +85,16 @@ void StepLog::Adopt(const v1::Checkpoint& checkpoint) { head_ = RowOf(checkpoint
 
 absl::Status StepLog::BeginGeneration(const std::optional<v1::Checkpoint>& checkpoint) {
   cursor_.Clear();
+  // A checkpoint from before or during a rounded replay does not lead to just the recorded steps.
+  cursor_.set_rounded((checkpoint ? checkpoint->step() : 0) < rounded_step_);
   return MoveTo(checkpoint ? RowOf(*checkpoint) : BeforeFirstStep(scaler_));
+}
+
+void StepLog::BeginHealedGeneration() {
+  cursor_.clear_decision();
+  cursor_.clear_order();
+  cursor_.clear_started();
+  cursor_.clear_gpu_choices();
 }
 
 void StepLog::MarkStarted(const v1::Ready& ready) {
@@ -99,17 +121,18 @@ void StepLog::AttachCheckpoint(const v1::CheckpointOrder& checkpoint) {
 
 void StepLog::AttachNextRound() { *cursor_.mutable_decision()->mutable_next() = NextRound(); }
 
-absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes, absl::Time wall_time,
-                                        Writes& writes) {
+absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes, int replicas,
+                                        absl::Time wall_time, Writes& writes) {
   const v1::StepOrder round = *open_round();
   const absl::Duration elapsed = wall_time - std::exchange(round_opened_, wall_time);
   Verdict verdict;
   if (round.validate()) {
     verdict = SettleValidation(Tally(votes), writes);
   } else if (catching_up()) {
-    verdict = SettleReplay(Tally(votes), writes);
+    verdict = SettleReplay(Tally(votes), replicas, writes);
   } else {
     v1::StepRecord step = Decide(spec_, scaler_, at(), votes);
+    step.set_data(replicas);
     step.set_seconds(absl::ToDoubleSeconds(elapsed));
     if (step.decision().apply()) AddLargestNorms(votes, tensor_names_, step);
     verdict = SettleNewStep(step, writes);
@@ -147,10 +170,14 @@ Verdict StepLog::SettleNewStep(const v1::StepRecord& step, Writes& writes) {
   return StepDecided{step.decision(), first_time};
 }
 
-Verdict StepLog::SettleReplay(const Tally& tally, Writes& writes) {
-  if (RepeatsRecord(tally, cursor_.expected())) {
+Verdict StepLog::SettleReplay(const Tally& tally, int replicas, Writes& writes) {
+  const v1::StepRecord& recorded = cursor_.expected();
+  if (recorded.data() != replicas && MayHaveReplicas(spec_.parallel(), recorded.data()))
+    cursor_.set_rounded(true);
+  if (rounded()) rounded_step_ = std::max(rounded_step_, head_.decision().step());
+  if (rounded() ? NearlyRepeatsRecord(tally, recorded) : RepeatsRecord(tally, recorded)) {
     totals_.set_redone(totals_.redone() + 1);
-    return StepReplayed{cursor_.expected().decision()};
+    return StepReplayed{recorded.decision()};
   }
   const ReplayMismatched mismatch = {.step = position() + 1,
                                      .last_superseded = head_.decision().step()};
@@ -182,6 +209,10 @@ absl::Status StepLog::MoveTo(v1::StepRecord step) {
 
 int64_t StepLog::updates_behind() const {
   return head_.decision().adam_count() - at().decision().adam_count();
+}
+
+int StepLog::best_replicas() const {
+  return ReplicasOrAll(spec_.parallel(), cursor_.expected().data());
 }
 
 const v1::StepOrder* StepLog::open_round() const {

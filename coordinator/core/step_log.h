@@ -49,6 +49,8 @@ class StepLog {
 
   // Moves the position to the checkpoint that a new generation loads, or with none to step 0.
   absl::Status BeginGeneration(const std::optional<v1::Checkpoint>& checkpoint);
+  // The same for a generation that heals. The position stays.
+  void BeginHealedGeneration();
   // Records that all ranks have loaded their state. `ready` is the message of rank 0.
   void MarkStarted(const v1::Ready& ready);
 
@@ -57,9 +59,10 @@ class StepLog {
   const v1::Order& OrderNextRound(absl::Time wall_time);
 
   // Closes the open round, moves the position, and adds the changes of the history to `writes`.
-  // Requires one vote from each rank, in rank order. Fails if the record cannot be read.
-  absl::StatusOr<Verdict> Settle(std::span<const v1::Vote> votes, absl::Time wall_time,
-                                 Writes& writes);
+  // Requires one vote from each rank of `replicas`, in rank order. Fails if the record cannot be
+  // read.
+  absl::StatusOr<Verdict> Settle(std::span<const v1::Vote> votes, int replicas,
+                                 absl::Time wall_time, Writes& writes);
 
   // After Settle(), orders travel with the decision, which saves each step a round trip.
   void AttachCheckpoint(const v1::CheckpointOrder& checkpoint);
@@ -75,6 +78,11 @@ class StepLog {
   bool started() const { return cursor_.started(); }
   bool catching_up() const { return cursor_.has_expected(); }
   int64_t updates_behind() const;
+  // The replicas on which the next step would best be computed. That is all of the job's, but in
+  // catch-up as many as the step had, since only those repeat it to the bit.
+  int best_replicas() const;
+  // Whether catch-up has had to replay a step on other replicas, and so is exact only to rounding.
+  bool rounded() const { return cursor_.rounded(); }
   // True once the job's last step and the validation after it are settled.
   bool all_steps_done() const { return position() >= spec_.steps() && !ValidationDue(); }
   bool diverged() const { return !catching_up() && scaler_.Diverged(head_.scaler()); }
@@ -100,7 +108,7 @@ class StepLog {
   // decision.
   Verdict SettleValidation(const Tally& tally, Writes& writes);
   Verdict SettleNewStep(const v1::StepRecord& step, Writes& writes);
-  Verdict SettleReplay(const Tally& tally, Writes& writes);
+  Verdict SettleReplay(const Tally& tally, int replicas, Writes& writes);
 
   // Puts the position at `step`, and then past any recorded skips that follow it.
   absl::Status MoveTo(v1::StepRecord step);
@@ -116,6 +124,7 @@ class StepLog {
   v1::Totals totals_;  // Only the totals of steps are set.
   std::optional<v1::Validation> validation_;
   v1::GpuChoices gpu_choices_;
+  int64_t rounded_step_;
   absl::Time round_opened_;  // In wall time. A step's `seconds` count from here.
 };
 

@@ -28,6 +28,7 @@ cc_library(
         "//coordinator/core",
         "//data:sample_order",
         "//job:job_version",
+        "//job:layout",
         "//proto:job",
         "//proto:operator",
         "//storage:file",

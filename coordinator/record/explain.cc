@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "data/sample_order.h"
+#include "job/layout.h"
 
 namespace lockstep {
 
@@ -21,10 +22,13 @@ absl::StatusOr<v1::Explanation> Explain(const Record& record, const v1::Resolved
   const int batch = spec.batch().global();
   const SampleOrder order((job.train_tokens() - 1) / length, spec.data().shuffle(), spec.seed());
   explanation.set_batch(batch);
+  const int recorded = explanation.step().data();
+  Axis replica = {0, recorded > 0 ? recorded : spec.parallel().data()};
   for (int i = 0; i < std::min(batch, kMostSamples); ++i) {
     v1::Sample& sample = *explanation.add_samples();
     sample.set_index(order.At((step - 1) * batch + i));
-    sample.set_data_rank(i / (batch / spec.parallel().data()));
+    if (Overlap(ShareOf(batch, replica), {i, 1}).count == 0) ++replica.index;
+    sample.set_data_rank(replica.index);
     const auto start = std::ranges::upper_bound(starts, sample.index() * length) - 1;
     sample.set_file(job.train_files(static_cast<int>(start - starts.begin())).path());
     sample.set_first_token(sample.index() * length - *start);

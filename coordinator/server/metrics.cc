@@ -30,9 +30,9 @@ class Page {
   }
 
   // Adds one sample for each key from `first` to `last`, with `value_of(key)` as its label.
-  template <typename Label>
+  template <typename Count, typename Label>
   void AddCounts(std::string name, std::string help, const std::string& label, int first, int last,
-                 const google::protobuf::Map<int32_t, int64_t>& counts, Label value_of) {
+                 const google::protobuf::Map<int32_t, Count>& counts, Label value_of) {
     Begin(std::move(name), std::move(help));
     for (int key = first; key <= last; ++key)
       Sample({{label, value_of(key)}}, counts.contains(key) ? counts.at(key) : 0);
@@ -135,7 +135,10 @@ class Metrics::Collector final : public prometheus::Collectable {
 
   void AddRecovery(Page& page) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     const v1::Totals& totals = status.totals();
-    page.Add("workers_needed", "The ranks of the layout.", status.workers_needed());
+    page.Add("workers_needed", "The ranks of the job's full layout.", status.workers_needed());
+    page.Add("data_parallel", "The replicas that the run has, or had last.", status.data());
+    page.AddCounts("time_seconds_total", "Where the run's time has gone.", "use", 0,
+                   v1::TimeUse_MAX, totals.seconds(), NameOfNumber<v1::TimeUse>);
     page.Add("workers_connected", "Workers with an open stream, standbys included.",
              status.workers_connected());
     page.Add("generation", "Counts the changes of membership.", status.generation());

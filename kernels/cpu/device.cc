@@ -51,7 +51,7 @@ class CpuDevice final : public Device {
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Memory) override {
     // The device keeps its own count, because Linux grants more memory than there is, and kills the
     // process when it is used.
-    if (allocated_.fetch_add(bytes) + bytes > memory_)
+    if (*allocated_ + bytes > memory_)
       return OutOfMemoryError(
           absl::StrFormat("its share of this host is %.2f GiB", memory_ * 0x1p-30));
     // Huge pages spare the optimizer's passes and the GEMMs' strided reads most TLB misses.
@@ -62,7 +62,11 @@ class CpuDevice final : public Device {
       return OutOfMemoryError(absl::StrCat("out of memory, asking for ", bytes, " bytes"));
     }
     if (large) madvise(memory, bytes, MADV_HUGEPAGE);
-    return Buffer(memory, std::free);
+    *allocated_ += bytes;
+    return Buffer(memory, [allocated = allocated_, bytes](void* freed) {
+      std::free(freed);
+      *allocated -= bytes;
+    });
   }
 
   int64_t WorkspaceBytes(const Workload& workload) const override {
@@ -82,8 +86,8 @@ class CpuDevice final : public Device {
  private:
   int threads_;
   int64_t memory_;
-  // This never falls, since buffers last about as long as the device.
-  std::atomic<int64_t> allocated_ = 0;
+  // Buffers share the count, since they may outlive the device.
+  const std::shared_ptr<std::atomic<int64_t>> allocated_ = std::make_shared<std::atomic<int64_t>>();
 };
 
 }  // namespace

@@ -18,9 +18,9 @@ def wait_for_progress(run):
     run.wait_for_step(len(run.history()) + 5)
 
 
-def assert_ends_as_if_undisturbed(run, tmp_path):
-    steps = f"steps={len(run.history()) + 3}"
-    assert run.train(*JOB, steps).bits() == Run(tmp_path / "calm").train(*JOB, steps).bits()
+def assert_ends_as_if_undisturbed(run, tmp_path, *settings):
+    job = [*JOB, *settings, f"steps={len(run.history()) + 3}"]
+    assert run.train(*job).bits() == Run(tmp_path / "calm").train(*job).bits()
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,12 @@ def test_a_restart_under_train_keeps_the_job_whatever_its_file_says_now(tmp_path
     assert wait_until(run.recoveries) == [("coordinator_restart", 0)]
 
 
-def test_a_standby_takes_a_killed_workers_rank_and_the_survivor_stays(run, spawn, tmp_path):
-    train = spawn("lockstep", *run.arguments(*JOB), "--standbys", "1")
+@pytest.mark.parametrize(("zero", "source"), [(0, "peer"), (1, "initial")])
+def test_a_standby_takes_a_killed_workers_rank_and_the_survivor_stays(
+    run, spawn, tmp_path, zero, source
+):
+    layout = f"parallel.zero={zero}"
+    train = spawn("lockstep", *run.arguments(*JOB, layout), "--standbys", "1")
     run.wait_for_step(10)
     wait_until(lambda: len(run.events("join")) == 3)
     status = json.loads(lockstep("status", "--json", "--run-dir", run.folder).stdout)
@@ -69,18 +73,20 @@ def test_a_standby_takes_a_killed_workers_rank_and_the_survivor_stays(run, spawn
     (standby,) = {event["worker"]["pid"] for event in run.events("join")} - {victim, survivor}
     os.kill(victim, signal.SIGKILL)
     (recovery,) = wait_until(lambda: run.events("recovery"))
-    wait_until(lambda: run.events("caught_up"))
+    wait_for_progress(run)
     (loss,) = run.events("loss")
     assert (loss["worker"]["pid"], loss["cause"], recovery["cause"]) == (
         victim,
         *["worker_lost"] * 2,
     )
     updates = sum(row["applied"] for row in run.history()[: recovery["step"]])
-    assert recovery["steps_redone"] == run.metrics()["steps_redone_total"] == updates
+    assert recovery["source"] == source
+    assert recovery["steps_redone"] == run.metrics()["steps_redone_total"]
+    assert recovery["steps_redone"] == (0 if source == "peer" else updates)
     assert {survivor, standby} < set(children_of(train))
     train.terminate()
     assert train.wait(30) == 1
-    assert_ends_as_if_undisturbed(run, tmp_path)
+    assert_ends_as_if_undisturbed(run, tmp_path, layout)
 
 
 def test_a_thawed_zombie_and_a_second_coordinator_are_refused(run, spawn, tmp_path):

@@ -10,6 +10,7 @@ cc_test(
         "//base:testing",
         "//coordinator/core",
         "//coordinator/core:memory_record",
+        "//job:job_version",
         "//job:layout",
         "//worker/link:conversation",
     ],

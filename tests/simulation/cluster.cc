@@ -15,6 +15,7 @@ constexpr int kHeartbeatPeriod = 10;
 constexpr int kPatience = 30;
 constexpr int kGracePeriod = 40;
 constexpr int kLongestFreeze = 80;
+constexpr int kLongestOutage = 150;
 
 bool StaysFrozen(int& ticks) { return std::exchange(ticks, std::max(ticks - 1, 0)) > 0; }
 
@@ -23,7 +24,7 @@ bool StaysFrozen(int& ticks) { return std::exchange(ticks, std::max(ticks - 1, 0
 bool Cluster::RunToTheEnd() {
   for (int tick = 0; tick < kMostTicks && !ended_ && !testing::Test::HasFailure(); ++tick) {
     now_ += kTick;
-    if (world_.Fault(1000)) {  // The whole cluster loses power.
+    if (world_.Kills(1000)) {  // The whole cluster loses power.
       KillCoordinator();
       std::ranges::for_each(slots_, Kill);
     }
@@ -48,7 +49,7 @@ std::optional<Message> Cluster::Receive(Connection& connection, std::deque<Messa
 }
 
 void Cluster::RunWorker(Slot& slot) {
-  if (slot.worker == nullptr && world_.OneIn(10))
+  if (slot.worker == nullptr && !StaysFrozen(slot.outage) && world_.OneIn(10))
     slot.worker = std::make_unique<ModelWorker>(world_, ++incarnations_);
   if (slot.worker != nullptr) StrikeWorker(slot);
   if (slot.worker == nullptr || StaysFrozen(slot.frozen)) return;
@@ -66,7 +67,13 @@ void Cluster::RunWorker(Slot& slot) {
 }
 
 void Cluster::StrikeWorker(Slot& slot) {
-  if (world_.Fault(400)) return Kill(slot);
+  const bool healing = slot.worker->is_healing();
+  if (world_.Kills(healing ? 60 : 400)) {
+    if (healing) ++world_.seen["killed_while_healing"];
+    Kill(slot);
+    if (world_.OneIn(2)) slot.outage = static_cast<int>(world_.random() % kLongestOutage);
+    return;
+  }
   if (world_.Fault(400)) slot.frozen = static_cast<int>(world_.random() % kLongestFreeze);
   if (!slot.leaving && world_.Fault(400)) {
     slot.leaving = 0;
@@ -144,6 +151,7 @@ void Cluster::FinishBatch() {
   const Effects effects = run_->Advance();
   // Most batches only answer heartbeats. The crashes are saved for those that change something.
   crash_odds_ = effects.writes.empty() && effects.manifests.empty() ? 2000 : 150;
+  if (effects.writes.membership) crash_odds_ = 50;
   // The only error is that of a write that a crash prevented.
   ExecuteEffects(effects,
                  {.record = *this, .workers = *this, .reporter = *this, .checkpoints = *this})
@@ -152,13 +160,15 @@ void Cluster::FinishBatch() {
 }
 
 bool Cluster::SurvivesToNextEffect() {
-  crashed_ = crashed_ || world_.Fault(crash_odds_);
+  crashed_ = crashed_ || world_.Kills(crash_odds_);
   return !crashed_;
 }
 
 absl::Status Cluster::Write(const Writes& writes) {
   if (!SurvivesToNextEffect()) return HostError("the coordinator crashed");
   CheckBeforeStoring(writes);
+  if (writes.membership) CheckBeforeLoading(*writes.membership);
+  CountRareEvents(writes);
   return world_.record.Write(writes);
 }
 
@@ -231,6 +241,34 @@ void Cluster::CheckBeforeStoring(const Writes& writes) const {
       << "the scaler went back";
 }
 
+// While processes only die, no update is done again as long as each part of the state has a copy.
+void Cluster::CheckBeforeLoading(const v1::Membership& next) const {
+  const Run::Setup& stored = world_.record.stored();
+  if (!world_.only_kills || next.generation() == stored.membership.generation() ||
+      next.has_healing() ||
+      next.state().updates() == stored.state.cursor().at().decision().adam_count())
+    return;
+  std::set<int> parts;
+  for (const ModelWorker* worker : world_.workers) {
+    if (const std::optional<int> part = worker->PartHeld()) parts.insert(*part);
+  }
+  EXPECT_LT(std::ssize(parts), PartsOfState(stored.job.spec().parallel()))
+      << "the ranks go back to a checkpoint, though the state lives";
+  EXPECT_NE(next.why_not_healed(), "");
+}
+
+void Cluster::CountRareEvents(const Writes& writes) {
+  const Run::Setup& stored = world_.record.stored();
+  for (const v1::Event& event : writes.events) {
+    const bool healed = event.source() == v1::SOURCE_PEER && stored.membership.has_healing();
+    if (healed) ++world_.seen["healed"];
+    if (event.kind() == v1::Event::KIND_CHECKPOINT && stored.membership.ranks().empty())
+      ++world_.seen["rescue"];
+    if (event.kind() == v1::Event::KIND_RESIZE)
+      ++world_.seen[event.data() < stored.job.spec().parallel().data() ? "shrank" : "grew_back"];
+  }
+}
+
 // A decision to apply or to skip must be in the record before any worker can hear it.
 void Cluster::CheckBeforeSending(const v1::CoordinatorMessage& message) const {
   v1::Decision decision = message.decision();
@@ -245,6 +283,11 @@ void Cluster::CheckBeforeSending(const v1::CoordinatorMessage& message) const {
 }
 
 void Cluster::KillCoordinator() {
+  const v1::RunState& state = world_.record.stored().state;
+  if (crashed_ && !state.live().survivors().empty()) {
+    ++world_.seen[state.recovering() == v1::CAUSE_RESIZE ? "coordinator_killed_in_resize"
+                                                         : "coordinator_killed_in_heal"];
+  }
   run_.reset();
   crashed_ = false;
   manifests_.clear();

@@ -36,6 +36,7 @@ class Cluster final : private RecordWriter,
     std::unique_ptr<ModelWorker> worker;
     std::shared_ptr<Connection> connection;
     int frozen = 0;              // Ticks until the process runs again.
+    int outage = 0;              // Ticks until a process may be started here.
     int silence = 0;             // Ticks since it heard from the coordinator.
     std::optional<int> leaving;  // Ticks since it was signalled to stop.
   };
@@ -61,6 +62,8 @@ class Cluster final : private RecordWriter,
   void StartInspection(const Inspection& inspection) override;
   void FinishInspections();
   void CheckBeforeStoring(const Writes& writes) const;
+  void CheckBeforeLoading(const v1::Membership& next) const;
+  void CountRareEvents(const Writes& writes);
   void CheckBeforeSending(const v1::CoordinatorMessage& message) const;
   void KillCoordinator();
 

@@ -4,9 +4,16 @@
 
 #include "base/random.h"
 #include "base/testing.h"
-#include "job/layout.h"
+#include "job/job_version.h"
 
 namespace lockstep::simulation {
+namespace {
+
+uint32_t ChecksumOf(const Weights& weights) {
+  return static_cast<uint32_t>(RandomKey(weights.hash).Bits(weights.part));
+}
+
+}  // namespace
 
 void Weights::Apply(const v1::Decision& decision) {
   EXPECT_EQ(decision.adam_count(), ++updates) << "an update was lost or applied twice";
@@ -16,23 +23,66 @@ void Weights::Apply(const v1::Decision& decision) {
     hash = RandomKey(hash).Bits(std::bit_cast<uint64_t>(input));
 }
 
+Weights World::ReadCheckpoint(const std::string& folder, int part) {
+  std::vector<Shard> found;
+  for (const auto& [writer, shard] : shards[folder]) {
+    if (shard.weights.part == part) found.push_back(shard);
+    EXPECT_EQ(shard.weights.hash, shards[folder].begin()->second.weights.hash);
+  }
+  for (int turn = 0; turn < std::ssize(found); ++turn) {
+    EXPECT_EQ(found[turn].turn.index, turn);
+    EXPECT_EQ(found[turn].turn.size, std::ssize(found));
+  }
+  EXPECT_FALSE(found.empty()) << folder << " is not whole";
+  return found.empty() ? Weights() : found.front().weights;
+}
+
 ModelWorker::ModelWorker(World& world, uint64_t incarnation)
     : world_(world), host_(1, static_cast<char>('a' + incarnation % 3)), conversation_([&] {
         v1::Join identity;
         identity.set_incarnation(incarnation);
         identity.set_host(host_);
         identity.set_takes_checkups(true);
+        identity.set_keeps_state(true);
+        identity.set_job_version(kNewestJobVersion);
         return identity;
-      }()) {}
+      }()) {
+  world_.workers.insert(this);
+}
+
+ModelWorker::~ModelWorker() {
+  CloseSockets();
+  world_.workers.erase(this);
+}
+
+std::optional<int> ModelWorker::PartHeld() const {
+  const Run::Setup& stored = world_.record.stored();
+  const v1::Cursor& cursor = stored.state.cursor();
+  const bool has_voted = conversation_.generation() == stored.membership.generation() &&
+                         order_.round() == cursor.decision().round();
+  if (!holding_ || holding_->state().lineage() != stored.state.live().lineage() ||
+      (weights_.updates != cursor.at().decision().adam_count() && !has_voted))
+    return std::nullopt;
+  return weights_.part;
+}
 
 std::vector<v1::WorkerMessage> ModelWorker::Work() {
   if (conversation_.dismissed()) CloseSockets();
   if (phase_ == Phase::kIdle) {
     if (std::optional<v1::Assignment> assignment = conversation_.TakeAssignment()) {
       Begin(*std::move(assignment));
+    } else if (rescue_) {
+      if (world_.OneIn(4)) WriteRescue();
+    } else if (const std::optional<v1::CoordinatorMessage> dismissal =
+                   conversation_.TakeDismissal()) {
+      TakeStock(*dismissal);
     } else if (const std::optional<v1::Checkup> checkup = conversation_.TakeCheckup()) {
       TakeCheckup(*checkup);
+    } else {
+      rescue_ = conversation_.TakeRescue();
     }
+  } else if (phase_ == Phase::kReceiving) {
+    Receive();
   } else if (writing_ && world_.OneIn(4)) {
     FinishShard();
   } else if (phase_ == Phase::kComputing) {
@@ -65,22 +115,57 @@ void ModelWorker::TakeCheckup(const v1::Checkup& checkup) {
   result.mutable_passed()->set_carries_collectives(true);
 }
 
+void ModelWorker::TakeStock(const v1::CoordinatorMessage& dismissal) {
+  const v1::Decision& missed = dismissal.dismissal().decision();
+  if (holding_ && missed.apply()) {
+    weights_.Apply(missed);
+    ++world_.seen["update_finished_alone"];
+  }
+  v1::Holding& holding = *Say().mutable_holding();
+  if (holding_) {
+    holding = *holding_;
+    holding.mutable_state()->set_updates(weights_.updates);
+    holding.set_crc32c(ChecksumOf(weights_));
+  }
+  holding.set_generation(dismissal.generation());
+}
+
+void ModelWorker::WriteRescue() {
+  const v1::Rescue rescue = *std::exchange(rescue_, std::nullopt);
+  if (conversation_.rescue_is_moot()) return;
+  ASSERT_TRUE(holding_);
+  EXPECT_EQ(rescue.state().lineage(), holding_->state().lineage());
+  EXPECT_EQ(rescue.state().updates(), weights_.updates);
+  v1::RescueReport& report = *Say().mutable_rescued();
+  report.set_folder(rescue.checkpoint().folder());
+  *report.mutable_shard() =
+      WriteShard(rescue.checkpoint(), rescue.writer(), {weights_, {rescue.turn(), rescue.turns()}});
+}
+
 void ModelWorker::Begin(v1::Assignment assignment) {
   generation().hosts.insert(host_);
   assignment_ = std::move(assignment);
+  layout_ = WithReplicas(assignment_.job().spec().parallel(), assignment_.data());
+  position_ = Position::OfRank(assignment_.rank(), layout_);
+  ready_ = false;
+  order_.Clear();
+  rescue_.reset();
+  const auto& transfers = assignment_.healing().transfers();
+  if (!assignment_.has_healing() ||
+      std::ranges::count(transfers, assignment_.rank(), &v1::Healing::Transfer::receiver) > 0)
+    holding_.reset();
   // Unless the assignment fixes the micro-batch, each generation chooses a different one.
   micro_ = assignment_.gpu_choices().micro();
   if (micro_ == 0) micro_ = static_cast<int>(conversation_.generation());
   EXPECT_TRUE(generation().rounds.emplace(assignment_.rank(), 0).second)
       << "two workers hold one rank";
   Say().mutable_publish()->set_key(absl::StrCat(assignment_.rank()));
-  Say().mutable_lookup()->set_key(
-      absl::StrCat((assignment_.rank() + 1) % WorldSize(assignment_.job().spec().parallel())));
+  Say().mutable_lookup()->set_key(absl::StrCat((assignment_.rank() + 1) % WorldSize(layout_)));
   phase_ = Phase::kListening;
 }
 
 void ModelWorker::Take(const v1::CoordinatorMessage& answer) {
-  if (answer.has_entry()) return Load();
+  if (answer.has_entry()) return assignment_.has_healing() ? Heal() : Load();
   if (answer.has_order()) return Obey(answer.order());
   Decide(answer.decision());
   Obey(answer.decision());
@@ -88,22 +173,51 @@ void ModelWorker::Take(const v1::CoordinatorMessage& answer) {
 }
 
 void ModelWorker::Load() {
-  weights_ = {};
+  weights_ = {.part = position_.part()};
   if (!assignment_.checkpoint().empty()) {
     if (world_.Fault(10)) {
-      ++world_.stale_views;
+      ++world_.seen["stale_view"];
       return Fail(v1::Failure::KIND_DAMAGED_CHECKPOINT);
     }
     // The run may have pruned the checkpoint of a generation that is over.
     if (conversation_.generation() < world_.record.stored().membership.generation() &&
         !world_.shards.contains(assignment_.checkpoint()))
       return Fail(v1::Failure::KIND_DAMAGED_CHECKPOINT);
-    const std::map<int, Weights>& shards = world_.shards[assignment_.checkpoint()];
-    ASSERT_EQ(std::ssize(shards), WorldSize(assignment_.job().spec().parallel()))
-        << "the checkpoint is not whole";
-    weights_ = shards.at(assignment_.rank());
-    EXPECT_EQ(weights_, shards.at(0));
+    weights_ = world_.ReadCheckpoint(assignment_.checkpoint(), position_.part());
   }
+  Keep();
+}
+
+void ModelWorker::Heal() {
+  if (!holding_) {
+    phase_ = Phase::kReceiving;
+    return;
+  }
+  EXPECT_EQ(holding_->state().lineage(), assignment_.state().lineage());
+  for (const v1::Healing::Transfer& transfer : assignment_.healing().transfers())
+    generation().transfers[transfer.receiver()] = weights_;
+  Keep();
+}
+
+void ModelWorker::Receive() {
+  if (generation().broken) return Fail(v1::Failure::KIND_PEER_LOST);
+  if (!generation().transfers.contains(assignment_.rank())) return;
+  ASSERT_EQ(assignment_.healing().transfers_size(), 1) << "a rank has no state and no source";
+  weights_ = generation().transfers[assignment_.rank()];
+  if (world_.Fault(6)) ++weights_.hash;
+  if (ChecksumOf(weights_) != assignment_.healing().transfers(0).crc32c())
+    return Fail(v1::Failure::KIND_BAD_COPY);
+  phase_ = Phase::kListening;
+  Keep();
+}
+
+void ModelWorker::Keep() {
+  EXPECT_EQ(weights_.part, position_.part());
+  EXPECT_EQ(weights_.updates, assignment_.state().updates());
+  *holding_.emplace().mutable_state() = assignment_.state();
+  holding_->set_rank(assignment_.rank());
+  holding_->set_data(layout_.data());
+  ready_ = true;
   SayReady();
 }
 
@@ -150,37 +264,47 @@ void ModelWorker::Compute() {
   for (const auto& [rank, round] : generation().rounds) {
     if (round < order_.round()) return;
   }
-  const uint64_t bits = RandomKey(weights_.hash).Bits(order_.step() * 8 + assignment_.rank());
+  const uint64_t bits = RandomKey(weights_.hash).Bits(order_.step() * 8 + position_.part());
   v1::Vote& vote = *Say().mutable_vote();
   vote.set_step(order_.step());
   vote.set_round(order_.round());
   vote.set_loss_scale(order_.loss_scale());
+  phase_ = Phase::kListening;
+  // One copy votes for all, so that the number of replicas changes the loss only as rounding would.
+  if (position_.copy.index > 0) return;
   vote.set_tokens(1);
-  vote.set_loss_sum(static_cast<double>(bits >> 40) +
-                    (world_.flaky_devices && world_.Fault(20) ? 1 : 0));
+  vote.set_loss_sum(static_cast<double>(bits >> 40) + kRounding * layout_.data() +
+                    (world_.flaky_devices && world_.Fault(20) ? 1e9 : 0));
   vote.set_squared_norm(static_cast<double>(bits >> 50));
   if (order_.loss_scale() > static_cast<double>(4 + bits % 256))
     vote.add_nonfinite_before_reduction("w");
-  phase_ = Phase::kListening;
 }
 
 void ModelWorker::FinishShard() {
   const auto [order, weights] = *std::exchange(writing_, std::nullopt);
-  v1::ShardReport& report = *Say().mutable_shard();
+  *Say().mutable_shard() = WriteShard(order, assignment_.rank(), {weights, position_.copy});
+}
+
+v1::ShardReport ModelWorker::WriteShard(const v1::CheckpointOrder& order, int writer,
+                                        const World::Shard& shard) {
+  v1::ShardReport report;
   report.set_number(order.number());
   if (world_.Fault(20)) {
     report.set_lost_storage(world_.OneIn(2));
-    return report.set_error("cannot write");
+    report.set_error("cannot write");
+    return report;
   }
-  EXPECT_TRUE(world_.shards[order.folder()].emplace(assignment_.rank(), weights).second)
+  EXPECT_TRUE(world_.shards[order.folder()].emplace(writer, shard).second)
       << "a shard was overwritten";
   report.mutable_written();
+  return report;
 }
 
 void ModelWorker::Fail(v1::Failure::Kind kind, bool lasting) {
   v1::Failure& failure = *Say().mutable_failure();
   failure.set_kind(kind);
   failure.set_lasting(lasting);
+  if (kind == v1::Failure::KIND_OWN) holding_.reset();
   CloseSockets();
 }
 

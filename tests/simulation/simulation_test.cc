@@ -1,5 +1,7 @@
 // Runs many seeded schedules of faults, and checks how each ends. The cluster and its workers check
 // each step as it is taken.
+#include <cmath>
+
 #include "base/testing.h"
 #include "coordinator/core/names.h"
 #include "tests/simulation/cluster.h"
@@ -14,26 +16,44 @@ constexpr int kSchedules = 10'000;
 #endif
 constexpr int kSteps = 12;
 
-std::string Job(int ranks, std::string_view policy) {
+constexpr const char* kLayouts[] = {"{data: 1}",
+                                    "{data: 2}",
+                                    "{data: 3}",
+                                    "{data: 4, min_data: 2}",
+                                    "{tensor: 2, data: 2}",
+                                    "{data: 3, zero: 1}",
+                                    "{data: 4, zero: 3, zero_group: 2}",
+                                    "{data: 3, min_data: 1}",
+                                    "{pipeline: 2, data: 2, min_data: 1}",
+                                    "{data: 4, zero: 2, zero_group: 2, min_data: 2}",
+                                    "{tensor: 2, data: 3, min_data: 2}"};
+
+std::string Job(std::string_view layout, std::string_view policy) {
   return absl::StrCat(
-      "{steps: ", kSteps, ", precision: fp16, parallel: {data: ", ranks,
-      "}, checkpoint: {every_steps: 4, every: 3s, keep: 2},",
+      "{steps: ", kSteps, ", precision: fp16, parallel: ", layout,
+      ", checkpoint: {every_steps: 4, every: 3s, keep: 2},",
       " data: {validation: v}, validation: {every_steps: 5},",
       " loss_scale: {initial: 128, growth_interval: 2, policy: ", policy, "},",
-      " faults: {heartbeat_timeout: 2s, grace_period: 2s, step_timeout: 2m, max_restarts: 1000}}");
+      " faults: {heartbeat_timeout: 2s, grace_period: 2s, step_timeout: 2m, max_restarts: 1000,",
+      " shrink_after: 1s}}");
 }
 
+// Leaves out the time, and what the number of replicas changes.
 std::string Rows(const World& world) {
   std::string rows;
   for (auto [step, row] : world.record.steps()) {
     row.clear_seconds();
+    row.clear_data();
+    row.set_loss(std::floor(row.loss()));
+    if (row.has_validation_loss()) row.set_validation_loss(std::floor(row.validation_loss()));
+    for (v1::Origin& origin : *row.mutable_origins()) origin.clear_rank();
     rows += row.SerializeAsString();
   }
   return rows;
 }
 
 // Every shard of the final checkpoint must hold exactly what the record's updates add up to.
-void CheckEnding(World& world, int ranks) {
+void CheckEnding(World& world) {
   const Run::Setup& stored = world.record.stored();
   ASSERT_EQ(stored.state.finish().outcome(), v1::OUTCOME_DONE) << stored.state.finish().message();
   ASSERT_EQ(world.record.steps().size(), kSteps);
@@ -45,8 +65,12 @@ void CheckEnding(World& world, int ranks) {
   }
   const v1::Checkpoint& last = *stored.checkpoints.checkpoints().rbegin();
   ASSERT_EQ(last.step(), kSteps);
-  for (int rank = 0; rank < ranks; ++rank)
-    EXPECT_EQ(world.shards["/checkpoints/" + last.name()][rank], expected);
+  for (expected.part = 0; expected.part < PartsOfState(stored.job.spec().parallel());
+       ++expected.part)
+    EXPECT_EQ(world.ReadCheckpoint("/checkpoints/" + last.name(), expected.part), expected);
+  EXPECT_TRUE(world.flaky_devices ||
+              !stored.state.totals().events().contains(v1::Event::KIND_MISMATCH))
+      << "a recorded step was superseded";
 }
 
 TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
@@ -54,20 +78,22 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
   std::map<std::string, int64_t> seen;
   for (int seed = 0; seed < kSchedules && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
-    const int ranks = 1 + seed % 4;
-    const std::string job = Job(ranks, seed % 3 == 0 ? "megatron" : "dynamic");
+    const std::string job =
+        Job(kLayouts[seed % std::size(kLayouts)], seed % 3 == 0 ? "megatron" : "dynamic");
+    World world(seed, job);
+    const int ranks = WorldSize(world.record.stored().job.spec().parallel());
     if (!undisturbed.contains(job)) {
       World calm(seed, job);
       ASSERT_TRUE(Cluster(calm, ranks).RunToTheEnd());
       undisturbed[job] = Rows(calm);
     }
-    World world(seed, job);
+    world.only_kills = seed % 4 == 0;
     world.faults_left = 1 + seed % 23;
-    world.flaky_devices = seed % 7 == 0;
+    world.flaky_devices = seed % 7 < 2;
     world.bad_host = true;
     world.lost_mount = ranks > 1;
     ASSERT_TRUE(Cluster(world, ranks + seed % 5 / 3).RunToTheEnd());
-    CheckEnding(world, ranks);
+    CheckEnding(world);
     EXPECT_TRUE(world.flaky_devices || Rows(world) == undisturbed[job]);
 
     const v1::Totals& totals = world.record.stored().state.totals();
@@ -77,14 +103,36 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
       seen[NameOf(static_cast<v1::Cause>(cause))] += count;
     seen["bad_host"] += world.bad_host ? 0 : 1;
     seen["lost_mount"] += ranks > 1 && !world.lost_mount ? 1 : 0;
-    seen["stale_view"] += world.stale_views;
+    seen["rounded_replay"] += world.record.stored().state.rounded_step() > 0 ? 1 : 0;
+    for (const auto& [what, count] : world.seen) seen[what] += count;
     seen["skip"] += totals.steps() - totals.applied();
   }
-  EXPECT_EQ(seen["checkpoint_damaged"], 0);
-  for (const char* what :
-       {"skip", "bad_host", "caught_up", "mismatch", "checkpoint_failed", "worker_lost",
-        "worker_hung", "worker_failed", "drain", "coordinator_restart", "lost_mount", "partition",
-        "host_cut_off", "stale_view"}) {
+  EXPECT_EQ(seen["checkpoint_damaged"] + seen["audit_failed"], 0);
+  for (const char* what : {"skip",
+                           "bad_host",
+                           "caught_up",
+                           "mismatch",
+                           "checkpoint_failed",
+                           "worker_lost",
+                           "worker_hung",
+                           "worker_failed",
+                           "drain",
+                           "coordinator_restart",
+                           "lost_mount",
+                           "partition",
+                           "host_cut_off",
+                           "stale_view",
+                           "healed",
+                           "heal_failed",
+                           "killed_while_healing",
+                           "update_finished_alone",
+                           "rescue",
+                           "shrank",
+                           "grew_back",
+                           "rounded_replay",
+                           "coordinator_killed_in_heal",
+                           "coordinator_killed_in_resize"}) {
+    RecordProperty(what, seen[what]);
     EXPECT_GE(seen[what], kSchedules / 200) << "too few schedules had " << what;
   }
 }

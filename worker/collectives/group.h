@@ -96,14 +96,19 @@ class SoloGroup final : public Group {
 // All the groups of one rank.
 struct Groups {
   std::shared_ptr<Group> tensor = std::make_shared<SoloGroup>();
-  std::shared_ptr<Group> data = std::make_shared<SoloGroup>();
+  // The replicas of one ZeRO group, and the ranks that hold the same part of the state in all
+  // groups.
+  std::shared_ptr<Group> shards = std::make_shared<SoloGroup>();
+  std::shared_ptr<Group> copies = std::make_shared<SoloGroup>();
   std::shared_ptr<Group> pipeline = std::make_shared<SoloGroup>();
   // The first and last pipeline stages, if each holds a copy of a tied embedding.
   std::shared_ptr<Group> mirror = std::make_shared<SoloGroup>();
   // The tensor-parallel ranks that hold copies of the same key and value head.
   std::shared_ptr<Group> kv = std::make_shared<SoloGroup>();
 
-  std::array<std::shared_ptr<Group>, 5> all() const { return {tensor, data, pipeline, mirror, kv}; }
+  std::array<std::shared_ptr<Group>, 6> all() const {
+    return {tensor, shards, copies, pipeline, mirror, kv};
+  }
 };
 
 // A table of keys and values, through which ranks tell each other their addresses. The coordinator

@@ -1,11 +1,13 @@
 // Collectives between GPUs, over NCCL. This header needs none of NCCL's.
 #pragma once
 
+#include <cstdlib>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
+#include "absl/strings/match.h"
 #include "absl/time/time.h"
 #include "kernels/cuda/device.h"
 #include "worker/collectives/group.h"
@@ -21,6 +23,12 @@ void SetNcclDefaults();
 // only once, so if `deterministic` differs from the first call's, the process exits with 1, to be
 // restarted.
 void ChooseNcclAlgorithms(bool deterministic);
+
+// Whether NCCL is held to its ring algorithm, by those defaults or by the user's own setting.
+inline bool NcclUsesOnlyRings() {
+  const char* algorithms = std::getenv("NCCL_ALGO");
+  return algorithms != nullptr && absl::EqualsIgnoreCase(algorithms, "Ring");
+}
 
 // Returns 22903 for version 2.29.3, and 0 in a build without CUDA.
 int NcclVersion();

@@ -22,6 +22,7 @@ v1::WorkerMessage Conversation::Say(v1::WorkerMessage message) {
   if (message.has_publish()) current_.publications.push_back(message);
   if (message.has_lookup() || message.has_ready() || message.has_vote())
     current_.question = message;
+  if (message.has_vote()) current_.undecided_round = message.vote().round();
   if (message.has_shard()) current_.shard = message;
   if (message.has_failure()) current_.failure = message;
   if (message.has_leaving()) leaving_ = message;
@@ -35,6 +36,8 @@ void Conversation::Hear(const v1::CoordinatorMessage& message) {
     ended_ = generation - 1;
     assignment_ = message.assignment();
     checkup_.reset();
+    dismissal_.reset();
+    rescue_.reset();
     identity_.set_run_id(assignment_->run_id());
     identity_.set_local_rank(assignment_->local_rank());
   } else if (message.has_checkup()) {
@@ -43,6 +46,11 @@ void Conversation::Hear(const v1::CoordinatorMessage& message) {
     // A dismissal can end only a generation that this worker was assigned to. One that names a
     // later generation must not make that generation's assignment look over when it arrives.
     ended_ = std::max(ended_, std::min(generation, assigned_));
+    if (generation >= assigned_) dismissal_ = message;
+    rescue_.reset();
+  } else if (message.has_rescue()) {
+    const std::string& folder = message.rescue().checkpoint().folder();
+    if (std::exchange(last_rescue_, folder) != folder) rescue_ = message.rescue();
   } else if (generation == working_ && !dismissed() && current_.question) {
     HearAnswer(message);
   }
@@ -83,6 +91,18 @@ std::optional<v1::Assignment> Conversation::TakeAssignment() {
   return std::exchange(assignment_, std::nullopt);
 }
 
+std::optional<v1::CoordinatorMessage> Conversation::TakeDismissal() {
+  std::optional<v1::CoordinatorMessage> message = std::exchange(dismissal_, std::nullopt);
+  if (!message) return std::nullopt;
+  if (message->generation() == working_ &&
+      message->dismissal().decision().round() == current_.undecided_round) {
+    current_.undecided_round = 0;
+  } else {
+    message->mutable_dismissal()->clear_decision();
+  }
+  return message;
+}
+
 bool Conversation::awaits_entry() const {
   return !dismissed() && current_.question && current_.question->has_lookup();
 }
@@ -91,6 +111,7 @@ std::optional<v1::CoordinatorMessage> Conversation::TakeAnswer() {
   if (dismissed() || current_.answers.empty()) return std::nullopt;
   v1::CoordinatorMessage answer = std::move(current_.answers.front());
   current_.answers.pop_front();
+  if (answer.has_decision()) current_.undecided_round = 0;
   return answer;
 }
 

@@ -36,6 +36,15 @@ class Conversation {
   // Returns the checkup that the coordinator waits for, if there is one.
   std::optional<v1::Checkup> TakeCheckup() { return std::exchange(checkup_, std::nullopt); }
 
+  // Returns the newest dismissal, if it has yet to be answered with a Holding. It keeps its
+  // decision only if that answers this worker's last vote, and TakeAnswer() has not returned it.
+  std::optional<v1::CoordinatorMessage> TakeDismissal();
+
+  // Returns an order to write a rescue checkpoint, if there is a new one.
+  std::optional<v1::Rescue> TakeRescue() { return std::exchange(rescue_, std::nullopt); }
+  // True once the coordinator has no more use for the last one that was taken.
+  bool rescue_is_moot() const { return dismissal_ || rescue_ || assigned_ > ended_; }
+
   // Returns the next answer to a question: an entry, an order, a decision or a refusal. Each is
   // returned once, however often it was received.
   std::optional<v1::CoordinatorMessage> TakeAnswer();
@@ -57,6 +66,7 @@ class Conversation {
 
     std::deque<v1::CoordinatorMessage> answers;  // Received, and not yet taken.
     int64_t last_checkpoint = 0;                 // The number of the latest checkpoint order.
+    int64_t undecided_round = 0;  // That of the last vote, until its decision has been taken.
   };
 
   // Keeps `message` if it answers the open question. Requires that there is one.
@@ -68,6 +78,9 @@ class Conversation {
   uint64_t ended_ = 0;     // This generation and all before it are over.
   std::optional<v1::Assignment> assignment_;  // Set from its arrival until it is taken.
   std::optional<v1::Checkup> checkup_;  // The same. The coordinator repeats it on a new stream.
+  std::optional<v1::CoordinatorMessage> dismissal_;  // The same.
+  std::optional<v1::Rescue> rescue_;
+  std::string last_rescue_;                   // Its folder.
   std::optional<v1::WorkerMessage> leaving_;  // A request to leave outlasts generations.
   GenerationState current_;                   // The state of generation `working_`.
 };

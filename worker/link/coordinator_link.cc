@@ -33,6 +33,7 @@ v1::Join NewIdentity() {
   identity.set_pid(getpid());
   identity.set_job_version(kNewestJobVersion);
   identity.set_takes_checkups(true);
+  identity.set_keeps_state(true);
   return identity;
 }
 
@@ -62,20 +63,46 @@ CoordinatorLink::~CoordinatorLink() {
   timer_.join();
 }
 
-std::optional<v1::Assignment> CoordinatorLink::AwaitAssignment(const Examiner& examine) {
+std::optional<v1::Assignment> CoordinatorLink::AwaitAssignment(const Examiner& examine,
+                                                               StateKeeper* keeper) {
   while (true) {
+    std::optional<v1::CoordinatorMessage> dismissal;
     std::optional<v1::Checkup> checkup;
+    std::optional<v1::Rescue> rescue;
     {
       const MutexLock lock(mutex_);
       progress_.Clear();
       if (finish_) return std::nullopt;
       if (std::optional<v1::Assignment> assignment = conversation_.TakeAssignment())
         return assignment;
+      dismissal = conversation_.TakeDismissal();
       checkup = conversation_.TakeCheckup();
-      if (!checkup) changed_.Wait(mutex_);
+      rescue = conversation_.TakeRescue();
+      if (!dismissal && !checkup && !rescue) changed_.Wait(mutex_);
     }
+    if (dismissal && keeper != nullptr) AnswerDismissal(*dismissal, *keeper);
     if (checkup) AnswerCheckup(*checkup, examine);
+    if (rescue && keeper != nullptr) AnswerRescue(*rescue, *keeper);
   }
+}
+
+void CoordinatorLink::AnswerDismissal(const v1::CoordinatorMessage& dismissal,
+                                      StateKeeper& keeper) {
+  v1::WorkerMessage message;
+  *message.mutable_holding() = keeper.TakeStock(dismissal.dismissal().decision());
+  message.mutable_holding()->set_generation(dismissal.generation());
+  Send(std::move(message));
+}
+
+void CoordinatorLink::AnswerRescue(const v1::Rescue& rescue, StateKeeper& keeper) {
+  const auto moot = [this] {
+    const MutexLock lock(mutex_);
+    return finish_ || conversation_.rescue_is_moot();
+  };
+  v1::WorkerMessage message;
+  message.mutable_rescued()->set_folder(rescue.checkpoint().folder());
+  *message.mutable_rescued()->mutable_shard() = keeper.WriteRescue(rescue, moot);
+  if (!moot()) Send(std::move(message));
 }
 
 void CoordinatorLink::AnswerCheckup(const v1::Checkup& checkup, const Examiner& examine) {

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <thread>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "base/mutex.h"
@@ -21,6 +22,19 @@
 #include "worker/link/watched_groups.h"
 
 namespace lockstep {
+
+// What a worker does with its state while it has no rank.
+class StateKeeper {
+ public:
+  virtual ~StateKeeper() = default;
+
+  // Applies `missed`, which is empty unless the worker has voted on it, and says what it holds
+  // then.
+  virtual v1::Holding TakeStock(const v1::Decision& missed) = 0;
+  // Writes a shard of a rescue checkpoint, or gives it up once `interrupted` is true.
+  virtual v1::ShardReport WriteRescue(const v1::Rescue& rescue,
+                                      absl::FunctionRef<bool()> interrupted) = 0;
+};
 
 // Turns the protocol into blocking calls. Conversation decides what is sent and Deadlines decides
 // when. This class adds the threads:
@@ -53,8 +67,10 @@ class CoordinatorLink final : public Rendezvous {
   using Examiner = std::function<absl::StatusOr<v1::CheckupResult>(const v1::Checkup&)>;
 
   // Waits for the next generation and begins it, and takes any checkup meanwhile. Without an
-  // examiner, each passes. Returns nothing once the link has finished.
-  std::optional<v1::Assignment> AwaitAssignment(const Examiner& examine = nullptr);
+  // examiner, each passes. Dismissals and rescues go to `keeper`, and without one get no answer.
+  // Returns nothing once the link has finished.
+  std::optional<v1::Assignment> AwaitAssignment(const Examiner& examine = nullptr,
+                                                StateKeeper* keeper = nullptr);
 
   void Publish(const std::string& key, const std::string& value) override;
   absl::StatusOr<std::string> Await(const std::string& key) override;
@@ -91,6 +107,8 @@ class CoordinatorLink final : public Rendezvous {
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::StatusOr<v1::CoordinatorMessage> AwaitAnswer() ABSL_LOCKS_EXCLUDED(mutex_);
   void AnswerCheckup(const v1::Checkup& checkup, const Examiner& examine);
+  void AnswerDismissal(const v1::CoordinatorMessage& dismissal, StateKeeper& keeper);
+  void AnswerRescue(const v1::Rescue& rescue, StateKeeper& keeper);
   bool Finished() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // These run on the reader thread. ReadOneStream() returns why its stream ended.

@@ -35,8 +35,8 @@ absl::Status Audit::AddDigests(std::span<const Role> roles, int unit, Stream& st
   for (size_t i = 0; i < contents.parameters.size(); ++i) {
     const Parameter& parameter = *contents.parameters[i];
     const op::Segment& segment = contents.segments[i];
-    const bool has_copies =
-        (!sharded && position.data.size > 1) || parameter.copies > 1 || parameter.mirrored;
+    const int replicas = sharded ? position.copy.size : position.data.size;
+    const bool has_copies = replicas > 1 || parameter.copies > 1 || parameter.mirrored;
     if (!has_copies) continue;
     ASSIGN_OR_RETURN(const uint32_t checksum, Checksum(roles, unit, segment, stream));
 
@@ -69,8 +69,8 @@ absl::StatusOr<uint32_t> Audit::Checksum(std::span<const Role> roles, int unit, 
   return static_cast<uint32_t>(crc);
 }
 
-// The bit must be in something that has a copy to compare with. Under ZeRO the master weights have
-// none, but at stages 1 and 2 the weights do.
+// The bit must be in something that has a copy to compare with. In a single ZeRO group the master
+// weights have none, but at stages 1 and 2 the weights do.
 absl::Status Audit::FlipBit(const std::string& tensor, Stream& stream) const {
   const Role role = state_.position().zero == 0 ? Role::kMaster : Role::kWeights;
   for (int unit = 0; unit < state_.units(); ++unit) {

@@ -96,15 +96,16 @@ void Executor::Backward(const Step& step, int micro, Hook before_reduction) {
     // Micro-batches add up either in the unit's own buffer, which is then reduced once, or in its
     // shard, after a reduction for each.
     const op::Write accumulate = micro == 0 ? op::Write::kSet : op::Write::kAdd;
+    const bool last = micro + 1 == micro_batches_;
     if (step.replicas.ReducesEachMicroBatch(unit)) {
       BackwardUnit(step, micro, unit, op::Write::kSet);
       before_reduction(unit, micro);
-      step.replicas.Reduce(unit, accumulate);
+      step.replicas.Reduce(unit, accumulate, last);
     } else {
       BackwardUnit(step, micro, unit, accumulate);
-      if (micro + 1 < micro_batches_) continue;
+      if (!last) continue;
       before_reduction(unit, micro);
-      step.replicas.Reduce(unit, op::Write::kSet);
+      step.replicas.Reduce(unit, op::Write::kSet, last);
     }
   }
 }

@@ -61,7 +61,7 @@ void Replicas::GatherRole(Role role, int unit) {
   if (state_.GroupOf(role, unit).size == 0) return;
   if (state_.IsSharded(role))
     traffic_->Run(op::Copy{state_.Shard(role, unit), state_.PartOfWhole(role, unit)});
-  groups_.data->AllGather(*traffic_, state_.Whole(role, unit));
+  groups_.shards->AllGather(*traffic_, state_.Whole(role, unit));
 }
 
 void Replicas::BeforeBackward(int unit) {
@@ -70,10 +70,10 @@ void Replicas::BeforeBackward(int unit) {
   if (std::exchange(departing_[buffer], false)) MakeComputeWaitFor(*departures_[buffer]);
 }
 
-void Replicas::Reduce(int unit, op::Write write) {
+void Replicas::Reduce(int unit, op::Write write, bool last) {
   SumWithinTensorGroup(unit);
   if (state_.position().data.size > 1 && state_.table()[unit].trained.size > 0)
-    SumOverReplicas(unit, write);
+    SumOverReplicas(unit, write, last);
 }
 
 void Replicas::SumWithinTensorGroup(int unit) {
@@ -85,16 +85,16 @@ void Replicas::SumWithinTensorGroup(int unit) {
   }
 }
 
-void Replicas::SumOverReplicas(int unit, op::Write write) {
+void Replicas::SumOverReplicas(int unit, op::Write write, bool last) {
   MakeTrafficWaitForCompute();
   const Tensor whole = state_.Whole(Role::kGradients, unit);
   // The two stages cut a mirrored tensor into shards at different places, so each needs all of it.
   const bool mirrored =
       std::ranges::any_of(state_.table()[unit].trained.parameters, &Parameter::mirrored);
-  if (state_.position().zero == 0 || mirrored) {
-    groups_.data->AllReduce(*traffic_, whole);
+  if (mirrored) {
+    groups_.shards->AllReduce(*traffic_, whole);
   } else {
-    groups_.data->ReduceScatter(*traffic_, whole);
+    groups_.shards->ReduceScatter(*traffic_, whole);
   }
   if (state_.IsSharded(Role::kGradients)) {
     const Tensor reduced = state_.PartOfWhole(Role::kGradients, unit);
@@ -107,6 +107,8 @@ void Replicas::SumOverReplicas(int unit, op::Write write) {
     traffic_->Record(*departures_[buffer]);
     departing_[buffer] = true;
   }
+  if (last)
+    groups_.copies->AllReduce(*traffic_, mirrored ? whole : state_.Shard(Role::kGradients, unit));
   compute_.Fail(traffic_->status());
 }
 
@@ -123,8 +125,7 @@ bool Replicas::ChangesGradients() const {
 // A mirrored tensor's two gradients are added last. A sum of two terms has no order, so both stages
 // get the same bits.
 void Replicas::Finish() {
-  traffic_->Record(*handover_);
-  MakeComputeWaitFor(*handover_);
+  MakeComputeWaitForTraffic();
   for (int unit = 0; unit < state_.units(); ++unit) {
     for (const Parameter& parameter : state_.table()[unit].trained.parameters) {
       if (parameter.mirrored) groups_.mirror->AllReduce(compute_, GradientOf(parameter, unit));
@@ -150,6 +151,24 @@ void Replicas::TakeFirstCopies(int unit) {
   }
 }
 
+void Replicas::TransferState(Direction direction, int peer) {
+  // Each piece counts as a collective, so heartbeats show that a long transfer is moving.
+  constexpr int64_t kPieceElements = 1 << 23;
+  MakeTrafficWaitForCompute();
+  for (const Tensor& shard : state_.Essentials()) {
+    for (int64_t first = 0; first < shard.size(); first += kPieceElements) {
+      const Group::Transfer piece[] = {
+          {peer, shard.Elements(first, std::min(kPieceElements, shard.size() - first))}};
+      if (direction == Direction::kSend) {
+        groups_.copies->SendReceive(*traffic_, /*sends=*/piece, /*receives=*/{});
+      } else {
+        groups_.copies->SendReceive(*traffic_, /*sends=*/{}, /*receives=*/piece);
+      }
+    }
+  }
+  MakeComputeWaitForTraffic();
+}
+
 Tensor Replicas::GradientOf(const Parameter& parameter, int unit) const {
   return state_.Whole(Role::kGradients, unit).Elements(parameter.offset, parameter.size());
 }
@@ -158,6 +177,11 @@ void Replicas::MakeTrafficWaitForCompute() {
   traffic_->Fail(compute_.status());
   compute_.Record(*handover_);
   traffic_->WaitFor(*handover_);
+}
+
+void Replicas::MakeComputeWaitForTraffic() {
+  traffic_->Record(*handover_);
+  MakeComputeWaitFor(*handover_);
 }
 
 void Replicas::MakeComputeWaitFor(const StreamEvent& event) {

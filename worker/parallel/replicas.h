@@ -43,8 +43,9 @@ class Replicas {
   }
 
   // Starts to sum a unit's gradients over the ranks. If the gradients are sharded, `write` says
-  // whether the sum replaces the shard or is added to it.
-  void Reduce(int unit, op::Write write);
+  // whether the sum replaces the shard or is added to it. ZeRO groups add their shards to one
+  // another's only in the `last` of a step's calls for the unit.
+  void Reduce(int unit, op::Write write, bool last);
 
   // Whether any gradient has terms from other ranks. If not, Finish() need not be called.
   bool ChangesGradients() const;
@@ -52,6 +53,11 @@ class Replicas {
   // Whatever is queued on the compute stream afterwards sees the step's final gradient in the
   // shards.
   void Finish();
+
+  // Sends ModelState::Essentials() to the rank that has the same part in copy `peer` of the state,
+  // or receives them from it. What is queued on the compute stream afterwards waits for that.
+  enum class Direction : uint8_t { kSend, kReceive };
+  void TransferState(Direction direction, int peer);
 
   absl::Duration blocked() const { return traffic_->blocked(); }
 
@@ -62,10 +68,11 @@ class Replicas {
   void Gather(int unit);
   void GatherRole(Role role, int unit);
   void SumWithinTensorGroup(int unit);
-  void SumOverReplicas(int unit, op::Write write);
+  void SumOverReplicas(int unit, op::Write write, bool last);
   void TakeFirstCopies(int unit);
   Tensor GradientOf(const Parameter& parameter, int unit) const;
   void MakeTrafficWaitForCompute();
+  void MakeComputeWaitForTraffic();
   void MakeComputeWaitFor(const StreamEvent& event);
 
   const ModelState& state_;

@@ -30,6 +30,17 @@ cc_library(
 )
 
 cc_library(
+    name = "kept_state",
+    srcs = ["kept_state.cc"],
+    hdrs = ["kept_state.h"],
+    deps = [
+        ":model_state",
+        ":shard_file",
+        "//base:status_macros",
+    ],
+)
+
+cc_library(
     name = "memory_plan",
     srcs = ["memory_plan.cc"],
     hdrs = ["memory_plan.h"],
@@ -53,16 +64,31 @@ cc_library(
 )
 
 cc_library(
+    name = "shard_file",
+    srcs = ["shard_file.cc"],
+    hdrs = ["shard_file.h"],
+    deps = [
+        ":model_state",
+        "//base:retry",
+        "//base:status_macros",
+        "//base:text",
+        "//checkpoint:manifest",
+        "//proto:control",
+        "//storage",
+    ],
+)
+
+cc_library(
     name = "shard_writer",
     srcs = ["shard_writer.cc"],
     hdrs = ["shard_writer.h"],
     deps = [
         ":downloader",
         ":model_state",
+        ":shard_file",
         "//base:error",
         "//base:mutex",
         "//base:status_macros",
-        "//checkpoint:manifest",
         "//checkpoint:mark",
         "//proto:control",
         "//storage",

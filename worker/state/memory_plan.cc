@@ -15,7 +15,8 @@ int64_t Footprint(const Tensor& tensor) {
 
 void MemoryPlan::Add(Tensor& tensor, DType dtype, int64_t rows, int64_t cols, Use use) {
   tensor = Tensor(nullptr, dtype, rows, cols);
-  Place(tensor, use == Use::kHost ? host_ : device_, use);
+  Pool& on_device = use < Use::kActivations ? state_ : device_;
+  Place(tensor, use == Use::kHost ? host_ : on_device, use);
 }
 
 void MemoryPlan::AddPageable(Tensor& tensor, DType dtype, int64_t rows, int64_t cols) {
@@ -29,11 +30,13 @@ void MemoryPlan::Place(Tensor& tensor, Pool& pool, Use use) {
   inventory_[use] += Footprint(tensor);
 }
 
-absl::Status MemoryPlan::Allocate(Device& device) {
-  for (Pool* pool : {&device_, &host_, &pageable_}) {
-    const bool host = pool != &device_;
+absl::Status MemoryPlan::Allocate(Device& device, Buffer state) {
+  state_.buffer = std::move(state);
+  for (Pool* pool : {&state_, &device_, &host_, &pageable_}) {
+    const bool host = pool->memory != Memory::kDevice;
     const int64_t bytes = host ? inventory_[Use::kHost] : inventory_.on_device();
-    absl::StatusOr<Buffer> buffer = device.Allocate(pool->bytes, pool->memory);
+    absl::StatusOr<Buffer> buffer =
+        pool->buffer != nullptr ? pool->buffer : device.Allocate(pool->bytes, pool->memory);
     if (IsOutOfMemory(buffer.status())) {
       const std::string what = absl::StrFormat("this rank needs %.2f GiB of %s memory on %s: %s",
                                                bytes * 0x1p-30, host ? "host" : "device",

@@ -53,7 +53,12 @@ class MemoryPlan {
   const Inventory& inventory() const { return inventory_; }
 
   // The tensors are valid for as long as the plan lives.
-  absl::Status Allocate(Device& device);
+  // `state`, if not null, is state_memory() of an earlier plan for the same part of the state. It
+  // is taken over with its contents.
+  absl::Status Allocate(Device& device, Buffer state = nullptr);
+
+  // The weights, gradients and optimizer's state have an allocation of their own.
+  const Buffer& state_memory() const { return state_.buffer; }
 
  private:
   struct Pool {
@@ -65,6 +70,7 @@ class MemoryPlan {
 
   void Place(Tensor& tensor, Pool& pool, Use use);
 
+  Pool state_ = {Memory::kDevice};
   Pool device_ = {Memory::kDevice};
   Pool host_ = {Memory::kHost};
   Pool pageable_ = {Memory::kPageable};

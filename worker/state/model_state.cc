@@ -137,4 +137,14 @@ const ModelState::Contents& ModelState::InKept(Role role, int unit) const {
   return IsSharded(role) ? InShard(role, unit) : InWhole(role, unit);
 }
 
+std::vector<Tensor> ModelState::Essentials() const {
+  std::vector<Tensor> shards;
+  const auto add = [&](Role role) {
+    for (int unit = 0; unit < units(); ++unit) shards.push_back(Shard(role, unit));
+  };
+  for (const StoredRole& stored : stored_roles_) add(stored.role);
+  add(Role::kFrozenWeights);
+  return shards;
+}
+
 }  // namespace lockstep

@@ -30,8 +30,8 @@ constexpr Role SlotRole(int index) {
   return static_cast<Role>(static_cast<int>(Role::kFirstSlot) + index);
 }
 
-// With N replicas, each unit's flat buffer is cut into N shards, and a rank updates only its own.
-// What else it keeps depends on the role:
+// With N replicas in a ZeRO group, each unit's flat buffer is cut into N shards, and a rank updates
+// only its own. What else it keeps depends on the role:
 //
 //   ZeRO stage   master and slots   gradients   weights
 //   0            whole              whole       whole     (the one shard is the whole)
@@ -99,6 +99,10 @@ class ModelState {
   // What lasts from step to step: the shard if the role is sharded, and else the whole.
   Tensor Kept(Role role, int unit) const;
   const Contents& InKept(Role role, int unit) const;
+
+  // The shards from which all else can be derived: each unit's for the first stored role, and so on
+  // for the others, and then for the frozen weights. Some may be empty.
+  std::vector<Tensor> Essentials() const;
 
  private:
   struct Buffers {

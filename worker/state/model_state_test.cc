@@ -50,8 +50,8 @@ TEST(ModelState, FrozenParametersHaveWeightsAndNothingElse) {
 TEST(ModelState, OnlyZero3ShardsFrozenWeights) {
   Architecture model = Llama();
   model.frozen = {"*"};
-  EXPECT_EQ(Plan(model, {"m"}, {.data = {1, 4}, .zero = 2}).model_state(), 2 * kAll);
-  EXPECT_EQ(Plan(model, {"m"}, {.data = {1, 4}, .zero = 3}).model_state(), 2 * kAll / 4);
+  EXPECT_EQ(Plan(model, {"m"}, {.zero = 2, .shard = {1, 4}}).model_state(), 2 * kAll);
+  EXPECT_EQ(Plan(model, {"m"}, {.zero = 3, .shard = {1, 4}}).model_state(), 2 * kAll / 4);
 }
 
 }  // namespace

@@ -5,63 +5,36 @@
 #include "absl/time/clock.h"
 #include "base/error.h"
 #include "base/status_macros.h"
-#include "checkpoint/manifest.h"
 #include "checkpoint/mark.h"
 
 namespace lockstep {
-namespace {
-
-// A buffer of this size stays in the CPU's cache while it is filled, checksummed and written.
-constexpr size_t kWriteBytes = 256 << 10;
-
-absl::Status TooSlow(const std::filesystem::path& file) {
-  return PassingError(file.string(),
-                      ": was given up, since its storage held an update back for half of "
-                      "faults.step_timeout. Set checkpoint.copy to true");
-}
-
-absl::StatusOr<v1::Shard> Commit(Storage& storage,
-                                 absl::StatusOr<std::unique_ptr<ObjectWriter>> written,
-                                 const std::filesystem::path& file) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<ObjectWriter> out, std::move(written));
-  RETURN_IF_ERROR(out->Commit());
-  v1::Shard shard;
-  shard.set_file(file.filename().string());
-  shard.set_bytes(out->size());
-  shard.set_crc32c(out->crc32c());
-  RETURN_IF_ERROR(CheckShard(storage, file.parent_path(), shard));
-  return shard;
-}
-
-}  // namespace
 
 ShardWriter::ShardWriter(const ModelState& state, bool on_host, bool from_a_copy, MemoryPlan& plan)
-    : state_(state), from_a_copy_(from_a_copy || !on_host) {
+    : state_(state),
+      from_a_copy_(from_a_copy || !on_host),
+      owned_(ListOwnedPieces(state.table(), state.stored_roles())),
+      on_host_(state.stored_roles().size() * state.units()) {
   if (!on_host) downloader_.emplace(LargestTrainedGroup(state.table()), plan);
-  for (const auto& [role, name] : state.stored_roles()) {
-    for (int unit = 0; unit < state.units(); ++unit) {
-      const ParameterGroup& group = state.table()[unit].trained;
-      std::vector<Piece> pieces = group.PiecesIn(group.shard);
-      for (Piece& piece : pieces) piece.offset -= group.shard.first;
-      std::erase_if(pieces, [](const Piece& piece) { return !piece.parameter->owner; });
-      if (pieces.empty()) continue;
-      parts_.push_back({role, name, unit, std::move(pieces)});
-      if (from_a_copy_) plan.AddPageable(parts_.back().host, DType::kF32, 1, group.shard.count);
-    }
+  if (!from_a_copy_) return;
+  for (const OwnedPieces& unit : owned_) {
+    const int64_t size = state.table()[unit.essential % state.units()].trained.shard.count;
+    plan.AddPageable(on_host_[unit.essential], DType::kF32, 1, size);
   }
 }
 
 absl::Status ShardWriter::Start(Storage& storage, std::filesystem::path file, Stream& stream,
                                 absl::Duration timeout, Done done, std::filesystem::path mark) {
   if (thread_.joinable()) thread_.join();
-  for (Part& part : parts_) {
-    const Tensor shard = state_.Shard(part.role, part.unit);
+  const std::vector<Tensor> essentials = state_.Essentials();
+  for (const OwnedPieces& unit : owned_) {
+    const Tensor shard = essentials[unit.essential];
+    Tensor& host = on_host_[unit.essential];
     if (downloader_) {
-      RETURN_IF_ERROR(downloader_->Copy(shard, part.host, stream, timeout));
+      RETURN_IF_ERROR(downloader_->Copy(shard, host, stream, timeout));
     } else if (from_a_copy_) {
-      stream.Run(op::Copy{shard, part.host});
+      stream.Run(op::Copy{shard, host});
     } else {
-      part.host = shard;
+      host = shard;
     }
   }
   RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout));
@@ -72,16 +45,20 @@ absl::Status ShardWriter::Start(Storage& storage, std::filesystem::path file, St
   }
   thread_ = std::jthread([this, &storage, file = std::move(file), mark = std::move(mark),
                           done = std::move(done)](const std::stop_token& stop) {
+    const auto read = [&](size_t essential, Range elements, std::string& bytes) {
+      return ReadRow(file, essential, elements, bytes);
+    };
+    const auto stopped = [&] { return stop.stop_requested(); };
     const absl::Status mounted = RequireMark(storage, mark);
     absl::StatusOr<std::unique_ptr<ObjectWriter>> written =
-        mounted.ok() ? Write(storage, file, stop) : mounted;
+        mounted.ok() ? WriteShard(storage, file, owned_, read, stopped) : mounted;
     {
       const MutexLock lock(mutex_);
       reading_state_ = false;
     }
     reading_ended_.NotifyAll();
-    const absl::StatusOr<v1::Shard> shard = Commit(storage, std::move(written), file);
-    if (!stop.stop_requested()) done(shard);
+    const absl::StatusOr<v1::Shard> shard = CommitShard(storage, file, std::move(written), stopped);
+    if (!stopped()) done(shard);
   });
   return absl::OkStatus();
 }
@@ -105,36 +82,18 @@ void ShardWriter::Release(absl::Duration patience) {
   given_up_ = true;
 }
 
-absl::StatusOr<std::unique_ptr<ObjectWriter>> ShardWriter::Write(
-    Storage& storage, const std::filesystem::path& file, const std::stop_token& stop) const {
-  std::vector<safetensors::Entry> entries;
-  for (const Part& part : parts_) {
-    for (const auto& [parameter, box, offset] : part.pieces)
-      entries.push_back({PieceName(part.role_name, parameter->name, box),
-                         "F32",
-                         {box.rows.count, box.cols.count}});
+absl::Status ShardWriter::ReadRow(const std::filesystem::path& file, size_t essential,
+                                  Range elements, std::string& bytes) const {
+  const std::span<char> values =
+      HostValues<char>(on_host_[essential].Elements(elements.first, elements.count));
+  const MutexLock lock(mutex_);
+  if (given_up_) {
+    return PassingError(file.string(),
+                        ": was given up, since its storage held an update back for half of "
+                        "faults.step_timeout. Set checkpoint.copy to true");
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<ObjectWriter> out, storage.Create(file));
-  std::string bytes = safetensors::MakeHeader(entries);
-  for (const Part& part : parts_) {
-    for (const auto& [parameter, box, offset] : part.pieces) {
-      for (int64_t row = 0; row < box.rows.count; ++row) {
-        const std::span<char> values =
-            HostValues<char>(part.host.Elements(offset + row * parameter->cols, box.cols.count));
-        {
-          const MutexLock lock(mutex_);
-          if (given_up_) return TooSlow(file);
-          bytes.append(values.data(), values.size());
-        }
-        if (bytes.size() < kWriteBytes) continue;
-        if (stop.stop_requested()) return absl::CancelledError();
-        RETURN_IF_ERROR(out->Append(bytes));
-        bytes.clear();
-      }
-    }
-  }
-  RETURN_IF_ERROR(out->Append(bytes));
-  return out;
+  bytes.append(values.data(), values.size());
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

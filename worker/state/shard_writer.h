@@ -1,12 +1,11 @@
 // Writes a rank's shard of a checkpoint while training goes on.
 #pragma once
 
-#include <deque>
 #include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
-#include <string_view>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -17,6 +16,7 @@
 #include "storage/storage.h"
 #include "worker/state/downloader.h"
 #include "worker/state/model_state.h"
+#include "worker/state/shard_file.h"
 
 namespace lockstep {
 
@@ -52,24 +52,14 @@ class ShardWriter {
   void Release(absl::Duration patience);
 
  private:
-  // A part is what this rank updates of one unit's flat buffer, for one role. The offsets of its
-  // pieces count from the start of `host`, which is that memory itself or a copy of it.
-  struct Part {
-    Role role;
-    std::string_view role_name;
-    int unit;
-    std::vector<Piece> pieces;
-    Tensor host;
-  };
-
-  // Appends the whole shard, and returns the object without committing it.
-  absl::StatusOr<std::unique_ptr<ObjectWriter>> Write(Storage& storage,
-                                                      const std::filesystem::path& file,
-                                                      const std::stop_token& stop) const;
+  absl::Status ReadRow(const std::filesystem::path& file, size_t essential, Range elements,
+                       std::string& bytes) const;
 
   const ModelState& state_;
   const bool from_a_copy_;
-  std::deque<Part> parts_;
+  const std::vector<OwnedPieces> owned_;
+  // For each of ModelState::Essentials() that has an owned piece: its memory, or a copy of that.
+  std::vector<Tensor> on_host_;
   std::optional<Downloader> downloader_;  // It is set only if the device is not the host.
 
   // The writing thread also holds this mutex while it copies a row of the state, but never during

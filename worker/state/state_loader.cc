@@ -49,10 +49,17 @@ absl::Status StateLoader::Load(Role role, const TensorSource& source, Stream& st
       }
       RETURN_IF_ERROR(stream.Wait(absl::Now() + timeout_));
     }
-    if (role == Role::kMaster && state_.has_separate_weights() && flat.size() > 0)
-      stream.Run(op::Cast{flat, state_.Shard(Role::kWeights, unit)});
   }
+  if (role == Role::kMaster) QueueWeightsFromMaster(stream);
   return stream.status();
+}
+
+void StateLoader::QueueWeightsFromMaster(Stream& stream) const {
+  if (!state_.has_separate_weights()) return;
+  for (int unit = 0; unit < state_.units(); ++unit) {
+    const Tensor master = state_.Shard(Role::kMaster, unit);
+    if (master.size() > 0) stream.Run(op::Cast{master, state_.Shard(Role::kWeights, unit)});
+  }
 }
 
 absl::Status StateLoader::LoadInitial(const TensorSource& weights, Stream& stream) const {

@@ -25,6 +25,8 @@ class StateLoader {
   // cast to model precision.
   absl::Status Load(Role role, const TensorSource& source, Stream& stream) const;
 
+  void QueueWeightsFromMaster(Stream& stream) const;
+
   // Loads the state before step 1: all weights from `weights`, and 0 in the optimizer's slots.
   absl::Status LoadInitial(const TensorSource& weights, Stream& stream) const;
 

@@ -73,12 +73,13 @@ def test_fused_is_refused_where_there_is_none(run, setting):
     assert re.search(r"attention is fused, which .*\. Use auto", stderr)
 
 
-def test_fused_attention_keeps_its_bits_through_a_lost_worker(train, tmp_path):
+@pytest.mark.parametrize(("zero", "heals"), [(0, True), (1, False)])
+def test_fused_attention_keeps_its_bits_through_a_lost_worker(train, tmp_path, zero, heals):
     settings = [
         "precision=fp16",
         "loss_scale.initial=1024",
         "batch.micro=auto",
-        "parallel={tensor: 2, data: 2}",
+        f"parallel={{tensor: 2, data: 2, zero: {zero}}}",
         "checkpoint.every_steps=4",
     ]
     calm = train(*settings, case="llama", name="calm")
@@ -86,7 +87,7 @@ def test_fused_attention_keeps_its_bits_through_a_lost_worker(train, tmp_path):
         *settings, case="llama", fault="sticky", fault_after=600, fault_once=tmp_path / "once"
     )
     [(_, redone)] = hit.recoveries()
-    assert redone > 0
+    assert (redone == 0) == heals
     assert hit.bits() == calm.bits()
 
 

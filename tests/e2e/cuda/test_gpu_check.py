@@ -29,6 +29,7 @@ def test_rows_are_picked_by_name_and_written_as_they_end(doubled, tmp_path):
         "fused-beside-chunked",
         "same-bits",
         "kill-and-recover",
+        "kill-and-heal",
         "nccl-data-2",
     ]
     out = tmp_path / "results.jsonl"

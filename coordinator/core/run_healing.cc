@@ -1,0 +1,192 @@
+// The part of Run that works between generations. It hears what the survivors hold, has them save
+// it, and chooses the next generation's size and the source of its state.
+#include <algorithm>
+#include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/core/run.h"
+
+namespace lockstep {
+namespace {
+
+// A standby or a restarted process is there sooner, and would only cut the rescue short.
+constexpr absl::Duration kWaitBeforeRescue = absl::Milliseconds(500);
+constexpr int kMostBadCopies = 2;  // In one recovery. After that, the state goes through storage.
+
+}  // namespace
+
+// What the survivors hold -------------------------------------------------------------------------
+
+// An answer to an older dismissal says nothing, since the worker may have had a rank since.
+void Run::OnHolding(const Member& member, const v1::Holding& holding) {
+  if (member.rank || holding.generation() != members_.generation()) return;
+  members_.SetHolding(member, IsPossible(holding, spec().parallel()) ? holding : v1::Holding());
+  copies_compared_ = false;
+}
+
+// The ranks that agree are no better than those that differ, whose gradients they have added.
+void Run::FailAudit(const std::string& what) {
+  events_.Add(v1::Event::KIND_AUDIT_FAILED, what, v1::CAUSE_AUDIT_FAILED)
+      .set_step(steps_.position() + 1);
+  survivors_.Distrust("an audit has failed");
+}
+
+// A heal or a rescue would preserve a corruption, so an audit comes first.
+void Run::CompareCopies() {
+  if (phase_ != RunPhase::kWaitingForWorkers || spec().audit().every_steps() == 0 ||
+      copies_compared_ || survivors_.FindUnreported() != nullptr)
+    return;
+  copies_compared_ = true;
+  const std::string difference = CopiesAmong(members_.Everyone()).DescribeDifference();
+  if (difference.empty()) return;
+  checkpoints_.CutShort();
+  FailAudit(absl::StrCat("the audit after step ", steps_.position(), " failed: ", difference));
+}
+
+void Run::OnBadCopy(const Member& holder, const std::string& complaint) {
+  const std::string what = absl::StrCat(holder.Name(), " cannot be healed: ", complaint);
+  events_.Add(v1::Event::KIND_HEAL_FAILED, what).set_rank(*holder.rank);
+  ++bad_copies_;
+  BecomeWaitingForWorkers(v1::CAUSE_COLLECTIVE_FAILED);
+  CountFailure(what);
+}
+
+// The rescue checkpoint ---------------------------------------------------------------------------
+
+void Run::Rescue() {
+  if (phase_ != RunPhase::kWaitingForWorkers) return;
+  const auto gone = [&](StreamId stream) { return members_.FindByStream(stream) == nullptr; };
+  if (std::ranges::any_of(std::views::keys(rescue_.awaited), gone)) checkpoints_.CutShort();
+  if (checkpoints_.any_pending()) return;
+  rescue_ = {};
+
+  const bool no_successor = clock_.now() - waiting_since_ >= kWaitBeforeRescue;
+  // The command was taken before the survivors' reports showed that it could not be met.
+  if (requests_.checkpoint && no_successor && !members_.CanGoOn() && !position_saved() &&
+      !MayYetSave()) {
+    requests_.checkpoint = false;
+    events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, "no checkpoint: " + ReasonNotToRescue());
+  }
+  const bool wanted = no_successor || requests_.checkpoint || HoldWantsCheckpoint();
+  if (!wanted || position_saved() || !storage_open_ || !checkpoints_.MayRetry(clock_.now()) ||
+      survivors_.FindUnreported() != nullptr)
+    return;
+  const Copies copies = CopiesAmong(members_.Everyone());
+  if (!copies.whole()) return;
+
+  const v1::CheckpointOrder order = BeginCheckpoint();
+  rescue_.folder = order.folder();
+  for (const auto& [member, turn] : copies.PlanRescue()) {
+    v1::Rescue& rescue = *outbox_.To(*member->stream).mutable_rescue();
+    *rescue.mutable_checkpoint() = order;
+    *rescue.mutable_state() = survivors_.state();
+    rescue.set_writer(rescue_.writers++);
+    rescue.set_turn(turn.index);
+    rescue.set_turns(turn.size);
+    rescue_.awaited[*member->stream] = rescue.writer();
+  }
+}
+
+void Run::OnRescued(const Member& member, const v1::RescueReport& report) {
+  if (phase_ != RunPhase::kWaitingForWorkers || report.folder() != rescue_.folder) return;
+  const auto writer = rescue_.awaited.extract(*member.stream);
+  if (!writer) return;
+  // The writer may have found its state spoilt, so it is asked again what it holds.
+  if (!report.shard().has_written()) {
+    members_.SetHolding(member, std::nullopt);
+    Dismiss({*member.stream});
+  }
+  OnShard({writer.mapped(), rescue_.writers}, report.shard());
+}
+
+bool Run::MayYetSave() const {
+  if (!survivors_.trusted() || position_saved()) return false;
+  if (phase_ == RunPhase::kLoading) return true;
+  if (!checkpoints_.last_failure().empty()) return false;
+  return checkpoints_.any_pending() || survivors_.FindUnreported() != nullptr ||
+         survivors_.AnyMayReturn() || CopiesAmong(members_.Everyone()).whole();
+}
+
+std::string Run::ReasonNotToRescue() const {
+  if (!checkpoints_.last_failure().empty()) return checkpoints_.last_failure();
+  return "the workers that are left do not hold the whole state, so they cannot save it";
+}
+
+// The next generation -----------------------------------------------------------------------------
+
+void Run::FillRanks() {
+  if (phase_ != RunPhase::kWaitingForWorkers) return;
+  if (!members_.CanGoOn()) too_few_until_ = clock_.now();
+  if (!storage_open_ || checking_damage_ || drain_deadline_ || !members_.CanGoOn() ||
+      survivors_.FindUnreported() != nullptr || RejectCpuAmongGpus())
+    return;
+  const std::vector<const Member*> candidates = members_.Candidates(clock_.now());
+  const Copies copies = CopiesAmong(candidates);
+  const std::optional<std::string> obstacle = ReasonNotToHeal(copies, candidates);
+  // Survivors that cannot heal the ranks may still save every step, in a checkpoint to load.
+  if (obstacle && MayYetSave()) return;
+
+  // A heal waits for as many replicas as the run had. Ranks that load a checkpoint wait for all,
+  // since the steps to redo may have had all.
+  const int best = obstacle ? spec().parallel().data() : steps_.best_replicas();
+  const int awaited = obstacle ? best : std::min(best, events_.last_replicas());
+  Opening opening = {.data = std::min(best, ReplicasOf(candidates.size()))};
+  if (opening.data < awaited && WaitsBeforeShrinking(/*heals=*/!obstacle)) {
+    last_progress_ = clock_.now();  // This wait may outlast `faults.step_timeout`.
+    return;
+  }
+
+  if (obstacle) {
+    opening.seats.resize(WorldSize(WithReplicas(spec().parallel(), opening.data)));
+    opening.why_not_healed = *obstacle;
+  } else {
+    copies.PlanHealing(candidates, members_.generation(), opening);
+  }
+  BecomeLoading(std::move(opening), candidates);
+}
+
+bool Run::WaitsBeforeShrinking(bool heals) const {
+  if (recovery_.cause() == v1::CAUSE_RESIZE) return false;
+  if (heals) return clock_.now() - waiting_since_ < timeouts_.shrink_after;
+  // Workers that start together are never ready together, so the first few wait in any case.
+  return clock_.now() - too_few_until_ < std::max(timeouts_.shrink_after, timeouts_.heartbeat);
+}
+
+std::optional<std::string> Run::ReasonNotToHeal(
+    const Copies& copies, const std::vector<const Member*>& candidates) const {
+  if (!survivors_.trusted()) return survivors_.why_distrusted();
+  if (!std::ranges::all_of(candidates, [](auto* one) { return one->identity.keeps_state(); }))
+    return "a worker is of a release that cannot heal";
+  if (bad_copies_ >= kMostBadCopies)
+    return absl::StrCat(bad_copies_, " copies in a row were spoilt on their way");
+  if (copies.whole()) return std::nullopt;
+  if (CopiesAmong(members_.Everyone()).whole())
+    return "the state is on workers that cannot be given a rank";
+  return copies.DescribeLoss(members_.layout());
+}
+
+bool Run::RejectCpuAmongGpus() {
+  const bool began_on_cpus = steps_.steps_ever_decided() > 0 && steps_.gpu_choices().micro() == 0;
+  const Member* odd = began_on_cpus ? nullptr : FindCpuAmongGpus(members_);
+  if (odd == nullptr) return false;
+  Reject(*odd,
+         "has no usable GPU, and other workers have. Set device to cuda to see why, or to cpu.",
+         /*lasting=*/true);
+  return true;
+}
+
+int Run::ReplicasOf(size_t workers) const {
+  const v1::ParallelSpec& parallel = spec().parallel();
+  const int copies = static_cast<int>(workers) / PartsOfState(parallel);
+  return std::min(copies * ZeroGroupSize(parallel), parallel.data());
+}
+
+bool Run::ResizeIsDue() const {
+  const int now = members_.layout().data();
+  if (!ranks_have_state() || members_.absent() > 0 || steps_.best_replicas() == now) return false;
+  if (steps_.best_replicas() < now) return true;
+  return ReplicasOf(members_.connected()) > now &&
+         ReplicasOf(members_.Candidates(clock_.now()).size()) > now;
+}
+
+}  // namespace lockstep
