@@ -11,6 +11,14 @@ from grafana_foundation_sdk.models import dashboard as models
 SOURCE = models.DataSourceRef(type_val="prometheus", uid="${source}")
 ENDINGS = 'lockstep_state{state=~"done|stopped|diverged"}'
 WINDOW = "[$__rate_interval]"
+TIME_COLORS = {
+    "training": "green",
+    "redoing": "red",
+    "waiting": "orange",
+    "loading": "yellow",
+    "saving": "blue",
+    "paused": "gray",
+}
 
 
 def of_the_run(expression: str) -> str:
@@ -33,7 +41,7 @@ def tile(title: str, expression: str, unit: str = "none", legend: str = "") -> s
         stat.Panel()
         .title(title)
         .datasource(SOURCE)
-        .span(4)
+        .span(3)
         .height(4)
         .unit(unit)
         .no_value("unknown")
@@ -73,6 +81,8 @@ def log_axis(base: int) -> common.ScaleDistributionConfig:
 
 
 def tiles() -> list[stat.Panel]:
+    training = 'last_over_time(lockstep_time_seconds_total{use="training"}[$__range])'
+    all_uses = "last_over_time(lockstep_time_seconds_total[$__range])"
     return [
         tile(
             "State",
@@ -94,8 +104,12 @@ def tiles() -> list[stat.Panel]:
             "percentunit",
         ),
         tile(
+            "Time spent training", f"sum({training}) / sum({all_uses})", "percentunit"
+        ).description("The share of the whole run's time that went to new steps."),
+        tile("Replicas", "last_over_time(lockstep_data_parallel[$__range])"),
+        tile(
             "Workers missing", "clamp_min(lockstep_workers_needed - lockstep_workers_connected, 0)"
-        ),
+        ).description("From the job's full size. A run that has shrunk trains on without them."),
         tile(
             "Since the last checkpoint",
             "time() - (last_over_time(lockstep_checkpoint_timestamp_seconds[$__range]) > 0)",
@@ -166,8 +180,8 @@ def speed_graphs() -> list[timeseries.Panel]:
             "Each rank's own compute time",
             "Forward and backward, for the 16 slowest ranks.",
             {
-                "rank {{rank}}": "topk(16, lockstep_rank_compute_seconds)",
-                "median": "quantile(0.5, lockstep_rank_compute_seconds)",
+                "rank {{rank}}": "topk(16, lockstep_rank_compute_seconds > 0)",
+                "median": "quantile(0.5, lockstep_rank_compute_seconds > 0)",
             },
             "s",
         ),
@@ -177,6 +191,40 @@ def speed_graphs() -> list[timeseries.Panel]:
             {f"p{p}": f"histogram_quantile({p / 100}, {decisions})" for p in (50, 99)},
             "s",
         ),
+    ]
+
+
+def fault_graphs() -> list[timeseries.Panel]:
+    time_spent = (
+        graph(
+            "Where the time went",
+            "Each use's share of the window before each point.",
+            {"{{use}}": f"rate(lockstep_time_seconds_total{WINDOW})"},
+            "percentunit",
+        )
+        .stacking(common.StackingConfig().mode(kinds.StackingMode.NORMAL))
+        .fill_opacity(70)
+        .line_width(0)
+        .min(0)
+        .span(16)
+    )
+    for use, color in TIME_COLORS.items():
+        time_spent.override_by_name(use, style(color))
+    return [
+        time_spent,
+        graph(
+            "Replicas and workers",
+            "With parallel.min_data, a run shrinks while workers are missing, and then grows back.",
+            {
+                "replicas": "lockstep_data_parallel",
+                "workers connected": "lockstep_workers_connected",
+                "workers at full size": "lockstep_workers_needed",
+            },
+            "none",
+        )
+        .line_interpolation(kinds.LineInterpolation.STEP_AFTER)
+        .decimals(0)
+        .min(0),
     ]
 
 
@@ -206,7 +254,7 @@ def build() -> dashboard.Dashboard:
         )
     )
     for number, panel in enumerate(
-        [*tiles(), *scaler_graphs(), *training_graphs(), *speed_graphs()], 1
+        [*tiles(), *scaler_graphs(), *training_graphs(), *speed_graphs(), *fault_graphs()], 1
     ):
         board.with_panel(panel.id(number))
     return board

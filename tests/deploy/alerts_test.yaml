@@ -162,6 +162,43 @@ tests:
     promql_expr_test:
       - {expr: *firing, eval_time: 40m, exp_samples: []}
 
+  - name: A run that grows back, one replica at a time
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 0+0.5x200}
+      - {series: 'lockstep_recoveries_total{job="lockstep", cause="resize"}', values: 0+0.5x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: []}
+
+  - name: A run that trains without one of its workers for an hour
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 0+60x200}
+      - {series: 'lockstep_workers_needed{job="lockstep"}', values: 4x200}
+      - {series: 'lockstep_workers_connected{job="lockstep"}', values: 4x10 3x60 4x100}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 35m, exp_samples: []}
+      - expr: *firing
+        eval_time: 45m
+        exp_samples:
+          - {labels: '{alertname="LockstepShrunk"}', value: 1}
+      - {expr: *firing, eval_time: 75m, exp_samples: []}
+
+  - name: A run that waits for a worker has not shrunk
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x10 1000x100}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 0+60x10 600x100}
+      - {series: 'lockstep_workers_needed{job="lockstep"}', values: 4x200}
+      - {series: 'lockstep_workers_connected{job="lockstep"}', values: 4x10 3x100}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 45m
+        exp_samples:
+          - {labels: '{alertname="LockstepNoAppliedStep"}', value: 1}
+
   - name: Recoveries every few minutes
     interval: 1m
     input_series:
@@ -256,6 +293,16 @@ tests:
       - expr: *firing
         eval_time: 25m
         exp_samples: []
+
+  - name: The ranks of a shrunk run are no stragglers beside those that it lacks
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_state{job="lockstep", state="training"}', values: 1x200}
+      - {series: 'lockstep_rank_compute_seconds{job="lockstep", rank="0"}', values: 1x10 2x100}
+      - {series: 'lockstep_rank_compute_seconds{job="lockstep", rank="1"}', values: 1x10 0x100}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: []}
 
   - name: One slow rank of two
     interval: 1m

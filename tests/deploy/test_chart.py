@@ -182,6 +182,14 @@ def test_an_upgrade_replaces_the_jobs_and_keeps_the_credentials_and_volumes(kube
     assert (get("jobs"), set(get("pvc"))) == ({}, {"trial-record", "trial-shared"})
 
 
+def test_the_job_outlives_the_workers_that_the_run_can_do_without():
+    parallel = {"tensor": 2, "data": 4, "zero": 1, "zero_group": 2}
+    for min_data, spare in ((None, 1), (2, 5)):
+        job = {"parallel": parallel | {"min_data": min_data}, "faults": {"shrink_after": "30s"}}
+        spec = render({"job": job, "workers": {"standbys": 1}})["Job", "trial-workers-1"]["spec"]
+        assert (spec["completions"], spec["maxFailedIndexes"]) == (9, spare)
+
+
 def test_the_workers_follow_from_the_job_and_text_stays_text():
     odd = '/shared/a: "b" {{ .Values }} $(HOME)\n#c'
     job = {"parallel": {"tensor": 2, "pipeline": 3}, "steps": 5_000_000, "data": {"train": odd}}

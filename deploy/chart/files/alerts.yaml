@@ -41,13 +41,23 @@ groups:
       # The second condition catches workers that die before any recovery is complete.
       - alert: LockstepRestartLoop
         expr: |
-          sum by (job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause!~"drain|resume|job_changed"}[30m])) >= 5
+          sum by (job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause!~"drain|resume|job_changed|resize"}[30m])) >= 5
             or sum by (job) (delta(lockstep_generation{job=~"lockstep.*"}[30m]))
-            - sum by (job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause=~"drain|resume|job_changed"}[30m])) >= 5
+            - sum by (job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause=~"drain|resume|job_changed|resize"}[30m])) >= 5
         labels: {severity: critical}
         annotations:
           summary: "Run {{ $labels.job }} keeps losing processes"
           runbook: docs/runbook.md#locksteprestartloop
+      # Only a run that has shrunk trains with too few workers. One that waits applies no step.
+      - alert: LockstepShrunk
+        expr: |
+          lockstep_workers_connected{job=~"lockstep.*"} < lockstep_workers_needed{job=~"lockstep.*"}
+            and on (job) changes(lockstep_applied_timestamp_seconds{job=~"lockstep.*"}[5m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.job }} is still training, but has been short of workers for 30 minutes"
+          runbook: docs/runbook.md#lockstepshrunk
       - alert: LockstepStaleCheckpoint
         expr: |
           lockstep_checkpoint_timestamp_seconds{job=~"lockstep.*"} < time() - 2 * 3600
@@ -78,10 +88,11 @@ groups:
         annotations:
           summary: "Run {{ $labels.job }} has a loss scale that is low, and fell 64-fold within an hour"
           runbook: docs/runbook.md#lockstepcollapsingscale
+      # The ranks that a shrunk run lacks report 0, and must not lower the quartile.
       - alert: LockstepStraggler
         expr: |
           avg_over_time(lockstep_rank_compute_seconds{job=~"lockstep.*"}[5m])
-            > on (job) group_left 1.3 * quantile by (job) (0.25, avg_over_time(lockstep_rank_compute_seconds{job=~"lockstep.*"}[5m]))
+            > on (job) group_left 1.3 * quantile by (job) (0.25, avg_over_time(lockstep_rank_compute_seconds{job=~"lockstep.*"}[5m]) > 0)
             and on (job) lockstep_state{job=~"lockstep.*", state="training"} == 1
         for: 15m
         labels: {severity: warning}

@@ -22,6 +22,14 @@ lockstep/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{ mul ($parallel.tensor | default 1) ($parallel.pipeline | default 1) ($parallel.data | default 1) | add .Values.workers.standbys }}
 {{- end }}
 
+{{/* How many workers may be lost for good: the standbys, and those that the run can shrink by. */}}
+{{- define "lockstep.spareWorkers" -}}
+{{- $parallel := .Values.job.parallel | default dict -}}
+{{- $data := $parallel.data | default 1 -}}
+{{- $replicas := sub $data ($parallel.min_data | default $data) | max 0 -}}
+{{ mul ($parallel.tensor | default 1) ($parallel.pipeline | default 1) $replicas | add .Values.workers.standbys }}
+{{- end }}
+
 {{/* A restart cannot cure exit 2 (bad job) or 3 (diverged). Evictions do not count as failures. */}}
 {{- define "lockstep.failurePolicy" -}}
 podReplacementPolicy: Failed

@@ -14,7 +14,7 @@ spec:
   completions: {{ include "lockstep.workers" . }}
   parallelism: {{ include "lockstep.workers" . }}
   backoffLimitPerIndex: {{ int .Values.workers.backoffLimit }}
-  maxFailedIndexes: {{ int .Values.workers.standbys }}
+  maxFailedIndexes: {{ include "lockstep.spareWorkers" . }}
   # A worker exits with 0 only when the run is over, so a pod that is still pending need not start.
   successPolicy:
     rules: [{succeededCount: 1}]
