@@ -108,12 +108,13 @@ def same_bits(runner: Runner, shape: Shape, precision: str) -> str:
     return f"{SHORT_STEPS} steps have the same losses and norms, on {device}"
 
 
-def kill_and_recover(runner: Runner, precision: str, steps: int) -> str:
+def kill_and_recover(runner: Runner, precision: str, steps: int, replicas: int) -> str:
     job = REFERENCE / "llama/job.json"
     settings = [
         f"precision={precision}",
         f"steps={steps}",
         f"checkpoint.every_steps={steps // 8}",
+        f"parallel.data={replicas}",
         *CASE_SETTINGS,
     ]
     with runner.train(job, *settings) as calm:
@@ -131,6 +132,8 @@ def kill_and_recover(runner: Runner, precision: str, steps: int) -> str:
     ]
     if not recoveries:
         raise Failure("the run had ended before the kill")
+    if replicas > 1 and recoveries[0]["source"] != "peer":
+        raise Failure(f"it did not heal: {recoveries[0]['message']}")
     require_same_rows(runner.history(calm.folder), runner.history(killed.folder))
     if (
         len(
