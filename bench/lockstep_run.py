@@ -1,5 +1,6 @@
 """`lockstep train` on two replicas, as a run whose workers can be killed."""
 
+import itertools
 import json
 import os
 import signal
@@ -22,6 +23,7 @@ class LockstepRun:
         self.folder = folder
         self.launcher = launcher
         self.batch = batch
+        self.victims = itertools.cycle(range(REPLICAS))
         endpoints = json.loads((folder / "endpoints.json").read_text())
         self.metrics_url = f"http://{endpoints['metrics_listen']}/metrics"
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -52,13 +54,10 @@ class LockstepRun:
         return int(self.metrics()["steps_redone_total"])
 
     def kill_next_worker(self) -> None:
-        """Kills the oldest worker. A successor takes the empty rank, so the ranks alternate."""
-        launcher = self.launcher.pid
-        children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
-        workers = [
-            pid for pid in children if Path(f"/proc/{pid}/exe").readlink().name == "lockstep-worker"
-        ]
-        os.kill(int(workers[0]), signal.SIGKILL)
+        """Kills the ranks' holders in turn, and never a standby."""
+        command = [str(self.program), "status", "--json", f"--run-dir={self.folder}"]
+        ranks = json.loads(subprocess.check_output(command))["ranks"]
+        os.kill(ranks[next(self.victims)]["pid"], signal.SIGKILL)
 
     def check_alive(self) -> None:
         check_alive(self.launcher)

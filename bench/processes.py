@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,22 +25,31 @@ TORCH_ENVIRONMENT = {
 
 
 @contextmanager
-def started(*command: object, environment: Mapping[str, str] | None = None) -> Iterator[Process]:
-    """What the process says on stderr is shown only if the benchmark fails."""
+def logged(
+    command: Iterable[object], environment: Mapping[str, str] | None, stdout: int | None
+) -> Iterator[Process]:
+    """Its stderr, and its stdout if that is None, are shown only if the benchmark fails."""
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            [str(word) for word in command],
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            env={**os.environ, **(environment or {})},
-        )
         try:
-            yield process
+            yield subprocess.Popen(
+                [str(word) for word in command],
+                stdout=log if stdout is None else stdout,
+                stderr=log,
+                text=True,
+                env={**os.environ, **(environment or {})},
+            )
         except BaseException:
             log.seek(0)
             sys.stderr.write(log.read()[-2000:])
             raise
+
+
+@contextmanager
+def started(*command: object, environment: Mapping[str, str] | None = None) -> Iterator[Process]:
+    """For a program whose output is read."""
+    with logged(command, environment, subprocess.PIPE) as process:
+        try:
+            yield process
         finally:
             process.kill()
             process.communicate()
@@ -48,24 +57,10 @@ def started(*command: object, environment: Mapping[str, str] | None = None) -> I
 
 @contextmanager
 def launched(*command: object, environment: Mapping[str, str] | None = None) -> Iterator[Process]:
-    """As `started`, for a program that runs for long and may have children.
-
-    Its stdout goes to the log too, and it is ended by SIGTERM, so that it can end its children.
-    """
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            [str(word) for word in command],
-            stdout=log,
-            stderr=log,
-            text=True,
-            env={**os.environ, **(environment or {})},
-        )
+    """For a program that runs for long. It is ended by SIGTERM, so that it can end its children."""
+    with logged(command, environment, None) as process:
         try:
             yield process
-        except BaseException:
-            log.seek(0)
-            sys.stderr.write(log.read()[-2000:])
-            raise
         finally:
             process.terminate()
             process.wait()
