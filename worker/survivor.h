@@ -45,8 +45,7 @@ class Survivor {
 
   std::optional<KeptState> kept_;
   v1::Holding holding_;  // All of it but the generation and the checksum.
-  // It is remembered while the state stands still, so that damage to the memory shows as a
-  // mismatch.
+  // It is remembered while the state stands still, so that damage to the memory shows.
   std::optional<uint32_t> checksum_;
   std::string card_;  // The GPU's identity, or empty on the CPU.
 };

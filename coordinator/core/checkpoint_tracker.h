@@ -92,8 +92,7 @@ class CheckpointTracker {
   // Returns null if no such checkpoint is pending.
   const v1::Checkpoint* FindPending(const std::string& name) const;
   bool IsWriting(int64_t step) const;
-  // Returns one of `ranks` that has not reported its shard of the newest checkpoint, if that is
-  // pending.
+  // Returns one of `ranks` that has not reported its shard of a pending newest checkpoint.
   std::optional<int> RankStillWriting(int ranks) const;
 
  private:

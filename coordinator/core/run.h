@@ -9,9 +9,8 @@
 // A recovery, which begins in run_failures.cc:
 //   1. DetectFailures() or OnFailure() finds that a holder is lost. BecomeWaitingForWorkers() ends
 //      the generation, and the survivors abort their collectives.
-//   2. Each survivor finishes the last decided update, and reports what it holds: OnHolding(). If
-//   no
-//      successor is at hand, Rescue() has them write a checkpoint.
+//   2. Each survivor finishes the last decided update, and reports what it holds: OnHolding().
+//      If no successor is at hand, Rescue() in run_rescue.cc has them write a checkpoint.
 //   3. Once enough workers have passed their checkups, FillRanks() in run_healing.cc chooses the
 //      size of the next generation and where its state comes from, and BecomeLoading() begins it.
 //   4. When all ranks are ready, FinishLoading() ends the recovery. After a heal, the next round is

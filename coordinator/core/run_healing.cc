@@ -1,7 +1,6 @@
-// The part of Run that works between generations. It hears what the survivors hold, has them save
-// it, and chooses the next generation's size and the source of its state.
+// The part of Run that works between generations. It hears what the survivors hold, and
+// chooses the next generation's size and the source of its state.
 #include <algorithm>
-#include <ranges>
 
 #include "absl/strings/str_cat.h"
 #include "coordinator/core/run.h"
@@ -9,8 +8,6 @@
 namespace lockstep {
 namespace {
 
-// A standby or a restarted process is there sooner, and would only cut the rescue short.
-constexpr absl::Duration kWaitBeforeRescue = absl::Milliseconds(500);
 constexpr int kMostBadCopies = 2;  // In one recovery. After that, the state goes through storage.
 
 }  // namespace
@@ -49,67 +46,6 @@ void Run::OnBadCopy(const Member& holder, const std::string& complaint) {
   ++bad_copies_;
   BecomeWaitingForWorkers(v1::CAUSE_COLLECTIVE_FAILED);
   CountFailure(what);
-}
-
-// The rescue checkpoint ---------------------------------------------------------------------------
-
-void Run::Rescue() {
-  if (phase_ != RunPhase::kWaitingForWorkers) return;
-  const auto gone = [&](StreamId stream) { return members_.FindByStream(stream) == nullptr; };
-  if (std::ranges::any_of(std::views::keys(rescue_.awaited), gone)) checkpoints_.CutShort();
-  if (checkpoints_.any_pending()) return;
-  rescue_ = {};
-
-  const bool no_successor = clock_.now() - waiting_since_ >= kWaitBeforeRescue;
-  // The command was taken before the survivors' reports showed that it could not be met.
-  if (requests_.checkpoint && no_successor && !members_.CanGoOn() && !position_saved() &&
-      !MayYetSave()) {
-    requests_.checkpoint = false;
-    events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, "no checkpoint: " + ReasonNotToRescue());
-  }
-  const bool wanted = no_successor || requests_.checkpoint || HoldWantsCheckpoint();
-  if (!wanted || position_saved() || !storage_open_ || !checkpoints_.MayRetry(clock_.now()) ||
-      survivors_.FindUnreported() != nullptr)
-    return;
-  const Copies copies = CopiesAmong(members_.Everyone());
-  if (!copies.whole()) return;
-
-  const v1::CheckpointOrder order = BeginCheckpoint();
-  rescue_.folder = order.folder();
-  for (const auto& [member, turn] : copies.PlanRescue()) {
-    v1::Rescue& rescue = *outbox_.To(*member->stream).mutable_rescue();
-    *rescue.mutable_checkpoint() = order;
-    *rescue.mutable_state() = survivors_.state();
-    rescue.set_writer(rescue_.writers++);
-    rescue.set_turn(turn.index);
-    rescue.set_turns(turn.size);
-    rescue_.awaited[*member->stream] = rescue.writer();
-  }
-}
-
-void Run::OnRescued(const Member& member, const v1::RescueReport& report) {
-  if (phase_ != RunPhase::kWaitingForWorkers || report.folder() != rescue_.folder) return;
-  const auto writer = rescue_.awaited.extract(*member.stream);
-  if (!writer) return;
-  // The writer may have found its state spoilt, so it is asked again what it holds.
-  if (!report.shard().has_written()) {
-    members_.SetHolding(member, std::nullopt);
-    Dismiss({*member.stream});
-  }
-  OnShard({writer.mapped(), rescue_.writers}, report.shard());
-}
-
-bool Run::MayYetSave() const {
-  if (!survivors_.trusted() || position_saved()) return false;
-  if (phase_ == RunPhase::kLoading) return true;
-  if (!checkpoints_.last_failure().empty()) return false;
-  return checkpoints_.any_pending() || survivors_.FindUnreported() != nullptr ||
-         survivors_.AnyMayReturn() || CopiesAmong(members_.Everyone()).whole();
-}
-
-std::string Run::ReasonNotToRescue() const {
-  if (!checkpoints_.last_failure().empty()) return checkpoints_.last_failure();
-  return "the workers that are left do not hold the whole state, so they cannot save it";
 }
 
 // The next generation -----------------------------------------------------------------------------

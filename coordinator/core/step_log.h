@@ -59,8 +59,7 @@ class StepLog {
   const v1::Order& OrderNextRound(absl::Time wall_time);
 
   // Closes the open round, moves the position, and adds the changes of the history to `writes`.
-  // Requires one vote from each rank of `replicas`, in rank order. Fails if the record cannot be
-  // read.
+  // Requires one vote from each rank, in rank order. Fails if the record cannot be read.
   absl::StatusOr<Verdict> Settle(std::span<const v1::Vote> votes, int replicas,
                                  absl::Time wall_time, Writes& writes);
 

@@ -17,8 +17,7 @@ namespace lockstep {
 // Holding. This class knows whose reports to wait for, and which of them count.
 class Survivors {
  public:
-  // Restores the lineage and the awaited workers from `stored`. The references must outlive the
-  // object.
+  // Restores itself from `stored`. The other references must outlive the object.
   Survivors(const Membership& members, const StepLog& steps, const RunClock& clock,
             absl::Duration heartbeat_timeout, const v1::RunState& stored);
 

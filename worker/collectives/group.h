@@ -96,8 +96,7 @@ class SoloGroup final : public Group {
 // All the groups of one rank.
 struct Groups {
   std::shared_ptr<Group> tensor = std::make_shared<SoloGroup>();
-  // The replicas of one ZeRO group, and the ranks that hold the same part of the state in all
-  // groups.
+  // The replicas of one ZeRO group, and the ranks of all groups that hold the same part.
   std::shared_ptr<Group> shards = std::make_shared<SoloGroup>();
   std::shared_ptr<Group> copies = std::make_shared<SoloGroup>();
   std::shared_ptr<Group> pipeline = std::make_shared<SoloGroup>();

@@ -28,8 +28,7 @@ class StateKeeper {
  public:
   virtual ~StateKeeper() = default;
 
-  // Applies `missed`, which is empty unless the worker has voted on it, and says what it holds
-  // then.
+  // Applies `missed`, and says what the worker holds. That decision is empty unless it has voted.
   virtual v1::Holding TakeStock(const v1::Decision& missed) = 0;
   // Writes a shard of a rescue checkpoint, or gives it up once `interrupted` is true.
   virtual v1::ShardReport WriteRescue(const v1::Rescue& rescue,

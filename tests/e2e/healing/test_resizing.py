@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from tests.faults.aimed import AimedCluster
@@ -18,6 +19,7 @@ from tests.faults.healing import (
     without,
 )
 from tests.harness import lockstep
+from tests.token_files import llmc, mask
 
 FOUR_OR_THREE = {"data": 4, "min_data": 3}
 
@@ -46,6 +48,23 @@ def test_a_run_shrinks_and_grows_back_with_every_sample(tmp_path, layout, shares
         assert sorted(Counter(sample.pop("data_rank") for sample in ours).values()) == shares
         assert len({sample.pop("data_rank") for sample in theirs}) == layout["data"]
         assert ours == theirs
+
+
+def test_uneven_shares_count_each_supervised_token_once_in_training_and_validation(tmp_path):
+    random, tokens = np.random.default_rng(0), 1000
+    (tmp_path / "rows.bin").write_bytes(llmc(random.integers(256, size=tokens), np.uint16))
+    (tmp_path / "rows.mask").write_bytes(mask(random.integers(2, size=tokens).tolist()))
+    data = [f"data.{key}={tmp_path}/rows.bin" for key in ("train", "validation")]
+    settings = [*RESIZABLE, *data, "validation.every_steps=2", "batch.micro=2"]
+    with AimedCluster(tmp_path, FOUR_OR_THREE, *settings) as cluster:
+        cluster.kill_while_computing(cluster.begin()[0])
+        await_replicas(cluster, 3)
+        cluster.stop()
+        calm = assert_within_rounding(cluster)
+        ours, theirs = (
+            [row["validation_loss"] for row in run.history()[1:-1:2]] for run in (cluster.run, calm)
+        )
+        assert ours == pytest.approx(theirs, abs=1e-5)
 
 
 def test_a_replay_across_resizes_repeats_every_bit(tmp_path):
