@@ -20,14 +20,14 @@ SETTINGS = [
 class Storm:
     """The run has two ranks and a standby, each on a host of its own."""
 
-    def __init__(self, start, network, folder, seed):
+    def __init__(self, start, network, folder, seed, settings=()):
         self.network = network
         self.folder = folder
         self.random = random.Random(seed)
         self.hosts = [network.add(name) for name in "abc"]
         self.disks = [FaultyDisk(folder, folder / "shared", f"disk{n}") for n in range(4)]
         self.cluster = start(
-            *SETTINGS, network=network, hosts=[], variables=self.disks[0].variables
+            *SETTINGS, *settings, network=network, hosts=[], variables=self.disks[0].variables
         )
         for host, disk in zip(self.hosts, self.disks[1:], strict=True):
             self.cluster.add_worker(host, disk.variables)
@@ -114,7 +114,10 @@ class Storm:
         run = self.cluster.run
         events = Counter(event["kind"] for event in run.events())
         causes = Counter(f"recoveries from {cause}" for cause, _ in run.recoveries())
-        counts = [*sorted(self.struck.items()), *sorted(causes.items()), *sorted(events.items())]
+        sources = Counter(f"recoveries with source {e['source']}" for e in run.events("recovery"))
+        counts = [
+            item for kind in (self.struck, causes, sources, events) for item in sorted(kind.items())
+        ]
         return "\n".join(
             f"{count:7} {name}" for name, count in [("steps", self.cluster.step()), *counts]
         )
