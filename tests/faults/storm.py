@@ -18,7 +18,7 @@ SETTINGS = [
 
 
 class Storm:
-    """The run has two ranks and a standby, each on a host of its own."""
+    """The run has three workers, each on a host of its own. Those that hold no rank stand by."""
 
     def __init__(self, start, network, folder, seed, settings=()):
         self.network = network
