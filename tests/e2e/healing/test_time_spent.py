@@ -13,6 +13,10 @@ def seconds(cluster):
     return cluster.ask("status")["time_seconds"]
 
 
+def counted(cluster, use):
+    return cluster.run.metrics()[f'time_seconds_total{{use="{use}"}}']
+
+
 def growing(cluster):
     """The uses that gain time just now."""
     before = seconds(cluster)
@@ -49,13 +53,13 @@ def test_each_second_goes_to_what_the_run_is_doing(tmp_path):
 
         cluster.ask("pause")
         assert growing(cluster) == ["paused"]
-        spent, metrics = seconds(cluster), cluster.run.metrics()
+        spent = seconds(cluster)
         assert all(spent.values())
         assert sum(spent.values()) <= time.monotonic() - begun
+        # The metrics follow the status by up to a quarter of a second.
+        cluster.wait_for(lambda: counted(cluster, "paused") >= spent["paused"])
         for use in USES[:-1]:
-            counted = metrics[f'time_seconds_total{{use="{use}"}}']
-            assert counted == pytest.approx(spent[use], abs=0.01)
-        assert metrics['time_seconds_total{use="paused"}'] > 0
+            assert counted(cluster, use) == pytest.approx(spent[use], abs=0.01)
 
         cluster.restart_coordinator()
         cluster.wait_for(lambda: len(cluster.run.events("recovery")) == 2)
