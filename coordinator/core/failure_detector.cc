@@ -40,7 +40,8 @@ bool FailureDetector::TakeCheckDue() {
 // A closed stream alone does not end a generation, since the worker may only have lost its
 // connection, and still has its state. If no case here applies, the run waits for it until
 // FindSilentMember() names it.
-std::optional<Absence> FailureDetector::FindHolderToReplace(bool state_saved) const {
+std::optional<Absence> FailureDetector::FindHolderToReplace(bool state_saved,
+                                                            bool rescue_wanted) const {
   if (members_.absent() == 0) return std::nullopt;
   const bool replaceable = members_.CanFillRanks();
   for (const Member* holder : members_.holders()) {
@@ -51,10 +52,12 @@ std::optional<Absence> FailureDetector::FindHolderToReplace(bool state_saved) co
       return Absence{.holder = holder, .drained = true};
     // The usual end of a killed worker: its stream has closed, and its peers' collectives broke.
     if (broken_) return Absence{.holder = holder, .drained = false};
-    // No collective has broken, but the holder has had time to reconnect, and another can step in.
+    // No collective has broken, but the holder has had time to reconnect, and the run need not
+    // wait.
     const bool overdue =
         holder->seen_closing && clock_.now() - holder->last_heard >= kReconnectWindow;
-    if (replaceable && overdue) return Absence{.holder = holder, .drained = false};
+    if (overdue && (replaceable || rescue_wanted))
+      return Absence{.holder = holder, .drained = false};
   }
   return std::nullopt;
 }

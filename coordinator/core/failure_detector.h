@@ -46,8 +46,8 @@ class FailureDetector {
   // An absent holder is worth waiting for while it has state to lose and the generation could go
   // on. Returns one that is no longer worth it. `state_saved` says that the ranks are idle, and
   // that their state is in a checkpoint. The holder loses its rank but is not fenced, so it may
-  // rejoin.
-  std::optional<Absence> FindHolderToReplace(bool state_saved) const;
+  // rejoin. `rescue_wanted` says that a checkpoint is waited for, which the others could write.
+  std::optional<Absence> FindHolderToReplace(bool state_saved, bool rescue_wanted) const;
 
   // Returns a member that has sent nothing for `faults.heartbeat_timeout`, or null.
   const Member* FindSilentMember() const;

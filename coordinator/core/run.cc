@@ -115,6 +115,7 @@ Effects Run::Advance() {
   if (live()) FillRanks();
   if (live()) FinishLoading();
   if (live()) OrderIdleRanks();
+  if (live()) FinishGivingUp();
   if (live()) EnforceStepTimeout();
   if (phase_ == RunPhase::kEnded && !exit_) ExitOnceWorkersKnow();
   if (phase_ != RunPhase::kEnded) time_.SwitchTo(UseOfTime(), clock_.wall_time());
@@ -312,6 +313,7 @@ void Run::OnStreamClosed(StreamId stream) {
 }
 
 void Run::AskForCheckups() {
+  if (giving_up_) return;  // A survivor that failed one would exit before its rescue.
   if (!storage_open_ || members_.connected() == std::ssize(members_.holders()) - members_.absent())
     return;
   std::vector<const Member*> unasked = members_.Everyone();

@@ -164,6 +164,7 @@ class Run {
   void FillRanks();
   void FinishLoading();
   void OrderIdleRanks();
+  void FinishGivingUp();
   void EnforceStepTimeout();
   void ExitOnceWorkersKnow();
 
@@ -176,6 +177,9 @@ class Run {
   // Without ranks that have the state: whether waiting may yet get it into a checkpoint.
   bool MayYetSave() const;
   std::string ReasonNotToRescue() const;  // Requires !MayYetSave().
+  // With such ranks: whether those that are connected could rescue it, if the generation ended.
+  bool MaySaveWithoutAbsentHolders() const;
+  bool RescueIsBeingWritten() const;
   Copies CopiesAmong(const std::vector<const Member*>& members) const {
     return Copies(spec().parallel(), survivors_.Among(members));
   }
@@ -200,6 +204,8 @@ class Run {
   void Evict(const Member& member, v1::Cause cause, const std::string& how,
              v1::Outcome outcome = v1::OUTCOME_FAILED);
   void CountFailure(const std::string& what, v1::Outcome outcome = v1::OUTCOME_FAILED);
+  // Ends the run, once the survivors have saved what they can. No generation begins meanwhile.
+  void GiveUp(v1::Outcome outcome, const std::string& message);
   v1::Outcome OutcomeOfLastingFaults() const;
 
   Hold hold() const;
@@ -263,6 +269,12 @@ class Run {
   int bad_copies_ = 0;           // Since the ranks were last ready.
   absl::Time waiting_since_;     // For workers. `faults.shrink_after` counts from here.
   absl::Time too_few_until_;  // The last time in that wait at which the run could not have gone on.
+
+  struct Ending {
+    v1::Outcome outcome;
+    std::string message;
+  };
+  std::optional<Ending> giving_up_;  // Not stored, so the next coordinator tries once more.
 
   RunPhase phase_ = RunPhase::kWaitingForWorkers;
   std::optional<v1::Finish> finish_;  // Set in kEnded, and stored.

@@ -157,7 +157,8 @@ v1::State Run::StateForOperators() const {
   const bool waiting =
       phase_ == RunPhase::kWaitingForWorkers || members_.absent() > 0 || partitions_.partition();
   const bool loading = phase_ == RunPhase::kLoading;
-  if (requests_.pause && !ranks_have_state() && MayYetSave()) return v1::STATE_SAVING;
+  const bool rescuing = ranks_have_state() ? MaySaveWithoutAbsentHolders() : MayYetSave();
+  if (requests_.pause && rescuing) return v1::STATE_SAVING;
   if (requests_.pause && (waiting || loading || idle_and_saved())) return v1::STATE_PAUSED;
   if (waiting) return v1::STATE_WAITING;
   if (loading) return v1::STATE_LOADING;

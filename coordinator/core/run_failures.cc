@@ -65,7 +65,10 @@ void Run::DetectFailures() {
   }
   if (!detector_.TakeCheckDue()) return;
 
-  if (const std::optional<Absence> absence = detector_.FindHolderToReplace(idle_and_saved())) {
+  const bool rescue_wanted =
+      MaySaveWithoutAbsentHolders() && (requests_.checkpoint || HoldWantsCheckpoint());
+  if (const std::optional<Absence> absence =
+          detector_.FindHolderToReplace(idle_and_saved(), rescue_wanted)) {
     const std::string what = absence->holder->Name() + " is gone";
     BecomeWaitingForWorkers(absence->drained ? v1::CAUSE_DRAIN : v1::CAUSE_WORKER_LOST);
     if (!absence->drained) CountFailure(what);
@@ -93,9 +96,9 @@ void Run::GiveUpOnHosts() {
   if (!verdict || members_.CanGoOn()) return;
   // A resumed run has more to lose, and its other hosts may still be starting.
   if (verdict->lone_stranger && !one_host_ && steps_.steps_ever_decided() > 0) return;
-  if (verdict->every_host) return BecomeEnded(v1::OUTCOME_BAD_INPUT, verdict->message);
-  BecomeEnded(OutcomeOfLastingFaults(),
-              "gave up, since too few hosts can run the job: " + verdict->message);
+  if (verdict->every_host) return GiveUp(v1::OUTCOME_BAD_INPUT, verdict->message);
+  GiveUp(OutcomeOfLastingFaults(),
+         "gave up, since too few hosts can run the job: " + verdict->message);
 }
 
 // With no other host to take its ranks, the run waits for the link until `faults.step_timeout`.
@@ -125,9 +128,9 @@ void Run::BlameBrokenCollective() {
   SetAside(blamed.identity.host());
   Evict(blamed, v1::CAUSE_WORKER_FAILED, "failed: " + broken->message);
   if (recovery_.BlameHost(blamed.identity.host())) return;
-  BecomeEnded(steps_.steps_ever_decided() == 0 ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED,
-              absl::StrCat("gave up, since a new worker did not help: ", blamed.Name(), ": ",
-                           broken->message));
+  GiveUp(steps_.steps_ever_decided() == 0 ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED,
+         absl::StrCat("gave up, since a new worker did not help: ", blamed.Name(), ": ",
+                      broken->message));
 }
 
 void Run::EnforceStepTimeout() {
@@ -141,8 +144,7 @@ void Run::EnforceStepTimeout() {
       (no_ranks || (ranks_wait && !writer)))
     last_progress_ = clock_.now();
   // A slow rescue is waited for. One that hangs fails by the storage's own deadlines.
-  if (no_ranks && checkpoints_.any_pending() && checkpoints_.last_failure().empty())
-    last_progress_ = clock_.now();
+  if (RescueIsBeingWritten()) last_progress_ = clock_.now();
   // Ctrl-C waits for a slow checkpoint. One that hangs fails by the storage's own deadlines.
   if (drain_deadline_ == absl::InfiniteFuture() && ranks_wait && checkpoints_.any_pending() &&
       checkpoints_.last_failure().empty())
@@ -153,6 +155,8 @@ void Run::EnforceStepTimeout() {
   if (unreported != nullptr) {
     last_progress_ = clock_.now();
     Evict(*unreported, v1::CAUSE_WORKER_HUNG, "has not left its last step in " + limit);
+  } else if (giving_up_) {
+    BecomeEnded(giving_up_->outcome, giving_up_->message);
   } else if (no_ranks) {
     const std::string why =
         storage_open_ ? absl::StrCat("only ", members_.CountAvailable(), " of ",
@@ -203,8 +207,20 @@ void Run::Evict(const Member& member, v1::Cause cause, const std::string& how,
 
 void Run::CountFailure(const std::string& what, v1::Outcome outcome) {
   if (recovery_.CountFailure()) return;
-  BecomeEnded(outcome, absl::StrCat("gave up after ", spec().faults().max_restarts(),
-                                    " restarts with no progress (faults.max_restarts): ", what));
+  GiveUp(outcome, absl::StrCat("gave up after ", spec().faults().max_restarts(),
+                               " restarts with no progress (faults.max_restarts): ", what));
+}
+
+// One failure may give two reasons. The first stands.
+void Run::GiveUp(v1::Outcome outcome, const std::string& message) {
+  if (giving_up_) return;
+  giving_up_ = {.outcome = outcome, .message = message};
+  FinishGivingUp();
+}
+
+void Run::FinishGivingUp() {
+  if (!giving_up_ || (phase_ == RunPhase::kWaitingForWorkers && MayYetSave())) return;
+  BecomeEnded(giving_up_->outcome, giving_up_->message);
 }
 
 }  // namespace lockstep

@@ -26,6 +26,7 @@ void Run::FailAudit(const std::string& what) {
   events_.Add(v1::Event::KIND_AUDIT_FAILED, what, v1::CAUSE_AUDIT_FAILED)
       .set_step(steps_.position() + 1);
   survivors_.Distrust("an audit has failed");
+  steps_.DoubtRows();
 }
 
 // A heal or a rescue would preserve a corruption, so an audit comes first.
@@ -36,8 +37,20 @@ void Run::CompareCopies() {
   copies_compared_ = true;
   const std::string difference = CopiesAmong(members_.Everyone()).DescribeDifference();
   if (difference.empty()) return;
+  std::string what =
+      absl::StrCat("the audit after step ", steps_.position(), " failed: ", difference);
   checkpoints_.CutShort();
-  FailAudit(absl::StrCat("the audit after step ", steps_.position(), " failed: ", difference));
+  // These very copies may have been saved already, as by a rescue that a survivor came too late
+  // for.
+  const bool saved_unchecked = position_saved() && !steps_.AuditsStep(steps_.position()) &&
+                               members_.loaded().step() != steps_.position();
+  if (saved_unchecked && spec().checkpoint().keep() == 1) {
+    what += ". The checkpoint of that step may have the fault too, but is the only one";
+  } else if (saved_unchecked) {
+    checkpoints_.Supersede(steps_.position(), effects_);
+    what += ". The checkpoint of that step is dropped";
+  }
+  FailAudit(what);
 }
 
 void Run::OnBadCopy(const Member& holder, const std::string& complaint) {
@@ -53,7 +66,7 @@ void Run::OnBadCopy(const Member& holder, const std::string& complaint) {
 void Run::FillRanks() {
   if (phase_ != RunPhase::kWaitingForWorkers) return;
   if (!members_.CanGoOn()) too_few_until_ = clock_.now();
-  if (!storage_open_ || checking_damage_ || drain_deadline_ || !members_.CanGoOn() ||
+  if (!storage_open_ || checking_damage_ || drain_deadline_ || giving_up_ || !members_.CanGoOn() ||
       survivors_.FindUnreported() != nullptr || RejectCpuAmongGpus())
     return;
   const std::vector<const Member*> candidates = members_.Candidates(clock_.now());
@@ -61,6 +74,8 @@ void Run::FillRanks() {
   const std::optional<std::string> obstacle = ReasonNotToHeal(copies, candidates);
   // Survivors that cannot heal the ranks may still save every step, in a checkpoint to load.
   if (obstacle && MayYetSave()) return;
+  // The first survivors to reconnect must not pass on a state that a later one would dispute.
+  if (!obstacle && survivors_.MoreMayReturn()) return;
 
   // A heal waits for as many replicas as the run had. Ranks that load a checkpoint wait for all,
   // since the steps to redo may have had all.

@@ -82,6 +82,7 @@ TEST_F(HealingTest, SuccessorsTakeTheRanksOnTheirOwnHosts) {
   Kill(1, 2);
   Arrive(5, "c");
   Arrive(6, "b");
+  Wait(kReconnectWindow, 2);
   EXPECT_THAT(Report({2, 3}), HasSubstr("to 6: rank 3 heals 1>3"));
 }
 
@@ -104,7 +105,94 @@ TEST_F(HealingTest, ANewCoordinatorWaitsForTheOnlySurvivor) {
   Arrive(3);
   EXPECT_EQ(Arrive(4), "to 4: dismissal");
   Arrive(1);
-  EXPECT_THAT(Report({1}), HasSubstr("to 1: rank 0 heals 0>1"));
+  EXPECT_EQ(Report({1}), "");  // This coordinator does not know that worker 2 is dead.
+  Pass(absl::Seconds(10), {{1, "heartbeat {}"}, {3, "heartbeat {}"}, {4, "heartbeat {}"}});
+  EXPECT_THAT(All("ready {}"), HasSubstr("to 1,3: order"));
+  EXPECT_THAT(events_, HasSubstr("rank 1 healed from rank 0, with 0 steps to redo"));
+}
+
+TEST_F(HealingTest, TheFirstSurvivorToReconnectNeitherHealsNorSavesAlone) {
+  Train("{parallel: {data: 3}, batch: {global: 3}}");
+  Kill(3, 1);
+  Restart();
+  for (const StreamId stream : {2, 4, 5}) Arrive(stream);
+  EXPECT_EQ(Report({2}, /*crc32c=*/8), "");
+  Wait(absl::Seconds(2), 2);
+  EXPECT_FALSE(run_->Status().checkpoint_under_way());
+  Arrive(1);
+  EXPECT_THAT(Report({1}), HasSubstr("from step 0"));
+  EXPECT_THAT(events_, HasSubstr("audit_failed"));
+}
+
+TEST_F(HealingTest, OfTwoStreamsThatCloseOneMayBeASurvivors) {
+  Train("{parallel: {data: 3}, batch: {global: 3}}");
+  Arrive(4);
+  Arrive(5);
+  run_->OnStreamClosed(2);
+  Kill(3, 1);
+  EXPECT_EQ(Report({1}), "");
+  Wait(kReconnectWindow);
+  EXPECT_EQ(run_->phase(), RunPhase::kLoading);
+}
+
+TEST_F(HealingTest, ARescueThatALateSurvivorDisputesIsDroppedUnlessNoOtherIsKept) {
+  for (const int keep : {1, 2}) {
+    Train(
+        absl::StrCat("{parallel: {data: 3}, batch: {global: 3}, checkpoint: {keep: ", keep, "}}"));
+    run_->OnStreamClosed(2);
+    Kill(3, 1);
+    Report({1});
+    Wait(absl::Seconds(1));
+    EXPECT_THAT(Rescued(1), HasSubstr("commit"));
+    Arrive(2);
+    Report({2}, /*crc32c=*/8);
+    EXPECT_THAT(Arrive(4), HasSubstr(keep == 1 ? "rank 0 from step 1" : "rank 0 from step 0"));
+    EXPECT_THAT(events_, HasSubstr(keep == 1 ? "may have the fault too" : "is dropped"));
+  }
+}
+
+TEST_F(HealingTest, ARunThatGivesUpSavesFirstAndTakesNoSuccessor) {
+  for (const bool written : {true, false}) {
+    Train("faults: {max_restarts: 0}");
+    Kill(2, 1);
+    Arrive(3);
+    EXPECT_EQ(Report({1}), "to 1: rescue 0/1");
+    EXPECT_THAT(Rescued(1, written ? "written {}" : "error: 'disk full'"), HasSubstr("exit 1"));
+    EXPECT_EQ(record_->stored().checkpoints.checkpoints_size(), written ? 1 : 0);
+    EXPECT_THAT(stored().finish().message(), HasSubstr("faults.max_restarts"));
+  }
+}
+
+// No collective breaks, as when the ranks have voted or NCCL does not notice.
+TEST_F(HealingTest, APauseDoesNotWaitOutTheHeartbeatOfAHolderThatHasACopy) {
+  Train("");
+  run_->OnStreamClosed(2);
+  ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_PAUSE));
+  EXPECT_EQ(run_->Status().state(), v1::STATE_SAVING);
+  Wait(kReconnectWindow);
+  EXPECT_EQ(Report({1}), "to 1: rescue 0/1");
+  Rescued(1);
+  EXPECT_EQ(run_->Status().state(), v1::STATE_PAUSED);
+}
+
+TEST_F(HealingTest, ADrainWaitsForAnAbsentHolderThatHasNoCopy) {
+  Train("parallel: {zero: 1}");
+  run_->OnStreamClosed(2);
+  run_->OnStopSignal();
+  Wait(absl::Seconds(5));
+  EXPECT_EQ(run_->phase(), RunPhase::kStepping);
+}
+
+TEST_F(HealingTest, ARescueBehindACheckupThatHangsDoesNotOutlastTheStepTimeout) {
+  Train("faults: {step_timeout: 2s}");
+  Kill(2, 1);
+  Restart();
+  Say(1, "join {keeps_state: true takes_checkups: true job_version: 4 incarnation: 1}");
+  Report({1});
+  run_->OnStopSignal(/*patient=*/true);
+  EXPECT_EQ(Transcript(), "to 1: rescue 0/1");
+  Wait(absl::Seconds(3));
+  EXPECT_EQ(stored().finish().outcome(), v1::OUTCOME_FAILED);
 }
 
 TEST_F(HealingTest, NoRankIsASourceAfterAFailedAuditEvenUnderANewCoordinator) {
@@ -279,6 +367,20 @@ TEST_F(HealingTest, AReplayOnFewerReplicasMayDifferByRoundingAlsoFromItsOwnCheck
   EXPECT_THAT(All(Vote("loss_sum: 1")), HasSubstr("no update 4"));
 }
 
+TEST_F(HealingTest, AfterAFailedAuditNoDifferenceIsPutDownToRounding) {
+  Train("{parallel: {data: 3, min_data: 2}, batch: {global: 3}, faults: {shrink_after: 0s}}");
+  Kill(3, 1);
+  Report({1});
+  Report({2}, /*crc32c=*/8);
+  Restart();
+  Arrive(1);
+  Arrive(2);
+  Pass(absl::Seconds(11), {{1, "heartbeat {}"}, {2, "heartbeat {}"}});
+  All("ready {}");
+  Hear(1, absl::StrReplaceAll(Vote(), {{"tokens: 1", "tokens: 2"}}));
+  EXPECT_THAT(Say(2, Vote("loss_sum: 1e-6")), HasSubstr("no update 1"));
+}
+
 TEST_F(HealingTest, AHostThatFailsTwiceInARowIsDoneWithoutForAWhile) {
   Train("{parallel: {min_data: 1}, faults: {shrink_after: 0s, heartbeat_timeout: 1s}}", "ab");
   Say(2, "failure {kind: KIND_OWN}");
@@ -302,13 +404,14 @@ TEST_F(HealingTest, EachSecondIsBookedOnceAndOutlastsTheCoordinator) {
   now_ += absl::Seconds(4);
   Restart();
   Arrive(1);
+  Wait(absl::Seconds(10));
   Arrive(3);
   Report({1});
   Wait(absl::Seconds(5));
   All("ready {}");
   EXPECT_EQ(Seconds(v1::TIME_USE_TRAINING), 2);
   EXPECT_EQ(Seconds(v1::TIME_USE_SAVING), 1);
-  EXPECT_EQ(Seconds(v1::TIME_USE_WAITING), 6);
+  EXPECT_EQ(Seconds(v1::TIME_USE_WAITING), 16);
   EXPECT_EQ(Seconds(v1::TIME_USE_LOADING), 5);
   EXPECT_EQ(Seconds(v1::TIME_USE_REDOING), 0);
 }

@@ -1,6 +1,7 @@
 // The part of Run that has survivors write a checkpoint while a rank is empty.
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "coordinator/core/run.h"
 
@@ -26,10 +27,12 @@ void Run::Rescue() {
     requests_.checkpoint = false;
     events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, "no checkpoint: " + ReasonNotToRescue());
   }
-  const bool wanted = no_successor || requests_.checkpoint || HoldWantsCheckpoint();
+  const bool wanted = no_successor || requests_.checkpoint || HoldWantsCheckpoint() || giving_up_;
   if (!wanted || position_saved() || !storage_open_ || !checkpoints_.MayRetry(clock_.now()) ||
       survivors_.FindUnreported() != nullptr)
     return;
+  // As for a heal, all copies are compared first. Only a drain has no time for that.
+  if (survivors_.MoreMayReturn() && !drain_deadline_) return;
   const Copies copies = CopiesAmong(members_.Everyone());
   if (!copies.whole()) return;
 
@@ -64,6 +67,28 @@ bool Run::MayYetSave() const {
   if (!checkpoints_.last_failure().empty()) return false;
   return checkpoints_.any_pending() || survivors_.FindUnreported() != nullptr ||
          survivors_.AnyMayReturn() || CopiesAmong(members_.Everyone()).whole();
+}
+
+bool Run::MaySaveWithoutAbsentHolders() const {
+  if (!ranks_have_state() || members_.absent() == 0 || !survivors_.trusted() || position_saved())
+    return false;
+  std::set<int> parts;
+  for (const Member* holder : members_.holders()) {
+    if (holder->stream && holder->identity.keeps_state())
+      parts.insert(Position::OfRank(*holder->rank, members_.layout()).part());
+  }
+  return std::ssize(parts) == PartsOfState(members_.layout());
+}
+
+// A worker begins a rescue only after its checkup, which has no deadline.
+bool Run::RescueIsBeingWritten() const {
+  const auto in_checkup = [&](StreamId stream) {
+    const Member* writer = members_.FindByStream(stream);
+    return writer != nullptr && writer->fitness == Member::Fitness::kAsked;
+  };
+  return phase_ == RunPhase::kWaitingForWorkers && checkpoints_.any_pending() &&
+         checkpoints_.last_failure().empty() &&
+         std::ranges::none_of(std::views::keys(rescue_.awaited), in_checkup);
 }
 
 std::string Run::ReasonNotToRescue() const {

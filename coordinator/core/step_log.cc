@@ -66,6 +66,7 @@ StepLog::StepLog(const v1::JobSpec& spec, std::vector<std::string> tensor_names,
       head_(stored.has_head() ? stored.head() : BeforeFirstStep(scaler_)),
       gpu_choices_(stored.gpu_choices()),
       rounded_step_(stored.rounded_step()),
+      rows_doubted_(stored.rows_doubted()),
       round_opened_(wall_time) {
   CopyStepFields(stored.cursor(), cursor_);
   CopyStepFields(stored.totals(), totals_);
@@ -77,6 +78,7 @@ void StepLog::SaveTo(v1::RunState& state) const {
   CopyStepFields(cursor_, *state.mutable_cursor());
   CopyStepFields(totals_, *state.mutable_totals());
   state.set_rounded_step(rounded_step_);
+  state.set_rows_doubted(rows_doubted_);
   if (validation_) *state.mutable_validation() = *validation_;
   if (gpu_choices_.ByteSizeLong() > 0) *state.mutable_gpu_choices() = gpu_choices_;
 }
@@ -144,6 +146,7 @@ absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes, int rep
   // After every verdict but a replay, the ranks stand at the head.
   RETURN_IF_ERROR(
       MoveTo(std::holds_alternative<StepReplayed>(verdict) ? cursor_.expected() : head_));
+  if (!catching_up()) rows_doubted_ = false;
 
   // A settled round binds the run to the choices of the ranks that computed it.
   if (cursor_.has_gpu_choices()) gpu_choices_ = cursor_.gpu_choices();
@@ -175,7 +178,8 @@ Verdict StepLog::SettleReplay(const Tally& tally, int replicas, Writes& writes) 
   if (recorded.data() != replicas && MayHaveReplicas(spec_.parallel(), recorded.data()))
     cursor_.set_rounded(true);
   if (rounded()) rounded_step_ = std::max(rounded_step_, head_.decision().step());
-  if (rounded() ? NearlyRepeatsRecord(tally, recorded) : RepeatsRecord(tally, recorded)) {
+  const bool tolerant = rounded() && !rows_doubted_;
+  if (tolerant ? NearlyRepeatsRecord(tally, recorded) : RepeatsRecord(tally, recorded)) {
     totals_.set_redone(totals_.redone() + 1);
     return StepReplayed{recorded.decision()};
   }
@@ -227,6 +231,14 @@ bool StepLog::ValidationDue() const {
   return position() >= spec_.steps() || (period > 0 && position() > 0 && position() % period == 0);
 }
 
+// An audit also precedes each planned checkpoint, which would otherwise preserve a corruption.
+bool StepLog::AuditsStep(int64_t step) const {
+  const auto due = [&](int64_t period) { return period > 0 && step % period == 0; };
+  const int64_t period = spec_.audit().every_steps();
+  return period > 0 &&
+         (due(period) || due(spec_.checkpoint().every_steps()) || step == spec_.steps());
+}
+
 v1::StepOrder StepLog::NextRound() const {
   v1::StepOrder order;
   order.set_round(last_decision().round() + 1);
@@ -238,11 +250,7 @@ v1::StepOrder StepLog::NextRound() const {
   order.set_step(position() + 1);
   order.set_loss_scale(catching_up() ? cursor_.expected().decision().loss_scale()
                                      : head_.scaler().scale());
-  // An audit also precedes each planned checkpoint, which would otherwise preserve a corruption.
-  const auto due = [&](int64_t period) { return period > 0 && order.step() % period == 0; };
-  const int64_t period = spec_.audit().every_steps();
-  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) ||
-                                 order.step() == spec_.steps()));
+  order.set_audit(AuditsStep(order.step()));
   // A drill that flips a bit under ZeRO is audited at once, because the next step's all-gather
   // would overwrite the bit or spread it to every copy.
   for (const v1::Drill& drill : spec_.inject()) {

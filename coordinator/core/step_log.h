@@ -54,6 +54,9 @@ class StepLog {
   // Records that all ranks have loaded their state. `ready` is the message of rank 0.
   void MarkStarted(const v1::Ready& ready);
 
+  // An audit has failed. The next catch-up keeps only the rows that it repeats to the bit.
+  void DoubtRows() { rows_doubted_ = true; }
+
   // Idle ranks are told what to do with an Order. Each call adds to the Order and returns it.
   const v1::Order& OrderCheckpoint(const v1::CheckpointOrder& checkpoint);
   const v1::Order& OrderNextRound(absl::Time wall_time);
@@ -87,6 +90,9 @@ class StepLog {
   bool diverged() const { return !catching_up() && scaler_.Diverged(head_.scaler()); }
   // The highest step that has ever been decided, even if it was superseded since.
   int64_t steps_ever_decided() const { return totals_.steps(); }
+
+  // Whether the job has the copies compared in that step.
+  bool AuditsStep(int64_t step) const;
 
   // Returns null if no round is open.
   const v1::StepOrder* open_round() const;
@@ -124,6 +130,7 @@ class StepLog {
   std::optional<v1::Validation> validation_;
   v1::GpuChoices gpu_choices_;
   int64_t rounded_step_;
+  bool rows_doubted_;
   absl::Time round_opened_;  // In wall time. A step's `seconds` count from here.
 };
 

@@ -47,18 +47,27 @@ class Survivors {
   const Member* FindUnreported() const;
   // True while an awaited worker is not connected, and may yet be alive.
   bool AnyMayReturn() const;
+  // The same, but one worker whose stream this coordinator saw close is taken for dead. So the
+  // usual death is healed at once.
+  bool MoreMayReturn() const;
   // Returns those of `members` that have reported the run's state, in the same order.
   std::vector<const Member*> Among(std::vector<const Member*> members) const;
 
  private:
+  struct Wait {
+    absl::Time deadline;  // For a worker that is not connected.
+    bool seen_closing = false;
+  };
+
+  bool MayReturn(uint64_t incarnation, const Wait& wait) const;
+
   const Membership& members_;
   const StepLog& steps_;
   const RunClock& clock_;
   const absl::Duration heartbeat_timeout_;
   uint64_t lineage_;
   std::string why_not_;
-  // By incarnation: until when the worker is waited for while it is not connected.
-  std::map<uint64_t, absl::Time> awaited_;
+  std::map<uint64_t, Wait> awaited_;  // By incarnation.
 };
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "base/error.h"
 #include "base/testing.h"
 
@@ -18,6 +19,11 @@ constexpr int kLongestFreeze = 80;
 constexpr int kLongestOutage = 150;
 
 bool StaysFrozen(int& ticks) { return std::exchange(ticks, std::max(ticks - 1, 0)) > 0; }
+
+// Such a run is started again, as Kubernetes would.
+bool RanOutOfRestarts(const v1::RunState& state) {
+  return absl::StrContains(state.finish().message(), "faults.max_restarts");
+}
 
 }  // namespace
 
@@ -122,7 +128,11 @@ void Cluster::Kill(Slot& slot) {
 }
 
 void Cluster::RunCoordinator() {
-  if (!run_ && world_.OneIn(10)) run_.emplace(world_.record.Open(), now_);
+  if (!run_ && world_.OneIn(10)) {
+    Run::Setup setup = world_.record.Open();
+    if (RanOutOfRestarts(setup.state)) setup.state.clear_finish();
+    run_.emplace(setup, now_);
+  }
   if (world_.Fault(400)) coordinator_frozen_ = static_cast<int>(world_.random() % kLongestFreeze);
   if (!run_ || StaysFrozen(coordinator_frozen_)) return;
 
@@ -140,7 +150,8 @@ void Cluster::RunCoordinator() {
   }
   FinishBatch();
   if (!crashed_ && !run_->exit()) return;
-  ended_ = !crashed_ && run_->phase() == RunPhase::kEnded;
+  ended_ = !crashed_ && run_->phase() == RunPhase::kEnded &&
+           !RanOutOfRestarts(world_.record.stored().state);
   KillCoordinator();
 }
 
@@ -168,6 +179,7 @@ absl::Status Cluster::Write(const Writes& writes) {
   if (!SurvivesToNextEffect()) return HostError("the coordinator crashed");
   CheckBeforeStoring(writes);
   if (writes.membership) CheckBeforeLoading(*writes.membership);
+  if (writes.state) CheckBeforeGivingUp(writes);
   CountRareEvents(writes);
   return world_.record.Write(writes);
 }
@@ -248,13 +260,28 @@ void Cluster::CheckBeforeLoading(const v1::Membership& next) const {
       next.has_healing() ||
       next.state().updates() == stored.state.cursor().at().decision().adam_count())
     return;
+  EXPECT_FALSE(StateLives()) << "the ranks go back to a checkpoint, though the state lives";
+  EXPECT_TRUE(!next.why_not_healed().empty() || world_.seen.contains("gave_up"));
+}
+
+void Cluster::CheckBeforeGivingUp(const Writes& writes) {
+  const Run::Setup& stored = world_.record.stored();
+  if (!RanOutOfRestarts(*writes.state) || RanOutOfRestarts(stored.state)) return;
+  ++world_.seen["gave_up"];
+  if (!world_.only_kills || !StateLives()) return;
+  ++world_.seen["saved_before_giving_up"];
+  const auto& saved = writes.checkpoints.value_or(stored.checkpoints);
+  EXPECT_EQ(saved.checkpoints().empty() ? 0 : saved.checkpoints().rbegin()->adam_count(),
+            stored.state.cursor().at().decision().adam_count())
+      << "the run gives up a state that lives";
+}
+
+bool Cluster::StateLives() const {
   std::set<int> parts;
   for (const ModelWorker* worker : world_.workers) {
     if (const std::optional<int> part = worker->PartHeld()) parts.insert(*part);
   }
-  EXPECT_LT(std::ssize(parts), PartsOfState(stored.job.spec().parallel()))
-      << "the ranks go back to a checkpoint, though the state lives";
-  EXPECT_NE(next.why_not_healed(), "");
+  return std::ssize(parts) == PartsOfState(world_.record.stored().job.spec().parallel());
 }
 
 void Cluster::CountRareEvents(const Writes& writes) {

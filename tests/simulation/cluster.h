@@ -63,6 +63,8 @@ class Cluster final : private RecordWriter,
   void FinishInspections();
   void CheckBeforeStoring(const Writes& writes) const;
   void CheckBeforeLoading(const v1::Membership& next) const;
+  void CheckBeforeGivingUp(const Writes& writes);
+  bool StateLives() const;  // In the memory of some workers, whole.
   void CountRareEvents(const Writes& writes);
   void CheckBeforeSending(const v1::CoordinatorMessage& message) const;
   void KillCoordinator();

@@ -28,14 +28,14 @@ constexpr const char* kLayouts[] = {"{data: 1}",
                                     "{data: 4, zero: 2, zero_group: 2, min_data: 2}",
                                     "{tensor: 2, data: 3, min_data: 2}"};
 
-std::string Job(std::string_view layout, std::string_view policy) {
+std::string Job(std::string_view layout, std::string_view policy, int max_restarts) {
   return absl::StrCat(
       "{steps: ", kSteps, ", precision: fp16, parallel: ", layout,
       ", checkpoint: {every_steps: 4, every: 3s, keep: 2},",
       " data: {validation: v}, validation: {every_steps: 5},",
       " loss_scale: {initial: 128, growth_interval: 2, policy: ", policy, "},",
-      " faults: {heartbeat_timeout: 2s, grace_period: 2s, step_timeout: 2m, max_restarts: 1000,",
-      " shrink_after: 1s}}");
+      " faults: {heartbeat_timeout: 2s, grace_period: 2s, step_timeout: 2m, max_restarts: ",
+      max_restarts, ", shrink_after: 1s}}");
 }
 
 // Leaves out the time, and what the number of replicas changes.
@@ -78,8 +78,9 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
   std::map<std::string, int64_t> seen;
   for (int seed = 0; seed < kSchedules && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
-    const std::string job =
-        Job(kLayouts[seed % std::size(kLayouts)], seed % 3 == 0 ? "megatron" : "dynamic");
+    const bool gives_up = seed % 13 < 2;
+    const std::string job = Job(kLayouts[seed % std::size(kLayouts)],
+                                seed % 3 == 0 ? "megatron" : "dynamic", gives_up ? 0 : 1000);
     World world(seed, job);
     const int ranks = WorldSize(world.record.stored().job.spec().parallel());
     if (!undisturbed.contains(job)) {
@@ -91,7 +92,8 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
     world.faults_left = 1 + seed % 23;
     world.flaky_devices = seed % 7 < 2;
     world.bad_host = true;
-    world.lost_mount = ranks > 1;
+    const bool may_lose_mount = ranks > 1 && !gives_up;
+    world.lost_mount = may_lose_mount;
     ASSERT_TRUE(Cluster(world, ranks + seed % 5 / 3).RunToTheEnd());
     CheckEnding(world);
     EXPECT_TRUE(world.flaky_devices || Rows(world) == undisturbed[job]);
@@ -102,7 +104,7 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
     for (const auto& [cause, count] : totals.recoveries())
       seen[NameOf(static_cast<v1::Cause>(cause))] += count;
     seen["bad_host"] += world.bad_host ? 0 : 1;
-    seen["lost_mount"] += ranks > 1 && !world.lost_mount ? 1 : 0;
+    seen["lost_mount"] += may_lose_mount && !world.lost_mount ? 1 : 0;
     seen["rounded_replay"] += world.record.stored().state.rounded_step() > 0 ? 1 : 0;
     for (const auto& [what, count] : world.seen) seen[what] += count;
     seen["skip"] += totals.steps() - totals.applied();
@@ -127,6 +129,8 @@ TEST(Simulation, EveryScheduleEndsAsAnUndisturbedRunDoes) {
                            "killed_while_healing",
                            "update_finished_alone",
                            "rescue",
+                           "gave_up",
+                           "saved_before_giving_up",
                            "shrank",
                            "grew_back",
                            "rounded_replay",

@@ -1,6 +1,8 @@
 """No rank goes on with a state that was spoilt, on its way or in a survivor's memory."""
 
 import json
+import signal
+import time
 
 from tests.faults.aimed import AimedCluster
 from tests.faults.healing import spoil_copies
@@ -49,5 +51,26 @@ def test_survivors_whose_copies_differ_fail_an_audit_and_heal_nobody(tmp_path):
         assert len(cluster.run.events("audit_failed")) == 1
         assert recovery["source"] == "initial"
         assert "audit" in recovery["message"].partition("No heal from a peer, since ")[2]
+        cluster.stop()
+        assert cluster.run.bits() == cluster.undisturbed().bits()
+
+
+def test_a_new_coordinator_waits_for_the_survivor_that_shows_a_copy_to_be_spoilt(tmp_path):
+    drill = f"inject={json.dumps(FLIP | {'step': 2})}"
+    with AimedCluster(
+        tmp_path, {"data": 3}, "precision=fp32", "audit.every_steps=1000000", drill
+    ) as cluster:
+        sound, _, victim = cluster.begin()
+        cluster.join(2)
+        cluster.hold(victim, "send", nth=2)
+        for daemon in (cluster.coordinator, victim):
+            daemon.kill()
+            daemon.process.wait()
+        sound.process.send_signal(signal.SIGSTOP)
+        cluster.restart_coordinator()
+        cluster.await_loss(victim)
+        time.sleep(1)  # Long enough for a heal or a rescue that did not wait.
+        sound.release()
+        assert cluster.await_recovery()["source"] == "initial"
         cluster.stop()
         assert cluster.run.bits() == cluster.undisturbed().bits()

@@ -70,6 +70,28 @@ def test_a_command_waits_for_the_rescue(tmp_path, spawn, command):
             cluster.assert_undisturbed()
 
 
+def test_a_run_that_gives_up_saves_its_last_step_first(tmp_path):
+    with AimedCluster(tmp_path, {"data": 2}, "faults.max_restarts=0") as cluster:
+        step = cluster.kill_while_computing(cluster.begin()[0])
+        assert "faults.max_restarts" in cluster.wait_for_exit(1)
+        assert saved_steps(cluster) == [step]
+        assert_resumes_with_nothing_to_redo(cluster, step)
+
+
+def test_sigterm_saves_after_a_death_that_broke_no_collective(tmp_path):
+    """The grace period ends before the dead worker's heartbeat_timeout does."""
+    with AimedCluster(tmp_path, {"data": 2}) as cluster:
+        survivor, victim = cluster.begin()
+        step = cluster.hold_last_vote(victim)
+        victim.kill()
+        processes = [cluster.coordinator.process, survivor.process]
+        for process in processes:
+            process.send_signal(signal.SIGTERM)
+        assert [process.wait(60) for process in processes] == [1, 1]
+        assert saved_steps(cluster) == [step]
+        assert_resumes_with_nothing_to_redo(cluster, step)
+
+
 def test_sigterm_to_all_waits_for_the_rescue(tmp_path):
     with AimedCluster(tmp_path, {"data": 2}) as cluster:
         step, writer = lose_a_rank_and_arm_a_writer(cluster)
