@@ -54,6 +54,12 @@ absl::StatusOr<std::optional<v1::Checkpoint>> CheckpointTracker::ChooseToLoad() 
       damage_.at(committed_.checkpoints().rbegin()->name()));
 }
 
+bool CheckpointTracker::HasWholeBefore(int64_t step) const {
+  return std::ranges::any_of(committed_.checkpoints(), [&](const v1::Checkpoint& one) {
+    return one.step() < step && !damage_.contains(one.name());
+  });
+}
+
 bool CheckpointTracker::Dispute(const std::string& name, const std::string& why) {
   const bool has_another = std::ranges::any_of(committed_.checkpoints(), [&](const auto& other) {
     return other.name() != name && !damage_.contains(other.name());
@@ -162,6 +168,8 @@ void CheckpointTracker::Supersede(int64_t step, Effects& effects) {
   const auto& all = committed_.checkpoints();
   ReplaceCommitted({all.begin(), std::ranges::lower_bound(all, step, {}, &v1::Checkpoint::step)},
                    effects);
+  const auto& kept = committed_.checkpoints();
+  if (last_commit_step_ >= step) last_commit_step_ = kept.empty() ? 0 : kept.rbegin()->step();
 }
 
 void CheckpointTracker::BackOff(std::string failure, absl::Time now) {

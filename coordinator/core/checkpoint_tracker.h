@@ -44,6 +44,7 @@ class CheckpointTracker {
   // Returns the newest checkpoint that is not known to be damaged, or nothing if the run has none.
   // If all are damaged, that is the job's error: a run never silently starts again from step 1.
   absl::StatusOr<std::optional<v1::Checkpoint>> ChooseToLoad() const;
+  bool HasWholeBefore(int64_t step) const;
   // The mark is not stored, so that a restart tries a repaired checkpoint again. A damaged
   // checkpoint is deleted only when another of its step or a later one is committed.
   void MarkDamaged(const std::string& name, const std::string& why) { damage_[name] = why; }
@@ -74,7 +75,7 @@ class CheckpointTracker {
   void Commit(const std::string& name, absl::Time wall_time, Effects& effects);
   void Abandon(const std::string& name, Effects& effects);
 
-  // Drops the committed checkpoints of `step` and later, whose steps have left the history.
+  // Drops the committed checkpoints of `step` and later, which no longer fit the history.
   void Supersede(int64_t step, Effects& effects);
 
   // Idle ranks wait for their checkpoint, so one that fails is tried again, with a growing pause.

@@ -44,6 +44,9 @@ class EventLog {
   void AdviseOnSkip(const v1::Decision& decision);
 
   bool HasHappened(v1::Event::Kind kind) const { return totals_.events().contains(kind); }
+  int64_t CountOf(v1::Event::Kind kind) const {
+    return HasHappened(kind) ? totals_.events().at(kind) : 0;
+  }
   // The replicas that were ready last, or the job's if none have been.
   int last_replicas() const { return ReplicasOrAll(spec_.parallel(), shrunk_to_); }
 

@@ -43,7 +43,7 @@ void Run::Reject(const Member& member, const std::string& how, bool lasting) {
   if (phase_ != RunPhase::kWaitingForWorkers) return;
   hosts_.Add(host, what, against_job, clock_.now());
   // The other hosts may have the same fault, such as data that has changed.
-  if (held_a_rank && lasting) {
+  if (held_a_rank && lasting && !giving_up_) {
     ++checkup_number_;
     members_.DoubtEveryone();
   }
@@ -70,8 +70,10 @@ void Run::DetectFailures() {
   if (const std::optional<Absence> absence =
           detector_.FindHolderToReplace(idle_and_saved(), rescue_wanted)) {
     const std::string what = absence->holder->Name() + " is gone";
+    // A request to save must not use up a restart, since the holder may only have lost its link.
+    const bool only_to_save = !detector_.collective_broke() && !members_.CanFillRanks();
     BecomeWaitingForWorkers(absence->drained ? v1::CAUSE_DRAIN : v1::CAUSE_WORKER_LOST);
-    if (!absence->drained) CountFailure(what);
+    if (!absence->drained && !only_to_save) CountFailure(what);
   }
   // An eviction may remove other members too, so a second silent one waits for the next check.
   if (const Member* silent = detector_.FindSilentMember()) {
@@ -140,7 +142,7 @@ void Run::EnforceStepTimeout() {
       ranks_wait ? checkpoints_.RankStillWriting(members_.world_size()) : std::nullopt;
   const Member* unreported = no_ranks ? survivors_.FindUnreported() : nullptr;
   // A pause may last for any time, unless a rank owes an answer or a shard, or a drain waits.
-  if (requests_.pause && !drain_deadline_ && unreported == nullptr &&
+  if (requests_.pause && !drain_deadline_ && !giving_up_ && unreported == nullptr &&
       (no_ranks || (ranks_wait && !writer)))
     last_progress_ = clock_.now();
   // A slow rescue is waited for. One that hangs fails by the storage's own deadlines.
@@ -150,6 +152,7 @@ void Run::EnforceStepTimeout() {
       checkpoints_.last_failure().empty())
     last_progress_ = clock_.now();
   if (clock_.now() - last_progress_ <= timeouts_.step || partitions_.partition()) return;
+  if (no_ranks && survivors_.MoreMayReturn()) return;  // That wait has its own limit.
 
   const std::string limit = absl::FormatDuration(timeouts_.step) + " (faults.step_timeout)";
   if (unreported != nullptr) {
@@ -179,6 +182,8 @@ std::string Run::DescribeWait() const {
   if (const Member* unreported = survivors_.FindUnreported();
       unreported != nullptr && clock_.now() - waiting_since_ >= 2 * timeouts_.heartbeat)
     return unreported->Name() + " has yet to leave its last step, and say what state it holds";
+  if (survivors_.MoreMayReturn() && members_.CanGoOn())
+    return "workers that had the state may still reconnect, for up to faults.heartbeat_timeout";
   for (const Member* member : members_.Everyone()) {
     const absl::Duration taken = clock_.now() - member->asked;
     if (member->fitness != Member::Fitness::kAsked || taken < 2 * timeouts_.heartbeat) continue;

@@ -40,15 +40,15 @@ void Run::CompareCopies() {
   std::string what =
       absl::StrCat("the audit after step ", steps_.position(), " failed: ", difference);
   checkpoints_.CutShort();
-  // These very copies may have been saved already, as by a rescue that a survivor came too late
-  // for.
-  const bool saved_unchecked = position_saved() && !steps_.AuditsStep(steps_.position()) &&
-                               members_.loaded().step() != steps_.position();
-  if (saved_unchecked && spec().checkpoint().keep() == 1) {
-    what += ". The checkpoint of that step may have the fault too, but is the only one";
-  } else if (saved_unchecked) {
+  // A rescue may have saved these very copies before the last of them was reported.
+  const bool suspect = position_saved() && members_.loaded().step() != steps_.position();
+  const bool first_ever = events_.CountOf(v1::Event::KIND_CHECKPOINT) == 1 &&
+                          !events_.HasHappened(v1::Event::KIND_CHECKPOINT_ADOPTED);
+  if (suspect && (first_ever || checkpoints_.HasWholeBefore(steps_.position()))) {
     checkpoints_.Supersede(steps_.position(), effects_);
     what += ". The checkpoint of that step is dropped";
+  } else if (suspect) {
+    what += ". The checkpoint of that step may have the fault too, but there is no older one";
   }
   FailAudit(what);
 }

@@ -135,20 +135,69 @@ TEST_F(HealingTest, OfTwoStreamsThatCloseOneMayBeASurvivors) {
   EXPECT_EQ(run_->phase(), RunPhase::kLoading);
 }
 
-TEST_F(HealingTest, ARescueThatALateSurvivorDisputesIsDroppedUnlessNoOtherIsKept) {
-  for (const int keep : {1, 2}) {
-    Train(
-        absl::StrCat("{parallel: {data: 3}, batch: {global: 3}, checkpoint: {keep: ", keep, "}}"));
+TEST_F(HealingTest, ARescueThatALateSurvivorDisputesIsDroppedIfTheRunCanGoBack) {
+  const auto dispute = [&](const std::string& checkpoints, bool saved_before) {
+    Train(absl::StrCat("{parallel: {data: 3}, batch: {global: 3}, audit: {every_steps: 1}, ",
+                       "checkpoint: ", checkpoints, "}"));
+    if (saved_before) {
+      EXPECT_OK(run_->OnCommand(v1::CommandRequest::KIND_CHECKPOINT));
+      All(Vote());
+      All("shard {number: 1 written {}}");
+      All(Vote());
+    }
     run_->OnStreamClosed(2);
     Kill(3, 1);
     Report({1});
     Wait(absl::Seconds(1));
     EXPECT_THAT(Rescued(1), HasSubstr("commit"));
     Arrive(2);
+    events_.clear();
     Report({2}, /*crc32c=*/8);
-    EXPECT_THAT(Arrive(4), HasSubstr(keep == 1 ? "rank 0 from step 1" : "rank 0 from step 0"));
-    EXPECT_THAT(events_, HasSubstr(keep == 1 ? "may have the fault too" : "is dropped"));
-  }
+    return Arrive(4);
+  };
+  EXPECT_THAT(dispute("{keep: 1}", /*saved_before=*/false), HasSubstr("rank 0 from step 0"));
+  EXPECT_THAT(dispute("{keep: 2}", /*saved_before=*/true), HasSubstr("rank 0 from step 2"));
+  EXPECT_THAT(events_, HasSubstr("The checkpoint of that step is dropped"));
+  EXPECT_EQ(stored().totals().checkpoint_step(), 2);
+  EXPECT_THAT(dispute("{keep: 1}", /*saved_before=*/true), HasSubstr("rank 0 from step 3"));
+  EXPECT_THAT(events_, HasSubstr("may have the fault too"));
+}
+
+TEST_F(HealingTest, ADrainSpendsHalfOfItsGraceOnSurvivorsThatMayReturn) {
+  Train("{parallel: {data: 3}, batch: {global: 3}, faults: {grace_period: 4s}}");
+  Kill(3, 1);
+  Restart();
+  Arrive(1);
+  run_->OnStopSignal();
+  EXPECT_EQ(Report({1}), "");
+  Wait(absl::Seconds(2));
+  EXPECT_THAT(Rescued(1), HasSubstr("commit"));
+}
+
+TEST_F(HealingTest, TheWaitForSurvivorsMayOutlastTheStepTimeoutAndIsExplained) {
+  Train("faults: {step_timeout: 2s}");
+  Kill(2, 1);
+  Restart();
+  Arrive(1);
+  Arrive(3);
+  Report({1});
+  EXPECT_THAT(run_->Status().detail(), HasSubstr("may still reconnect"));
+  Pass(absl::Seconds(10), {{1, "heartbeat {}"}, {3, "heartbeat {}"}});
+  EXPECT_EQ(run_->phase(), RunPhase::kLoading);
+}
+
+TEST_F(HealingTest, APausedRunThatGivesUpDoesNotWaitForEverForACheckup) {
+  Train(
+      "{parallel: {data: 3}, batch: {global: 3}, faults: {max_restarts: 0, "
+      "step_timeout: 2s}}");
+  ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_PAUSE));
+  Say(3, "failure {kind: KIND_OWN lasting: true}");
+  run_->OnStreamClosed(1);
+  Say(1, "join {keeps_state: true takes_checkups: true job_version: 4 incarnation: 1}");
+  Report({1, 2});
+  EXPECT_TRUE(run_->Status().checkpoint_under_way());
+  Wait(absl::Seconds(3));
+  EXPECT_THAT(stored().finish().message(), HasSubstr("faults.max_restarts"));
 }
 
 TEST_F(HealingTest, ARunThatGivesUpSavesFirstAndTakesNoSuccessor) {
@@ -165,7 +214,7 @@ TEST_F(HealingTest, ARunThatGivesUpSavesFirstAndTakesNoSuccessor) {
 
 // No collective breaks, as when the ranks have voted or NCCL does not notice.
 TEST_F(HealingTest, APauseDoesNotWaitOutTheHeartbeatOfAHolderThatHasACopy) {
-  Train("");
+  Train("faults: {max_restarts: 0}");
   run_->OnStreamClosed(2);
   ASSERT_OK(run_->OnCommand(v1::CommandRequest::KIND_PAUSE));
   EXPECT_EQ(run_->Status().state(), v1::STATE_SAVING);
@@ -186,11 +235,11 @@ TEST_F(HealingTest, ADrainWaitsForAnAbsentHolderThatHasNoCopy) {
 TEST_F(HealingTest, ARescueBehindACheckupThatHangsDoesNotOutlastTheStepTimeout) {
   Train("faults: {step_timeout: 2s}");
   Kill(2, 1);
-  Restart();
+  run_->OnStreamClosed(1);
   Say(1, "join {keeps_state: true takes_checkups: true job_version: 4 incarnation: 1}");
   Report({1});
-  run_->OnStopSignal(/*patient=*/true);
-  EXPECT_EQ(Transcript(), "to 1: rescue 0/1");
+  Wait(absl::Seconds(1));
+  EXPECT_TRUE(run_->Status().checkpoint_under_way());
   Wait(absl::Seconds(3));
   EXPECT_EQ(stored().finish().outcome(), v1::OUTCOME_FAILED);
 }

@@ -31,8 +31,10 @@ void Run::Rescue() {
   if (!wanted || position_saved() || !storage_open_ || !checkpoints_.MayRetry(clock_.now()) ||
       survivors_.FindUnreported() != nullptr)
     return;
-  // As for a heal, all copies are compared first. Only a drain has no time for that.
-  if (survivors_.MoreMayReturn() && !drain_deadline_) return;
+  // As for a heal, all copies are compared first. A drain keeps half of its time for writing.
+  const bool hurried =
+      drain_deadline_ && *drain_deadline_ - clock_.now() <= timeouts_.grace_period / 2;
+  if (survivors_.MoreMayReturn() && !hurried) return;
   const Copies copies = CopiesAmong(members_.Everyone());
   if (!copies.whole()) return;
 
@@ -84,7 +86,7 @@ bool Run::MaySaveWithoutAbsentHolders() const {
 bool Run::RescueIsBeingWritten() const {
   const auto in_checkup = [&](StreamId stream) {
     const Member* writer = members_.FindByStream(stream);
-    return writer != nullptr && writer->fitness == Member::Fitness::kAsked;
+    return writer != nullptr && writer->fitness != Member::Fitness::kFit;
   };
   return phase_ == RunPhase::kWaitingForWorkers && checkpoints_.any_pending() &&
          checkpoints_.last_failure().empty() &&

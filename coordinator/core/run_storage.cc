@@ -56,7 +56,7 @@ void Run::OnCheckpointFailed(const CheckpointTracker::Failure& failed) {
   // A drain that has a grace period does not wait for a second try.
   const bool hurried = drain_deadline_ && *drain_deadline_ != absl::InfiniteFuture();
   const bool trains = ranks_have_state() && !HoldWantsCheckpoint();
-  if (!hurried) what += trains ? " Training goes on." : " It will be tried again.";
+  if (!hurried && !giving_up_) what += trains ? " Training goes on." : " It will be tried again.";
   events_.Add(v1::Event::KIND_CHECKPOINT_FAILED, what).set_step(step);
 
   // No other worker could do better, and these may have the only copy of the state.

@@ -231,14 +231,6 @@ bool StepLog::ValidationDue() const {
   return position() >= spec_.steps() || (period > 0 && position() > 0 && position() % period == 0);
 }
 
-// An audit also precedes each planned checkpoint, which would otherwise preserve a corruption.
-bool StepLog::AuditsStep(int64_t step) const {
-  const auto due = [&](int64_t period) { return period > 0 && step % period == 0; };
-  const int64_t period = spec_.audit().every_steps();
-  return period > 0 &&
-         (due(period) || due(spec_.checkpoint().every_steps()) || step == spec_.steps());
-}
-
 v1::StepOrder StepLog::NextRound() const {
   v1::StepOrder order;
   order.set_round(last_decision().round() + 1);
@@ -250,7 +242,11 @@ v1::StepOrder StepLog::NextRound() const {
   order.set_step(position() + 1);
   order.set_loss_scale(catching_up() ? cursor_.expected().decision().loss_scale()
                                      : head_.scaler().scale());
-  order.set_audit(AuditsStep(order.step()));
+  // An audit also precedes each planned checkpoint, which would otherwise preserve a corruption.
+  const auto due = [&](int64_t period) { return period > 0 && order.step() % period == 0; };
+  const int64_t period = spec_.audit().every_steps();
+  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) ||
+                                 order.step() == spec_.steps()));
   // A drill that flips a bit under ZeRO is audited at once, because the next step's all-gather
   // would overwrite the bit or spread it to every copy.
   for (const v1::Drill& drill : spec_.inject()) {

@@ -91,9 +91,6 @@ class StepLog {
   // The highest step that has ever been decided, even if it was superseded since.
   int64_t steps_ever_decided() const { return totals_.steps(); }
 
-  // Whether the job has the copies compared in that step.
-  bool AuditsStep(int64_t step) const;
-
   // Returns null if no round is open.
   const v1::StepOrder* open_round() const;
   // These two are kept, and stored, so that a worker that missed one can be sent it again.
