@@ -261,7 +261,9 @@ void Cluster::CheckBeforeLoading(const v1::Membership& next) const {
       next.state().updates() == stored.state.cursor().at().decision().adam_count())
     return;
   EXPECT_FALSE(StateLives()) << "the ranks go back to a checkpoint, though the state lives";
-  EXPECT_TRUE(!next.why_not_healed().empty() || world_.seen.contains("gave_up"));
+  // Nobody expects a heal of a run that has given up, until its ranks have been ready again.
+  if (world_.seen.contains("gave_up") && stored.state.live().lineage() == 0) return;
+  EXPECT_NE(next.why_not_healed(), "");
 }
 
 void Cluster::CheckBeforeGivingUp(const Writes& writes) {
