@@ -1,7 +1,9 @@
 """Prints the Grafana dashboard. `./dev dashboard` writes it to chart/files/dashboard.json."""
 
+import itertools
 import json
 import re
+from typing import NamedTuple
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -19,6 +21,24 @@ TIME_COLORS = {
     "saving": "blue",
     "paused": "gray",
 }
+
+
+class Mark(NamedTuple):
+    """An annotation: a line across every graph, wherever the counter grows."""
+
+    name: str
+    counter: str
+    label: str
+    title: str
+    color: str
+
+
+MARKS = [
+    Mark("Recoveries", "lockstep_recoveries_total", "cause", "Recovery: {{cause}}", "orange"),
+    Mark("Suspicious steps", "lockstep_suspicious_steps_total", "job", "Spike", "yellow"),
+    Mark("Diagnoses", "lockstep_diagnoses_total", "diagnosis", "Diagnosis: {{diagnosis}}", "red"),
+    Mark("Rollbacks", "lockstep_rollbacks_total", "job", "Rollback", "purple"),
+]
 
 
 def of_the_run(expression: str) -> str:
@@ -147,6 +167,8 @@ def tiles() -> list[stat.Panel]:
 
 def scaler_graphs() -> list[timeseries.Panel]:
     skips = new_events("lockstep_steps_skipped_total", "reason")
+    # The guard's skips leave the scaler alone, so the scale's graph does not mark them.
+    scaler_skips = new_events('lockstep_steps_skipped_total{reason!="spike"}', "reason")
     origins = new_events("lockstep_nonfinite_origin_total", "rank")
     return [
         graph(
@@ -154,7 +176,7 @@ def scaler_graphs() -> list[timeseries.Panel]:
             "A healthy fp16 scale is a saw: it doubles, overflows once, and halves.",
             {
                 "scale": "lockstep_loss_scale",
-                "skip": f"lockstep_loss_scale and on () sum({skips}) > 0",
+                "skip": f"lockstep_loss_scale and on () sum({scaler_skips}) > 0",
             },
             "none",
         )
@@ -194,6 +216,43 @@ def training_graphs() -> list[timeseries.Panel]:
             "Learning rate", "Of the last applied step.", {"rate": "lockstep_learning_rate"}, "sci"
         ),
     ]
+
+
+def guard_panels() -> list[stat.Panel | timeseries.Panel]:
+    def total(counter: str) -> str:
+        return f"max by (diagnosis) (last_over_time({counter}[$__range]))"
+
+    totals = (
+        tile("The guard", total("lockstep_suspicious_steps_total"), legend="suspicious steps")
+        .with_target(query(total("lockstep_diagnoses_total"), "{{diagnosis}}", 1).instant())
+        .with_target(query(total("lockstep_rollbacks_total"), "rollbacks", 2).instant())
+        .description("Suspicious steps, their diagnoses and rollbacks, over the whole run.")
+        .text_mode(kinds.BigValueTextMode.VALUE_AND_NAME)
+        .orientation(kinds.VizOrientation.HORIZONTAL)
+    )
+    panels: list[stat.Panel | timeseries.Panel] = [
+        totals,
+        graph(
+            "Update norm",
+            "How far the last update moved the weights. It can rise before the loss does.",
+            {"norm": "lockstep_update_norm"},
+        ).scale_distribution(log_axis(10)),
+        graph(
+            "Gradient underflow",
+            "The share of activation gradients that were zero or subnormal at the last probe."
+            " Masked tokens count too.",
+            {"zero or subnormal": "lockstep_gradient_underflow_ratio"},
+            "percentunit",
+        ).min(0),
+        graph(
+            "Overflow headroom",
+            "How often the loss scale could double before the last probe's largest gradient"
+            " overflows. It is about 100 or more outside fp16.",
+            {"bits": "lockstep_overflow_headroom_bits"},
+            "none",
+        ),
+    ]
+    return [panel.span(6).height(8) for panel in panels]
 
 
 def speed_graphs() -> list[timeseries.Panel]:
@@ -257,7 +316,6 @@ def fault_graphs() -> list[timeseries.Panel]:
 
 
 def build() -> dashboard.Dashboard:
-    recoveries = new_events("lockstep_recoveries_total", "cause") + " > 0"
     board = (
         dashboard.Dashboard("Lockstep")
         .uid("lockstep")
@@ -273,17 +331,18 @@ def build() -> dashboard.Dashboard:
             .query("label_values(lockstep_step, job)")
             .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
         )
-        .annotation(
-            dashboard.AnnotationQuery()
-            .name("Recoveries")
-            .datasource(SOURCE)
-            .icon_color("orange")
-            .expr(of_the_run(recoveries))
-        )
     )
-    for number, panel in enumerate(
-        [*tiles(), *scaler_graphs(), *training_graphs(), *speed_graphs(), *fault_graphs()], 1
-    ):
+    for mark in MARKS:
+        board.annotation(
+            dashboard.AnnotationQuery()
+            .name(mark.name)
+            .datasource(SOURCE)
+            .icon_color(mark.color)
+            .expr(of_the_run(new_events(mark.counter, mark.label) + " > 0"))
+        )
+    # Links name a panel by its number, so new panels go last.
+    rows = [tiles(), scaler_graphs(), training_graphs(), speed_graphs(), fault_graphs()]
+    for number, panel in enumerate(itertools.chain(*rows, guard_panels()), 1):
         board.with_panel(panel.id(number))
     return board
 
@@ -291,5 +350,6 @@ def build() -> dashboard.Dashboard:
 if __name__ == "__main__":
     document = json.loads(JSONEncoder().encode(build().build()))
     # The Prometheus source's own key, which the SDK's annotation lacks.
-    document["annotations"]["list"][0]["titleFormat"] = "Recovery: {{cause}}"
+    for annotation, mark in zip(document["annotations"]["list"], MARKS, strict=True):
+        annotation["titleFormat"] = mark.title
     print(json.dumps(document, sort_keys=True, indent=1))

@@ -334,3 +334,152 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="LockstepCoordinatorDown", namespace="red"}', value: 1}
+
+  - name: Clean steps are suspicious now and then, and the guard that protects skips them
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_suspicious_steps_total{job="lockstep"}', values: 0x9 2x49 4x100}
+      - {series: 'lockstep_diagnoses_total{job="lockstep", diagnosis="data"}', values: 0x59 2x100}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - {expr: *firing, eval_time: 70m, exp_samples: []}
+
+  - name: A spike that the guard only watches
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_suspicious_steps_total{job="lockstep"}', values: 0x9 3x100}
+      - {series: 'lockstep_diagnoses_total{job="lockstep", diagnosis="data"}', values: 0x100}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="LockstepSuspiciousSteps"}', value: 1}
+      - {expr: *firing, eval_time: 45m, exp_samples: []}
+
+  - name: Twelve batches of garbage that the guard skips
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_steps_applied_total{job="lockstep"}', values: 0+100x9 988+100x100}
+      - {series: 'lockstep_steps_skipped_total{job="lockstep", reason="spike"}', values: 0x9 12x100}
+      - {series: 'lockstep_suspicious_steps_total{job="lockstep"}', values: 0x9 12x100}
+      - {series: 'lockstep_diagnoses_total{job="lockstep", diagnosis="data"}', values: 0x9 12x100}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="LockstepBadData"}', value: 1}
+      - {expr: *firing, eval_time: 45m, exp_samples: []}
+
+  - name: A glitch, and later a faulty device
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_suspicious_steps_total{job="lockstep"}', values: 0x9 1x79 2x100}
+      - {series: 'lockstep_diagnoses_total{job="lockstep", diagnosis="glitch"}', values: 0x9 1x190}
+      - {series: 'lockstep_diagnoses_total{job="lockstep", diagnosis="faulty_device"}', values: 0x89 1x100}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="LockstepGlitch"}', value: 1}
+      - {expr: *firing, eval_time: 80m, exp_samples: []}
+      - expr: *firing
+        eval_time: 91m
+        exp_samples:
+          - {labels: '{alertname="LockstepFaultyDevice"}', value: 1}
+      - {expr: *firing, eval_time: 160m, exp_samples: []}
+
+  - name: The guard rolls damaged weights back
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x9 700+100x100}
+      - {series: 'lockstep_suspicious_steps_total{job="lockstep"}', values: 0x9 1x100}
+      - {series: 'lockstep_diagnoses_total{job="lockstep", diagnosis="weights"}', values: 0x9 1x100}
+      - {series: 'lockstep_rollbacks_total{job="lockstep"}', values: 0x9 1x100}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="LockstepDamagedWeights"}', value: 1}
+      - {expr: *firing, eval_time: 80m, exp_samples: []}
+
+  - name: A run that pauses itself alerts until it resumes, through a restart, and not when an operator pauses it
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 5x59 stale _ 5x200}
+      - {series: 'lockstep_diagnoses_total{job="lockstep", diagnosis="undecided"}', values: 0x9 1x49 stale _ 1x200}
+      - {series: 'lockstep_state{job="lockstep", state="paused"}', values: 0x11 1x47 stale _ 1x117 0x39 1x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 13m
+        exp_samples: &undecided
+          - {labels: '{alertname="LockstepUndecided"}', value: 1}
+      - {expr: *firing, eval_time: 61m, exp_samples: *undecided}
+      - {expr: *firing, eval_time: 179m, exp_samples: *undecided}
+      - {expr: *firing, eval_time: 181m, exp_samples: []}
+      - {expr: *firing, eval_time: 230m, exp_samples: []}
+
+  - name: Rollbacks and second opinions are not lost processes
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 0+1x200}
+      - {series: 'lockstep_recoveries_total{job="lockstep", cause="rollback"}', values: 0+0.5x200}
+      - {series: 'lockstep_recoveries_total{job="lockstep", cause="second_opinion"}', values: 0+0.5x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: []}
+
+  - name: Steps that a rollback has superseded need no checkpoint
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 1000+100x59 1000+100x200}
+      - {series: 'lockstep_checkpoint_step{job="lockstep"}', values: 1000x260}
+      - {series: 'lockstep_checkpoint_timestamp_seconds{job="lockstep"}', values: 0x260}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 150m, exp_samples: []}
+      - expr: *firing
+        eval_time: 200m
+        exp_samples:
+          - {labels: '{alertname="LockstepStaleCheckpoint"}', value: 1}
+
+  - name: A diverged run that a rollback revives
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x10 stale _x20 500+100x100}
+      - {series: 'lockstep_state{job="lockstep", state="diverged"}', values: 0x8 1 1 stale _x20 0x100}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="LockstepDiverged"}', value: 1}
+      - {expr: *firing, eval_time: 35m, exp_samples: []}
+
+  - name: Gradients that underflow in fp16, until a larger scale leaves no headroom
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 0+60x200}
+      - {series: 'lockstep_gradient_underflow_ratio{job="lockstep"}', values: 0.9x200}
+      - {series: 'lockstep_overflow_headroom_bits{job="lockstep"}', values: 14x89 2x100}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 50m, exp_samples: []}
+      - expr: *firing
+        eval_time: 70m
+        exp_samples:
+          - {labels: '{alertname="LockstepGradientUnderflow"}', value: 1}
+      - {expr: *firing, eval_time: 95m, exp_samples: []}
+
+  - name: Zeros in bf16, few zeros in fp16, and a run with no probe are not underflow
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x240}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 0+60x240}
+      - {series: 'lockstep_gradient_underflow_ratio{job="lockstep"}', values: 0.9x79 0.3x79 NaN+0x79}
+      - {series: 'lockstep_overflow_headroom_bits{job="lockstep"}', values: 120x79 14x79 NaN+0x79}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 75m, exp_samples: []}
+      - {expr: *firing, eval_time: 155m, exp_samples: []}
+      - {expr: *firing, eval_time: 235m, exp_samples: []}

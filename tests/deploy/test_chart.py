@@ -250,11 +250,32 @@ def test_checkpoints_on_s3_and_their_credentials_reach_every_pod():
     assert all(key in pod["spec"]["containers"][0]["env"] for pod in pods)
 
 
+@pytest.mark.parametrize("action", ["off", False, "watch", "protect"])  # Helm reads off as false.
+def test_the_guards_keys_reach_the_job_file(action):
+    guard = {"action": action, "window": 64, "sigma": 4.5, "patience": 8, "max_rollbacks": 0}
+    given = {
+        "guard": guard | {"replay_every_steps": 0, "probe_every_steps": 0},
+        "loss_scale": {"on_overflow": "retry"},
+        "data": {"skip": [[7, 7], [5_000_000, 5_000_100]]},
+        "checkpoint": {"keep_best": 2, "keep_every_steps": 1000},
+    }
+    drills = [{"step": 9, "value": value} for value in ("glitch", "faulty", "kick")]
+    text = render({"job": given | {"inject": drills}})["ConfigMap", "trial-job"]["data"]["job.json"]
+    job = json.loads(text)
+    assert all(keys.items() <= job[section].items() for section, keys in given.items())
+    assert job["inject"] == drills
+    assert "5000100" in text
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         ({"job": {"paralel": {}}}, "paralel"),
         ({"job": {"parallel": {"data": 0}}}, "parallel/data"),
+        ({"job": {"guard": {"action": True}}}, "guard/action"),
+        ({"job": {"guard": {"sigmas": 4}}}, "sigmas"),
+        ({"job": {"loss_scale": {"on_overflow": "halt"}}}, "loss_scale/on_overflow"),
+        ({"job": {"data": {"skip": [10, 20]}}}, "data/skip/0"),
         ({"workers": {"gpu": False}}, "values-cpu.yaml"),
         ({"job": {"faults": {"grace_period": "1m"}}}, "gracePeriodSeconds"),
         (

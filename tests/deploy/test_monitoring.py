@@ -21,7 +21,12 @@ DASHBOARD = CHART / "files/dashboard.json"
 ALERTS = CHART / "files/alerts.yaml"
 ALERT_CASES = TOP / "tests/deploy/alerts_test.yaml"
 # The counter that each panel or annotation shows, and the label that it is split by.
-COUNTERS = {
+GUARD_COUNTERS = {
+    "Suspicious steps": ("lockstep_suspicious_steps_total", None),
+    "Diagnoses": ("lockstep_diagnoses_total", "diagnosis"),
+    "Rollbacks": ("lockstep_rollbacks_total", None),
+}
+COUNTERS = GUARD_COUNTERS | {
     "Skips by reason": ("lockstep_steps_skipped_total", "reason"),
     "Overflow origin by rank": ("lockstep_nonfinite_origin_total", "rank"),
     "Recoveries": ("lockstep_recoveries_total", "cause"),
@@ -101,6 +106,7 @@ def test_every_dashboard_query_has_data_from_a_live_run(run, spawn, tmp_path):
         "loss_scale.growth_interval=10",
         "checkpoint.every_steps=50",
     ]
+    job += ["guard.probe_every_steps=10"]
     job += ["data.validation=../words.txt", "validation={every_steps: 40, batches: 1}"]
     train = spawn("lockstep", *run.arguments(*job), "--metrics-listen", metrics)
 
@@ -117,7 +123,9 @@ def test_every_dashboard_query_has_data_from_a_live_run(run, spawn, tmp_path):
     board = json.loads(DASHBOARD.read_text())
     queries = [target["expr"] for panel in board["panels"] for target in panel["targets"]]
     for expression in [*queries, *(one["expr"] for one in board["annotations"]["list"])]:
-        wait_for_data(expression)
+        # The guard finds nothing in this run, so its counts have a test of their own.
+        if not any(counter in expression for counter, _ in GUARD_COUNTERS.values()):
+            wait_for_data(expression)
     assert ask("label/job/values", **{"match[]": "lockstep_step"}) == ["lockstep"]
     assert min(values("lockstep_grad_norm_max - lockstep_grad_norm")) > 0
 
@@ -162,10 +170,41 @@ def test_the_bars_add_up_to_the_record_across_a_restart_of_the_coordinator(
         ),
         "Recoveries": len(endless.events("recovery")),
     }
-    for name, expression in counting_queries().items():
-        bars = prometheus.values(expression)
+    for name, count in expected.items():
+        bars = prometheus.values(counting_queries()[name])
         assert all(bar.is_integer() for bar in bars), name
-        assert sum(bars) == expected[name], name
+        assert sum(bars) == count, name
+
+
+def test_a_glitch_and_a_rollback_are_marked_and_no_counter_falls(endless, spawn, tmp_path):
+    prometheus, address = Prometheus(spawn, tmp_path), free_address()
+    job = [
+        "guard={action: protect, window: 32}",
+        "inject=[{step: 40, rank: 1, value: glitch}, {step: 45, rank: 0, value: inf}]",
+    ]
+    arguments = endless.coordinator_arguments(address, *job)
+    arguments[arguments.index("--metrics-listen") + 1] = prometheus.target
+    spawn("lockstep-coordinator", *arguments)
+    wait_until(lambda: prometheus.values("lockstep_step offset 1s"))
+    for _ in range(2):
+        spawn("lockstep-worker", "--coordinator", address, stderr=subprocess.DEVNULL)
+
+    wait_until(lambda: prometheus.values('ALERTS{alertname="LockstepGlitch"}'))
+    wait_until(lambda: prometheus.values("lockstep_step > 50"))
+    lockstep("pause", "--coordinator", address)
+    before = endless.metrics()
+    lockstep("rollback", "30", "--coordinator", address)
+    wait_until(lambda: prometheus.values("lockstep_rollbacks_total offset 1s == 1"))
+
+    # Prometheus takes a counter that falls for a new one, and would count all its events again.
+    after = endless.metrics()
+    assert not [name for name in before if "_total" in name and after[name] < before[name]]
+    for name in GUARD_COUNTERS:
+        assert any(prometheus.values(counting_queries()[name])), name
+    panels = json.loads(DASHBOARD.read_text())["panels"]
+    (totals,) = (panel for panel in panels if panel["title"] == "The guard")
+    for target in totals["targets"]:
+        assert any(prometheus.values(target["expr"])), target["legendFormat"]
 
 
 @pytest.mark.parametrize(
@@ -184,8 +223,9 @@ def test_each_event_is_counted_once_and_whole(tmp_path, samples, counts):
     tests = []
     for name, expression in counting_queries().items():
         counter, label = COUNTERS[name]
+        split = f', {label}="x"' if label else ""
         series = [
-            {"series": f'{counter}{{job="lockstep", instance="{n}", {label}="x"}}', "values": one}
+            {"series": f'{counter}{{job="lockstep", instance="{n}"{split}}}', "values": one}
             for n, one in enumerate(samples)
         ]
         checks = [

@@ -43,9 +43,9 @@ groups:
       # The second condition catches workers that die before any recovery is complete.
       - alert: LockstepRestartLoop
         expr: |
-          sum by (namespace, job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause!~"drain|resume|job_changed|resize"}[30m])) >= 5
+          sum by (namespace, job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause!~"drain|resume|job_changed|resize|rollback|second_opinion"}[30m])) >= 5
             or sum by (namespace, job) (delta(lockstep_generation{job=~"lockstep.*"}[30m]))
-            - sum by (namespace, job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause=~"drain|resume|job_changed|resize"}[30m])) >= 5
+            - sum by (namespace, job) (increase(lockstep_recoveries_total{job=~"lockstep.*", cause=~"drain|resume|job_changed|resize|rollback|second_opinion"}[30m])) >= 5
         labels: {severity: critical}
         annotations:
           summary: "Run {{ $labels.job }} keeps losing processes"
@@ -60,11 +60,13 @@ groups:
         annotations:
           summary: "Run {{ $labels.job }} is still training, but has been short of workers for 30 minutes"
           runbook: docs/runbook.md#lockstepshrunk
+      # A rollback lowers the step, so the lowest step of the two hours must be past the checkpoint too.
       - alert: LockstepStaleCheckpoint
         expr: |
           lockstep_checkpoint_timestamp_seconds{job=~"lockstep.*"} < time() - 2 * 3600
             and on (namespace, job) changes(lockstep_checkpoint_timestamp_seconds{job=~"lockstep.*"}[2h]) == 0
             and on (namespace, job) lockstep_step{job=~"lockstep.*"} offset 2h > lockstep_checkpoint_step{job=~"lockstep.*"}
+            and on (namespace, job) min_over_time(lockstep_step{job=~"lockstep.*"}[2h]) > lockstep_checkpoint_step{job=~"lockstep.*"}
             unless on (namespace, job) lockstep_state{job=~"lockstep.*", state=~"done|stopped|diverged"} == 1
         for: 10m
         labels: {severity: warning}
@@ -101,3 +103,67 @@ groups:
         annotations:
           summary: "Run {{ $labels.job }} is held up by rank {{ $labels.rank }}"
           runbook: docs/runbook.md#lockstepstraggler
+      # A clean run has a suspicious step now and then, so this rule and the next wait for three.
+      # Steps that the guard has diagnosed are left to the rules for each diagnosis.
+      - alert: LockstepSuspiciousSteps
+        expr: |
+          sum by (namespace, job) (increase(lockstep_suspicious_steps_total{job=~"lockstep.*"}[30m])) >= 3
+            unless sum by (namespace, job) (increase(lockstep_diagnoses_total{job=~"lockstep.*"}[30m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.job }} has spikes in its loss or gradient norm, which the guard only watches"
+          runbook: docs/runbook.md#lockstepsuspicioussteps
+      - alert: LockstepBadData
+        expr: |
+          sum by (namespace, job) (increase(lockstep_diagnoses_total{job=~"lockstep.*", diagnosis="data"}[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.job }} has batches of bad data"
+          runbook: docs/runbook.md#lockstepbaddata
+      - alert: LockstepGlitch
+        expr: |
+          sum by (namespace, job) (increase(lockstep_diagnoses_total{job=~"lockstep.*", diagnosis="glitch"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.job }} had a rank compute a wrong result once, which the guard corrected"
+          runbook: docs/runbook.md#lockstepglitch
+      - alert: LockstepFaultyDevice
+        expr: |
+          sum by (namespace, job) (increase(lockstep_diagnoses_total{job=~"lockstep.*", diagnosis="faulty_device"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Run {{ $labels.job }} has fenced a worker whose device computes wrong results"
+          runbook: docs/runbook.md#lockstepfaultydevice
+      # The guard rolls back only for this diagnosis, and an operator's own rollback needs no alert.
+      - alert: LockstepDamagedWeights
+        expr: |
+          sum by (namespace, job) (increase(lockstep_diagnoses_total{job=~"lockstep.*", diagnosis="weights"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.job }} had its weights damaged by an update"
+          runbook: docs/runbook.md#lockstepdamagedweights
+      # A paused run raises no other alert, so this one reads its own state to last as long as the pause.
+      - alert: LockstepUndecided
+        expr: |
+          max by (namespace, job) (last_over_time(lockstep_state{job=~"lockstep.*", state="paused"}[15m])) == 1
+            and on (namespace, job) (
+              increase(lockstep_diagnoses_total{job=~"lockstep.*", diagnosis="undecided"}[15m]) > 0
+              or last_over_time(ALERTS{job=~"lockstep.*", alertname="LockstepUndecided"}[15m])
+            )
+        labels: {severity: critical}
+        annotations:
+          summary: "Run {{ $labels.job }} has paused itself, because the guard cannot tell which rank is wrong"
+          runbook: docs/runbook.md#lockstepundecided
+      # Masked tokens have zero gradients too, hence the high share and the long wait. All of fp16 spans
+      # 40 bits, so more headroom than that means another precision.
+      - alert: LockstepGradientUnderflow
+        expr: |
+          lockstep_gradient_underflow_ratio{job=~"lockstep.*"} > 0.5
+            and on (namespace, job) lockstep_overflow_headroom_bits{job=~"lockstep.*"} >= 8 <= 40
+            and on (namespace, job) changes(lockstep_applied_timestamp_seconds{job=~"lockstep.*"}[5m]) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.job }} may be losing fp16 gradients to underflow, and has room for a larger loss scale"
+          runbook: docs/runbook.md#lockstepgradientunderflow
