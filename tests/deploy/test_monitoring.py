@@ -180,6 +180,7 @@ def test_a_glitch_and_a_rollback_are_marked_and_no_counter_falls(endless, spawn,
     prometheus, address = Prometheus(spawn, tmp_path), free_address()
     job = [
         "guard={action: protect, window: 32}",
+        "checkpoint.keep_every_steps=20",
         "inject=[{step: 40, rank: 1, value: glitch}, {step: 45, rank: 0, value: inf}]",
     ]
     arguments = endless.coordinator_arguments(address, *job)
