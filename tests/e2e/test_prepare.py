@@ -37,6 +37,8 @@ def prepare(tokenized, tmp_path):
         )
         files = {file.suffix: file.read_bytes() for file in tmp_path.glob("out/*")}
         assert not (expect and files)
+        # The .rows file differs with the source's name and blank lines. test_locate.py checks it.
+        assert expect or files.pop(".rows")
         return done.stderr if expect else files
 
     return call

@@ -67,7 +67,7 @@ def out(tmp_path):
 @pytest.fixture
 def earlier(out):
     """The files of a dataset that is in `out` already."""
-    for kind in ("bin", "idx", "mask"):
+    for kind in ("bin", "idx", "mask", "rows"):
         (out / f"d.{kind}").write_text(f"earlier {kind}")
     return files_in(out)
 
@@ -137,8 +137,8 @@ def test_a_cut_in_a_run_of_one_letter_changes_no_token(prepare, tokenized, out, 
     assert np.array_equal(np.fromfile(out / "d.bin", np.uint16), [*json.loads(whole), 9])
 
 
-# With 300 rows only the index is too large, and only when it is flushed at the end.
-@pytest.mark.parametrize("rows", [300, 30_000])
+# With 170 rows only the .rows file is too large, and only when it is flushed at the end.
+@pytest.mark.parametrize("rows", [170, 300, 30_000])
 def test_a_full_disk_is_named_and_keeps_the_earlier_dataset(prepare, out, earlier, rows):
     cap = limit(resource.RLIMIT_FSIZE, 4096)
     printed = prepare("a.jsonl", PAIR * rows, preexec_fn=cap, expect=1)
@@ -158,7 +158,7 @@ os.replace = fail_once
 """
 
 
-@pytest.mark.parametrize("call", [2, 6])
+@pytest.mark.parametrize("call", [2, 6, 8])
 def test_a_failed_rename_puts_the_earlier_dataset_back(prepare, out, earlier, call):
     assert "Free some" in prepare("a.jsonl", PAIR, first=FAIL_ONE_RENAME.format(call), expect=1)
     assert files_in(out) == earlier
@@ -214,7 +214,7 @@ def test_odd_names_work_and_are_printed_with_escapes(tokenized, tmp_path, out):
     (model / ODD).write_text("ab")
     done = lockstep("prepare", model / ODD, "--model", model, "--out", out / ODD)
     assert done.stderr == f"prepared 4 tokens in 1 documents: {out}/{ODD_SHOWN}.bin\n"
-    assert set(files_in(out)) == {f"{ODD}.bin", f"{ODD}.idx"}
+    assert set(files_in(out)) == {f"{ODD}.bin", f"{ODD}.idx", f"{ODD}.rows"}
 
 
 def test_errors_print_odd_names_with_escapes(tokenized, tmp_path, out):

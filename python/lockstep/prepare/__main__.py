@@ -3,12 +3,9 @@
 import sys
 from pathlib import Path
 
-from lockstep.prepare.errors import BadInput, Failure
+from lockstep.errors import EXIT_BAD_INPUT, EXIT_FAILURE, BadInput, Failure
 from lockstep.prepare.signals import ignore_stop_signals, raise_on_stop_signals
-from lockstep.prepare.terminal import say, silence_libraries
-
-EXIT_FAILURE = 1
-EXIT_BAD_INPUT = 2
+from lockstep.terminal import say, silence_libraries
 
 
 def main(words: list[str]) -> int:

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from lockstep.errors import BadInput, reading
 from lockstep.prepare.dataset import DatasetWriter
-from lockstep.prepare.encoder import Encoder, tokenizer_errors
-from lockstep.prepare.errors import BadInput, reading
+from lockstep.prepare.encoder import Encoder
 from lockstep.prepare.jsonl import is_jsonl, read_rows
+from lockstep.prepare.landmarks import Landmark
 from lockstep.prepare.progress import Progress
-from lockstep.prepare.terminal import say
-from lockstep.prepare.text_files import decode, read_blocks
+from lockstep.prepare.text_files import PlainText, decode
+from lockstep.terminal import say
+from lockstep.tokenizer_file import tokenizer_errors
 
 
 def add_file(
@@ -22,18 +24,23 @@ def add_file(
 ) -> Iterator[None]:
     """Yields after each block, so that the caller can show progress."""
     before = dataset.tokens
+    dataset.rows.begin_source(path)
     try:
         stream = decode(raw, path)
         if is_jsonl(path):
             for rows in read_rows(stream, path):
-                for pieces in encoder.encode_rows(rows):
+                for line, pieces in zip(
+                    [row.line for row in rows], encoder.encode_rows(rows), strict=True
+                ):
+                    landmarks = [Landmark(0, line)]
                     for ids, unsupervised in pieces:
-                        dataset.add(ids, unsupervised)
+                        dataset.add(ids, landmarks, unsupervised)
+                        landmarks = []
                     dataset.end_document()
                 yield
         else:
-            for ids in encoder.encode_text(read_blocks(stream, path)):
-                dataset.add(ids)
+            for ids, landmarks in encoder.encode_text(PlainText(stream, path)):
+                dataset.add(ids, landmarks)
                 yield
             dataset.end_document()
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -1,4 +1,4 @@
-"""Writes a Megatron dataset: tokens in .bin, document lengths in .idx, and Lockstep's own .mask."""
+"""Writes a Megatron dataset's .bin and .idx, with Lockstep's own .mask and .rows."""
 
 import struct
 from array import array
@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import accumulate
 
-from lockstep.prepare.errors import Failure, cannot_write
+from lockstep.errors import Failure, cannot_write
+from lockstep.prepare.landmarks import Landmark
 from lockstep.prepare.output_files import KINDS, OutputFiles
+from lockstep.prepare.rows_writer import RowsWriter
 
 # The index holds each length as an int32, so a longer document is stored as several.
 LONGEST_SEQUENCE = 1 << 30
@@ -26,6 +28,7 @@ class DatasetWriter:
         self.files = self.output.files
         self.lengths = self.files["scratch"]
         self.files["mask"].write(b"LOCKMASK" + struct.pack("<Q", 1))
+        self.rows = RowsWriter(self.files["rows"], array(self.typecode).itemsize)
 
     def append(self, kind: str, data: bytes) -> None:
         try:
@@ -33,12 +36,17 @@ class DatasetWriter:
         except OSError as error:
             raise Failure(cannot_write(self.prefix, error)) from None
 
-    def add(self, ids: list[int], unsupervised: int = 0) -> None:
+    def add(self, ids: list[int], landmarks: list[Landmark], unsupervised: int = 0) -> None:
         """Appends `ids` to the open document. The first `unsupervised` are not trained on."""
         if self.open_length + len(ids) > LONGEST_SEQUENCE:
             self.end_document()
-        self.append("bin", array(self.typecode, ids).tobytes())
+        data = array(self.typecode, ids).tobytes()
+        self.append("bin", data)
         self.append("mask", bytes(unsupervised).ljust(len(ids), b"\1"))
+        try:
+            self.rows.add(data, landmarks)
+        except OSError as error:
+            raise Failure(cannot_write(self.prefix, error)) from None
         self.tokens += len(ids)
         self.supervised += len(ids) - unsupervised
         self.open_length += len(ids)
@@ -74,6 +82,7 @@ class DatasetWriter:
         masked = self.supervised < self.tokens
         try:
             self.write_index()
+            self.rows.finish(self.files["bin"])
             self.output.publish([kind for kind in KINDS if kind != "mask" or masked])
         except OSError as error:
             raise Failure(cannot_write(self.prefix, error)) from None

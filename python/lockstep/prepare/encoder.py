@@ -1,57 +1,30 @@
 """Turns text into token ids, with the tokenizer in a Hugging Face model folder."""
 
-import json
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from lockstep.prepare.errors import BadInput, Failure, reading
+from lockstep.errors import BadInput
+from lockstep.newline_counts import NewlineCounts
 from lockstep.prepare.jsonl import Row
-from lockstep.prepare.text_files import BLOCK
+from lockstep.prepare.landmarks import Landmark, find_landmarks
+from lockstep.prepare.text_files import BLOCK, PlainText
 from lockstep.prepare.windows import encode_in_windows
+from lockstep.tokenizer_file import load_tokenizer, read_json, tokenizer_errors
 
 Piece = tuple[list[int], int]  # Token ids, and how many at their start are not trained on.
-
-
-@contextmanager
-def tokenizer_errors(what: str) -> Iterator[None]:
-    """The library raises a bare Exception, or a PanicException that cannot be imported."""
-    try:
-        yield
-    except BaseException as error:
-        if type(error).__name__ not in ("Exception", "PanicException"):
-            raise
-        if "ThreadPoolBuildError" in str(error):
-            raise Failure(
-                f"{what}: no threads could be started. Set TOKENIZERS_PARALLELISM=false."
-            ) from None
-        raise BadInput(f"{what}: {error}. Download the tokenizer again, or repair it.") from None
 
 
 class Encoder:
     """Encodes a document as the tokenizer's opening tokens, if any, the text, and the end token."""
 
     def __init__(self, folder: Path) -> None:
-        try:
-            from tokenizers import Tokenizer
-        except ImportError:
-            raise BadInput(
-                f"{sys.executable} lacks the tokenizers library. "
-                "Use what ./dev install gives, or set LOCKSTEP_PYTHON."
-            ) from None
         file = folder / "tokenizer.json"
-        if not file.is_file():
-            raise BadInput(f"{file}: is missing. Download it, or write it with save_pretrained.")
-        spec = read_json(file)
         with tokenizer_errors(f"{file}: cannot be loaded"):
-            whole = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
-            # The post-processor would also trim the offsets, which must cover every character.
-            self.tokenizer = Tokenizer.from_str(
-                json.dumps(spec | dict.fromkeys(["truncation", "padding", "post_processor"]))
-            )
-            probe = whole.encode("a")
+            probe = load_tokenizer(file).encode("a")
+        # The post-processor would also trim the offsets, which must cover every character.
+        self.tokenizer = load_tokenizer(file, without=["post_processor"])
+        self.newline_counts = NewlineCounts(self.tokenizer)
         # BPE merges neighbours only. Other models, such as Unigram, weigh a whole word at once.
         self.is_bpe = type(self.tokenizer.model).__name__ == "BPE"
         # The opening tokens are whatever the post-processor puts before a text.
@@ -92,7 +65,9 @@ class Encoder:
 
     def encode_long_row(self, row: Row) -> Iterator[Piece]:
         blocks = (row.text[start : start + BLOCK] for start in range(0, len(row.text), BLOCK))
-        yield from encode_in_windows(self.tokenizer, blocks, row.prompt_length, self.is_bpe)
+        for span in encode_in_windows(self.tokenizer, blocks, row.prompt_length, self.is_bpe):
+            yield span.ids, span.in_prompt
+            del span  # Its offsets would otherwise meet the next window's in memory.
 
     def frame_row(self, pieces: Iterable[Piece], has_prompt: bool) -> Iterator[Piece]:
         """Adds the opening and end tokens, unless a chat template wrote them into the text."""
@@ -106,21 +81,17 @@ class Encoder:
         if self.end not in last_two:
             yield [self.end], 0
 
-    def encode_text(self, blocks: Iterable[str]) -> Iterator[list[int]]:
+    def encode_text(self, text: PlainText) -> Iterator[tuple[list[int], list[Landmark]]]:
         """Yields the tokens of one document of any length, in pieces, or none if it is empty."""
         begun = False
-        for ids, _ in encode_in_windows(self.tokenizer, blocks):
-            yield ids if begun else self.opening + ids
+        for span in encode_in_windows(self.tokenizer, text.blocks()):
+            landmarks = find_landmarks(span, text.first_line, self.newline_counts)
+            if begun or not self.opening:
+                yield span.ids, landmarks
+            else:
+                moved = [replace(mark, index=len(self.opening) + mark.index) for mark in landmarks]
+                yield self.opening + span.ids, [Landmark(0, text.first_line), *moved]
             begun = True
+            del span  # Its offsets would otherwise meet the next window's in memory.
         if begun:
-            yield [self.end]
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """Returns an empty object if the file is missing, or holds another kind of value."""
-    try:
-        with reading(file):
-            value = json.loads(file.read_bytes()) if file.exists() else {}
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{file}: is not JSON: {error}. Download it again.") from None
-    return value if isinstance(value, dict) else {}
+            yield [self.end], [Landmark(0, text.last_line)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from lockstep.prepare.errors import BadInput
+from lockstep.errors import BadInput
 from lockstep.prepare.text_files import check_text
 
 LONGEST_ROW = 1 << 24  # In characters. A row is held in memory whole.
@@ -18,6 +18,7 @@ KEYS = ("text", "prompt", "completion")
 @dataclass
 class Row:
     text: str
+    line: int
     prompt_length: int = 0  # So many characters at the start are not trained on.
 
 
@@ -25,7 +26,8 @@ def is_jsonl(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
 
 
-def parse_row(line: str, place: str) -> Row:
+def parse_row(line: str, path: Path, number: int) -> Row:
+    place = f"{path}:{number}"
     try:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -49,7 +51,7 @@ def parse_row(line: str, place: str) -> Row:
         text.encode()
     except UnicodeEncodeError:
         raise BadInput(f"{place}: has half of a surrogate pair. Repair that \\u escape.") from None
-    return Row(text, len(fields["prompt"]) if len(keys) == 2 else 0)
+    return Row(text, number, len(fields["prompt"]) if len(keys) == 2 else 0)
 
 
 def read_rows(stream: IO[str], path: Path) -> Iterator[list[Row]]:
@@ -68,11 +70,11 @@ def read_rows(stream: IO[str], path: Path) -> Iterator[list[Row]]:
             )
         # Files that were joined with cat keep their byte order marks.
         line = check_text(line, path, number).lstrip("\ufeff").strip()
-        if line and (row := parse_row(line, f"{path}:{number}")).text:
+        if line and (row := parse_row(line, path, number)).text:
             batch.append(row)
             size += len(row.text[:BATCH_BYTES].encode()) + ROW_OVERHEAD
         # A long row is let go as soon as it is used, so that it never meets the next in memory.
-        line, row = "", Row("")
+        line, row = "", Row("", 0)
         if size >= BATCH_BYTES:
             yield batch
             batch.clear()

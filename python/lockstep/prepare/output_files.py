@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from lockstep.prepare.errors import BadInput, cannot_write
+from lockstep.errors import BadInput, cannot_write
 from lockstep.prepare.signals import ignore_stop_signals
 
 # The .bin file is the last to come and the first to go, since alone it passes for nanoGPT's format.
-KINDS = ("mask", "idx", "bin")
+KINDS = ("rows", "mask", "idx", "bin")
 
 
 def open_nameless(folder: Path) -> IO[bytes]:

@@ -3,7 +3,7 @@
 import sys
 import time
 
-from lockstep.prepare.terminal import write
+from lockstep.terminal import write
 
 
 class Progress:

@@ -2,7 +2,7 @@
 
 import signal
 
-from lockstep.prepare.errors import Failure
+from lockstep.errors import Failure
 
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from lockstep.prepare.errors import BadInput
+from lockstep.errors import BadInput
 
 BLOCK = 1 << 16  # So many characters are read and tokenized at a time.
 
@@ -56,18 +56,28 @@ def check_text(text: str, path: Path, line: int) -> str:
     raise BadInput(f"{path}:{line}: {cause}. Save it as UTF-8.")
 
 
-def read_blocks(stream: IO[str], path: Path) -> Iterator[str]:
-    """Yields the text in blocks, with no blank lines at either end and with one last newline."""
-    # Newlines at the end of a block are held back until more text follows them.
-    line, held, begun = 1, 0, False
-    while block := check_text(stream.read(BLOCK), path, line):
-        line += block.count("\n")
-        block = block if begun else block.lstrip("\n")
-        if body := block.rstrip("\n"):
-            for start in range(0, held, BLOCK):
-                yield "\n" * min(BLOCK, held - start)
-            yield body
-            held, begun = 0, True
-        held += len(block) - len(body)
-    if begun:
-        yield "\n"
+class PlainText:
+    """A file's text, with no blank lines at either end and with one last newline."""
+
+    def __init__(self, stream: IO[str], path: Path) -> None:
+        self.stream, self.path = stream, path
+        # The lines of the file that hold the first and the last of the text yielded so far.
+        self.first_line = self.last_line = 1
+
+    def blocks(self) -> Iterator[str]:
+        # Newlines at the end of a block are held back until more text follows them.
+        line, held, begun = 1, 0, False
+        while block := check_text(self.stream.read(BLOCK), self.path, line):
+            line += block.count("\n")
+            if not begun:
+                block = block.lstrip("\n")
+                self.first_line = line - block.count("\n")
+            if body := block.rstrip("\n"):
+                for start in range(0, held, BLOCK):
+                    yield "\n" * min(BLOCK, held - start)
+                self.last_line = line - (len(block) - len(body))
+                yield body
+                held, begun = 0, True
+            held += len(block) - len(body)
+        if begun:
+            yield "\n"

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from lockstep.prepare.text_files import BLOCK
@@ -10,6 +11,17 @@ CONTEXT = 1 << 11  # The tokenizer sees at least so many characters on each side
 # In a run of one character, the tokens depend on where the run begins. So many beginnings are
 # tried for the next window, which is more than the longest token has characters.
 BEGINNINGS = 1 << 9
+
+
+@dataclass
+class Span:
+    """The tokens that one window adds to those of a long text."""
+
+    ids: list[int]
+    in_prompt: int  # So many of the first tokens end in the prompt.
+    text: str  # The window's text, which reaches beyond these tokens on both sides.
+    starts: list[int]  # The offset in `text` at which each token starts.
+    newlines_before: int  # The long text has so many newlines before `text`.
 
 
 class Window:
@@ -47,21 +59,22 @@ class Window:
                 return begin, cut
         return None
 
-    def piece(self, start: int, stop: int, prompt_length: int) -> tuple[list[int], int]:
-        """Returns the tokens that start between two offsets, and how many end in the prompt."""
+    def span(self, start: int, stop: int, prompt_length: int, newlines_before: int) -> Span:
+        """Returns the tokens that start between two offsets."""
         tokens = slice(self.index(start), self.index(stop))
-        return self.ids[tokens], sum(end <= prompt_length for end in self.ends[tokens])
+        in_prompt = sum(end <= prompt_length for end in self.ends[tokens])
+        return Span(self.ids[tokens], in_prompt, self.text, self.starts[tokens], newlines_before)
 
 
 def encode_in_windows(
     tokenizer: Any, blocks: Iterable[str], prompt_length: int = 0, within_words: bool = True
-) -> Iterator[tuple[list[int], int]]:
-    """Yields the tokens of the joined blocks in pieces, each with its count of prompt tokens.
+) -> Iterator[Span]:
+    """Yields the tokens of the joined blocks in spans.
 
     A window that has no safe cut doubles, so the memory gives way and the tokens do not.
     """
     # All tokens that start before the offset `done` in `text` have been yielded.
-    text, done, wanted = "", 0, BLOCK
+    text, done, wanted, newlines = "", 0, BLOCK, 0
     for block in blocks:
         text += block
         if len(text) < wanted:
@@ -69,11 +82,12 @@ def encode_in_windows(
         window = Window(tokenizer, text)
         if found := window.find_cut(within_words):
             begin, cut = found
-            yield window.piece(done, cut, prompt_length)
+            yield window.span(done, cut, prompt_length, newlines)
+            newlines += text.count("\n", 0, begin)
             text, done, wanted = text[begin:], cut - begin, BLOCK
             prompt_length -= begin
         else:
             wanted = 2 * len(text)
         del window  # Two windows would otherwise be in memory at once.
     if text:
-        yield Window(tokenizer, text).piece(done, len(text) + 1, prompt_length)
+        yield Window(tokenizer, text).span(done, len(text) + 1, prompt_length, newlines)
