@@ -6,6 +6,7 @@ filegroup(
         ":product-rate",
         ":stream-crowd",
         ":voter",
+        ":watch-cost",
     ],
 )
 
@@ -121,5 +122,22 @@ cc_binary(
         "//worker/link:coordinator_link",
         "//worker/link:grpc_channel",
         "@deps//:gloo",
+    ],
+)
+
+cc_binary(
+    name = "watch-cost",
+    srcs = ["watch_cost.cc"],
+    deps = [
+        ":stopwatch",
+        "//base:command_line",
+        "//base:exit_code",
+        "//base:status_macros",
+        "//coordinator/core",
+        "//coordinator/record",
+        "//job:resolve",
+        "//kernels/cpu",
+        "//models:family",
+        "//worker:trainer",
     ],
 )

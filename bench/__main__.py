@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import growth, kills, recovery, state, train_step, vote
+from bench import growth, kills, recovery, state, train_step, vote, watch
 from bench.processes import Programs
 
 # Each benchmark's function, and its default number of rounds.
@@ -16,6 +16,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., None], int]] = {
     "vote": (vote.run_eight, 5),
     "crowds": (vote.run_crowds, 3),
     "checkpoint": (state.run_checkpoint, 5),
+    "watch": (watch.run, 3),
     "growth": (growth.run, 3),
     "recovery": (recovery.run, 5),
     "kills": (kills.run, 1),

@@ -33,7 +33,8 @@ constexpr std::string_view kOpNames[] = {"Linear",
                                          "Copy",
                                          "LinearGeluBackward",
                                          "HeadNorm",
-                                         "HeadNormBackward"};
+                                         "HeadNormBackward",
+                                         "Measure"};
 static_assert(std::size(kOpNames) == std::variant_size_v<Op>);
 
 class ObservedStream final : public Stream {

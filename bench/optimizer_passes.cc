@@ -70,6 +70,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
     stream->Run(op::Fill{*tensor, 0.01F});
   }
   ASSIGN_OR_RETURN(const Tensor sums, allocate(DType::kF64, 1));
+  update.moved = sums;
 
   const std::vector<Op> works[] = {{op::Copy{update.master, update.m}},
                                    {op::Add{update.master, update.m}},

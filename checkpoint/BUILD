@@ -169,3 +169,13 @@ cc_library(
         "//storage",
     ],
 )
+
+cc_library(
+    name = "copy",
+    srcs = ["copy.cc"],
+    hdrs = ["copy.h"],
+    deps = [
+        ":manifest",
+        "//base:status_macros",
+    ],
+)

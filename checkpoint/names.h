@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <random>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,8 @@
 namespace lockstep {
 
 inline constexpr char kManifestName[] = "manifest.json";
+
+inline std::string NewRunId() { return absl::StrFormat("%08x", std::random_device()()); }
 
 // The name includes the run and the generation, so that a worker of another run, or a stale worker
 // of this one, never writes into the same folder.

@@ -14,6 +14,7 @@ cc_library(
         "//base:error",
         "//base:json",
         "//base:net",
+        "//base:retry",
         "//base:status_macros",
         "//coordinator/core",
         "//coordinator/record",

@@ -35,7 +35,7 @@ constexpr Verb kVerbs[] = {
      "Says whether a coordinator with these flags would take the job, and changes nothing."},
     {"history", HistoryVerb, kQuestion, "Prints every step of a run, also while it is live."},
     {"export", ExportVerb, kAction,
-     "Writes a run's newest whole checkpoint as a Hugging Face folder."},
+     "Writes a run's newest checkpoint, or another, as a Hugging Face folder."},
     {"prepare", PrepareVerb, kAction,
      "Turns text and JSONL, plain or gzipped, into a dataset of a model's tokens."},
     {"eval", EvalVerb, kQuestion,
@@ -54,6 +54,11 @@ constexpr Verb kVerbs[] = {
     {"checkpoint", CheckpointVerb, kAction, "Writes a checkpoint now."},
     {"stop", StopVerb, kAction,
      "Ends a run with a checkpoint, from which it can be started again."},
+    {"set", SetVerb, kAction, "Changes the learning rate, the loss scale and more in mid-run."},
+    {"rollback", RollbackVerb, kAction,
+     "Takes a run back to an earlier step, and may pass over the batches that follow."},
+    {"fork", ForkVerb, kAction,
+     "Begins a new run from another's checkpoint, with its moments and history."},
 };
 
 std::string Help() {

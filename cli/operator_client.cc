@@ -5,9 +5,12 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/net.h"
+#include "base/retry.h"
 #include "base/status_macros.h"
+#include "coordinator/core/interventions.h"
 #include "coordinator/core/run.h"
 #include "coordinator/record/explain.h"
+#include "coordinator/record/run_lock.h"
 #include "proto/coordinator.grpc.pb.h"
 #include "rpc/dial.h"
 #include "storage/file.h"
@@ -22,6 +25,11 @@ void OperatorFlags::AddTo(CommandLine& line) {
                "or where its coordinator listens (127.0.0.1:7070)")
       .OrVariable("LOCKSTEP_COORDINATOR");
   credentials.AddTo(line);
+}
+
+void ControlFlags::AddTo(CommandLine& line) {
+  line.AddDuration("wait", &wait, "how long to wait for it to take effect (10m; 0s does not)");
+  OperatorFlags::AddTo(line);
 }
 
 absl::StatusOr<OperatorClient> OperatorClient::Open(const OperatorFlags& flags) {
@@ -98,6 +106,35 @@ absl::StatusOr<v1::RunStatus> OperatorClient::Command(v1::CommandRequest::Kind k
   v1::CommandRequest request;
   request.set_kind(kind);
   return Call<v1::RunStatus>(&v1::Operator::Stub::Command, request);
+}
+
+// A coordinator may die or start at any moment. To ask again is safe, since the second `set` finds
+// nothing to change, and the second rollback leads to the same place.
+absl::StatusOr<v1::RunStatus> OperatorClient::Intervene(const v1::CommandRequest& request) const {
+  constexpr absl::Duration kPatience = absl::Seconds(30);
+  if (!folder_) return Call<v1::RunStatus>(&v1::Operator::Stub::Command, request);
+  return Retry(kPatience, [&]() -> absl::StatusOr<v1::RunStatus> {
+    ASSIGN_OR_RETURN(const bool recorded, RecordIntervention(request));
+    ASSIGN_OR_RETURN(v1::RunStatus status, GetStatus());
+    if (recorded) return status;
+    if (status.release().empty() && status.state() >= v1::STATE_DONE)
+      return PassingError(
+          "the run's coordinator holds its folder, but does not answer. Try again.");
+    return Call<v1::RunStatus>(&v1::Operator::Stub::Command, request);
+  });
+}
+
+absl::StatusOr<bool> OperatorClient::RecordIntervention(const v1::CommandRequest& request) const {
+  RETURN_IF_ERROR(Record::OpenToRead(*folder_).status());
+  ASSIGN_OR_RETURN(const std::optional<RunLock> lock, TryToLock(*folder_));
+  if (!lock) return false;
+  ASSIGN_OR_RETURN(Record record, Record::OpenToWrite(*folder_));
+  ASSIGN_OR_RETURN(Record::Header header, record.ReadHeader());
+  ASSIGN_OR_RETURN(v1::Intervention intervention,
+                   ParseIntervention(request, header.job, header.state, header.checkpoints));
+  *header.state.add_interventions() = std::move(intervention);
+  RETURN_IF_ERROR(record.Write(header.run_id, {.state = header.state}));
+  return true;
 }
 
 }  // namespace lockstep

@@ -25,6 +25,13 @@ struct OperatorFlags {
   void AddTo(CommandLine& line);
 };
 
+// The flags of a command that changes the run.
+struct ControlFlags : OperatorFlags {
+  absl::Duration wait = absl::Minutes(10);
+
+  void AddTo(CommandLine& line);
+};
+
 // Each call makes a connection of its own, so it finds a coordinator that has restarted. A call
 // that gets no answer fails with an error of class kPassing.
 class OperatorClient {
@@ -40,7 +47,13 @@ class OperatorClient {
   // Returns once the coordinator has accepted the command, which may be before it takes effect.
   absl::StatusOr<v1::RunStatus> Command(v1::CommandRequest::Kind kind) const;
 
+  // The same for `set` and `rollback`. Given a run folder that has no coordinator, it puts the
+  // command in the record itself.
+  absl::StatusOr<v1::RunStatus> Intervene(const v1::CommandRequest& request) const;
+
  private:
+  // Returns false, having done nothing, if a coordinator has the folder.
+  absl::StatusOr<bool> RecordIntervention(const v1::CommandRequest& request) const;
   absl::StatusOr<HostPort> Address() const;
   template <typename Reply, typename Method, typename Request>
   absl::StatusOr<Reply> Call(Method method, const Request& request) const;

@@ -128,7 +128,7 @@ uint32_t TokenAt(std::string_view bytes, int64_t index, int token_bytes) {
 std::optional<fs::path> TokenFileOf(const fs::path& path) {
   const std::string extension = absl::AsciiStrToLower(path.extension().string());
   if (extension == ".bin") return path;
-  if (extension == ".idx" || extension == ".mask")
+  if (extension == ".idx" || extension == ".mask" || (extension == ".rows" && Beside(path, ".bin")))
     return Beside(path, ".bin").value_or(fs::path(path).replace_extension(".bin"));
   return std::nullopt;
 }

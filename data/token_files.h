@@ -11,7 +11,7 @@ namespace lockstep {
 
 inline constexpr int64_t kMaskHeaderBytes = 16;
 
-// Returns the .bin file if `path` is one, or is the .idx or .mask beside one.
+// Returns the .bin file if `path` is one, or is the .idx, .mask or .rows beside one.
 std::optional<std::filesystem::path> TokenFileOf(const std::filesystem::path& path);
 
 // Returns the mask beside a .bin file, if it has one.

@@ -10,25 +10,61 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "job_file",
+    name = "job_spec",
     srcs = [
-        "job_file.cc",
         "job_rules.cc",
-        "job_rules.h",
+        "job_spec.cc",
         "yaml_reader.cc",
     ],
     hdrs = [
-        "job_file.h",
+        "job_rules.h",
+        "job_spec.h",
         "yaml_reader.h",
     ],
     deps = [
+        ":batch_order",
         ":layout",
         "//base:error",
         "//base:status_macros",
         "//base:text",
         "//proto:job",
-        "//storage:file",
         "@deps//:yaml",
+    ],
+)
+
+cc_library(
+    name = "job_file",
+    srcs = ["job_file.cc"],
+    hdrs = ["job_file.h"],
+    deps = [
+        ":job_spec",
+        "//base:status_macros",
+        "//storage:file",
+    ],
+)
+
+cc_library(
+    name = "batch_order",
+    hdrs = ["batch_order.h"],
+    deps = ["//proto:job"],
+)
+
+cc_library(
+    name = "job_keys",
+    srcs = ["job_keys.cc"],
+    hdrs = ["job_keys.h"],
+    deps = [":job_spec"],
+)
+
+cc_library(
+    name = "amendments",
+    srcs = ["amendments.cc"],
+    hdrs = ["amendments.h"],
+    deps = [
+        ":job_keys",
+        ":job_spec",
+        "//base:error",
+        "//base:status_macros",
     ],
 )
 
@@ -68,6 +104,7 @@ cc_library(
         "resolve.h",
     ],
     deps = [
+        ":file_digest",
         ":job_file",
         "//base:random",
         "//base:status_macros",
@@ -89,6 +126,7 @@ cc_library(
     deps = [
         ":file_digest",
         ":job_file",
+        ":job_keys",
         "//base:error",
         "//base:status_macros",
         "//proto:control",
@@ -102,6 +140,8 @@ cc_test(
     size = "small",
     srcs = glob(["*_test.cc"]),
     deps = [
+        ":amendments",
+        ":batch_order",
         ":job_changes",
         ":job_file",
         ":layout",

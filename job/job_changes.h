@@ -18,6 +18,11 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
                                                          const v1::ResolvedJob& now,
                                                          int64_t last_step);
 
+// The same for a fork that has yet to take a step, in which all but the model's shape may change.
+// `now` has the fork of `before`, whose place in the data this converts.
+absl::StatusOr<std::vector<std::string>> ChangesOnFork(const v1::ResolvedJob& before,
+                                                       v1::ResolvedJob& now);
+
 // A resumed run keeps its bits on GPUs only if it computes as it did before. So this keeps
 // `choices`, and sets `now`'s first_gpu_arithmetic if the run began under a release without fused
 // attention. If the user has changed a key that those depend on, it clears both.

@@ -32,7 +32,7 @@ TEST(ChangesOnResume, NamesEachKeyThatChanged) {
 TEST(ChangesOnResume, RefusesByNameWhatTheRecordedStepsDependOn) {
   for (const auto& [yaml, message] : {std::pair("seed: 1", "seed changed from 0 to 1"),
                                       {"precision: fp16", "precision changed from bf16 to fp16"},
-                                      {"loss_scale: {min: 2}", "loss_scale.min changed"},
+                                      {"gradient_dtype: model", "gradient_dtype changed"},
                                       {"batch: {global: 4}", "batch.global changed"},
                                       {"steps: 5", "has already done 7"}}) {
     EXPECT_THAT(ChangesOnResume(JobWith(""), JobWith(yaml), 7).status(), IsBadInput(message));

@@ -7,12 +7,15 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "job/batch_order.h"
 #include "job/layout.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int64_t kMaxSteps = int64_t{1} << 31;
+constexpr int kLongestWindow = 10'000;
+constexpr int kMostSkippedRanges = 10'000;
 constexpr int64_t kMaxWorkers = 4096;
 constexpr int64_t kMaxTokensPerRank = int64_t{1} << 28;  // In one step.
 
@@ -84,6 +87,26 @@ void CheckOptimizer(const v1::OptimizerSpec& optimizer, Rules& rules) {
   rules.AtLeast("optimizer.eps", optimizer.eps(), 1e-37);
   rules.AtLeast("optimizer.weight_decay", optimizer.weight_decay(), 0);
   rules.AtLeast("optimizer.clip_norm", optimizer.clip_norm(), 0);
+}
+
+void CheckGuard(const v1::JobSpec& spec, Rules& rules) {
+  const v1::GuardSpec& guard = spec.guard();
+  rules.Between("guard.window", guard.window(), 4, kLongestWindow);
+  rules.Require(guard.sigma() > 0, "guard.sigma", "is ", guard.sigma(), ". Use more than 0.");
+  rules.AtLeast("guard.patience", guard.patience(), 1);
+  rules.AtLeast("guard.max_rollbacks", guard.max_rollbacks(), 0);
+  rules.AtLeast("guard.replay_every_steps", guard.replay_every_steps(), 0);
+  rules.AtLeast("guard.probe_every_steps", guard.probe_every_steps(), 0);
+  rules.Require(spec.data().skip_size() <= kMostSkippedRanges, "data.skip", "has ",
+                spec.data().skip_size(), " ranges. Join them into ", kMostSkippedRanges,
+                " at most.");
+  for (int i = 0; i < spec.data().skip_size() && rules.status().ok(); ++i) {
+    const v1::BatchRange& range = spec.data().skip(i);
+    rules.Require(1 <= range.first() && range.first() <= range.last() && range.last() <= kLastBatch,
+                  absl::StrCat("data.skip[", i, "]"), "is [", range.first(), ", ", range.last(),
+                  "]. Write [first, last], the lower one first, with batches from 1 to ",
+                  kLastBatch, ".");
+  }
 }
 
 void CheckReplicas(const v1::ParallelSpec& parallel, Rules& rules) {
@@ -169,8 +192,14 @@ absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
   CheckLossScale(spec.loss_scale(), rules);
   CheckOptimizer(spec.optimizer(), rules);
   CheckLayout(spec, rules);
+  CheckGuard(spec, rules);
   rules.AtLeast("checkpoint.every_steps", spec.checkpoint().every_steps(), 0);
   rules.AtLeast("checkpoint.keep", spec.checkpoint().keep(), 1);
+  rules.AtLeast("checkpoint.keep_best", spec.checkpoint().keep_best(), 0);
+  rules.Require(spec.checkpoint().keep_best() == 0 || !spec.data().validation().empty(),
+                "checkpoint.keep_best",
+                "goes by the validation loss, but data.validation is missing. Add it, or use 0.");
+  rules.AtLeast("checkpoint.keep_every_steps", spec.checkpoint().keep_every_steps(), 0);
   rules.AtLeast("audit.every_steps", spec.audit().every_steps(), 0);
   rules.AtLeast("faults.max_restarts", spec.faults().max_restarts(), 0);
   return rules.status();

@@ -2,16 +2,33 @@
 // without this an older program would take a newer job for another one, and train that.
 #pragma once
 
+#include <algorithm>
+
 #include "job/layout.h"
 #include "proto/job.pb.h"
 
 namespace lockstep {
 
-inline constexpr int kNewestJobVersion = 4;
+inline constexpr int kNewestJobVersion = 5;
+
+// Whether the job has what only a release with the guard can carry out. Any release can be watched.
+inline bool NeedsGuard(const v1::ResolvedJob& job) {
+  const v1::JobSpec& spec = job.spec();
+  const auto new_drill = [](const v1::Drill& one) { return one.value() > v1::Drill::VALUE_FLIP; };
+  // An older worker takes this key from its assignment, and would miss a change.
+  const auto unheard = [](const v1::Amendment& one) { return one.key() == "validation.batches"; };
+  return spec.guard().action() == v1::GuardSpec::ACTION_PROTECT ||
+         spec.loss_scale().on_overflow() == v1::LossScaleSpec::OVERFLOW_RETRY ||
+         spec.checkpoint().keep_best() > 0 || spec.checkpoint().keep_every_steps() > 0 ||
+         !spec.data().skip().empty() || job.batches_shifted() || job.has_fork() ||
+         std::ranges::any_of(spec.inject(), new_drill) ||
+         std::ranges::any_of(job.amendments(), unheard);
+}
 
 // Returns the lowest version that has all that the job uses. Records and checkpoints are written
 // with it, and the coordinator refuses a worker whose newest version is lower.
 inline int VersionOf(const v1::ResolvedJob& job) {
+  if (NeedsGuard(job)) return 5;
   const v1::ParallelSpec& parallel = job.spec().parallel();
   const bool in_groups = parallel.zero() > 0 && CopiesOfState(parallel) > 1;
   if (in_groups || FewestReplicas(parallel) < parallel.data()) return 4;

@@ -95,6 +95,20 @@ inline v1::ParallelSpec WithReplicas(v1::ParallelSpec parallel, int data) {
   return parallel;
 }
 
+// Returns the rank that stands in for one of the `full` layout in a run that has shrunk. It has the
+// same tensors.
+inline int StandInFor(int rank, const v1::ParallelSpec& full, const v1::ParallelSpec& shrunk) {
+  const Position position = Position::OfRank(rank, full);
+  return RankOf(position.part(), position.copy.index % CopiesOfState(shrunk), shrunk);
+}
+
+// In a rotation, each replica computes the share of the batch of the replica so many further on.
+// Returns the rank whose work `rank` then does.
+inline int RotatedRank(int rank, int rotation, const v1::ParallelSpec& parallel) {
+  const int replica = Position::OfRank(rank, parallel).data.index;
+  return rank + ((replica + rotation) % parallel.data() - replica) * parallel.tensor();
+}
+
 struct Range {
   int64_t first = 0;
   int64_t count = 0;

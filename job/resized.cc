@@ -23,11 +23,8 @@ v1::ResolvedJob Resized(v1::ResolvedJob job, int data) {
   spec.mutable_batch()->set_micro(LargestShare(share, MicroBatchesOf(spec)));
 
   // A drill belongs to its step, so it moves to a rank that has the same tensors.
-  for (v1::Drill& drill : *spec.mutable_inject()) {
-    const Position aimed = Position::OfRank(drill.rank(), full);
-    const int copy = aimed.copy.index % CopiesOfState(spec.parallel());
-    drill.set_rank(RankOf(aimed.part(), copy, spec.parallel()));
-  }
+  for (v1::Drill& drill : *spec.mutable_inject())
+    drill.set_rank(StandInFor(drill.rank(), full, spec.parallel()));
   return job;
 }
 

@@ -11,6 +11,7 @@
 #include "checkpoint/model_weights.h"
 #include "data/corpus.h"
 #include "data/token_files.h"
+#include "job/file_digest.h"
 #include "job/job_file.h"
 #include "job/job_paths.h"
 #include "models/model_config.h"
@@ -153,13 +154,38 @@ absl::Status ResolveData(const JobFile& file, std::string_view key, const v1::Re
   return absl::OkStatus();
 }
 
+// A sample's first token is no target, and nor are the tokens after the last whole sample.
+absl::Status RequireSupervisedToken(const JobFile& file, std::string_view key,
+                                    const v1::ResolvedJob& job, const DataFiles& files) {
+  constexpr int64_t kTokensAtOnce = 1 << 20;
+  if (files.empty() || !std::ranges::all_of(files, &v1::Fingerprint::has_mask))
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(files, job.model().vocabulary()));
+  const int64_t length = job.spec().data().sequence_length();
+  const int64_t end = 1 + (corpus.size() - 1) / length * length;
+  std::vector<uint8_t> mask;
+  for (int64_t first = 1; first < end; first += kTokensAtOnce) {
+    mask.resize(std::min(kTokensAtOnce, end - first));
+    RETURN_IF_ERROR(corpus.ReadMask(first, mask));
+    if (std::ranges::find(mask, 1) != mask.end()) return absl::OkStatus();
+  }
+  return file.places.Refuse(
+      key, "has no supervised token in a whole sample: ", files[0].mask().path(),
+      files.size() > 1 ? " and the others mask" : " masks",
+      " them all. Add rows with a completion, or lower data.sequence_length.");
+}
+
 absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
   const RandomKey key = RandomKey(file.spec.seed()).For("drill");
   for (int i = 0; i < file.spec.inject_size(); ++i) {
     v1::Drill& drill = *job.mutable_spec()->mutable_inject(i);
     const Position position = Position::OfRank(drill.rank(), file.spec.parallel());
     const bool flip = drill.value() == v1::Drill::VALUE_FLIP;
+    const bool gross =
+        drill.value() == v1::Drill::VALUE_GLITCH || drill.value() == v1::Drill::VALUE_FAULTY;
     std::vector<std::string> names;
+    // A gross gradient goes in a matrix that only this rank computes, so that the norm shows it.
+    std::vector<std::string> own_matrices;
     for (const UnitLayout& unit : MakeParameterTable(job.model(), position)) {
       for (const Parameter& parameter : unit.trained.parameters) {
         const bool in_shard =
@@ -168,6 +194,8 @@ absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
                                                  : position.data.size > 1 || parameter.copies > 1 ||
                                                        parameter.mirrored;
         if (has_copy || !flip) names.push_back(parameter.name);
+        if (unit.kind == UnitLayout::kBlock && parameter.decay() && parameter.copies == 1)
+          own_matrices.push_back(parameter.name);
       }
     }
     if (names.empty() || (flip && file.spec.audit().every_steps() == 0)) {
@@ -175,7 +203,8 @@ absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
                                 "is flip, which no audit would find: audits are off, or rank ",
                                 drill.rank(), " has no copy of another's weights. Remove it.");
     }
-    if (drill.tensor().empty()) drill.set_tensor(names[key.Bits(drill.step()) % names.size()]);
+    const std::vector<std::string>& picks = gross && !own_matrices.empty() ? own_matrices : names;
+    if (drill.tensor().empty()) drill.set_tensor(picks[key.Bits(drill.step()) % picks.size()]);
     if (std::ranges::find(names, drill.tensor()) == names.end()) {
       return file.places.Refuse(absl::StrCat("inject[", i, "].tensor"), "is ", drill.tensor(),
                                 ", which rank ", drill.rank(),
@@ -219,6 +248,14 @@ void NoteIdleSettings(v1::ResolvedJob& job) {
                                  FewestReplicas(parallel),
                                  " replicas and not to parallel.min_data"));
   }
+  const bool protects = spec.guard().action() == v1::GuardSpec::ACTION_PROTECT;
+  if (protects && !IsDeterministic(spec)) {
+    job.add_notices(
+        "with deterministic: false no step repeats, so the guard cannot test for a glitch or a "
+        "faulty device");
+  }
+  if (!protects && spec.guard().replay_every_steps() > 0)
+    job.add_notices("guard.replay_every_steps has no effect unless guard.action is protect");
   if (spec.faults().has_shrink_after() && !parallel.has_min_data())
     job.add_notices("faults.shrink_after has no effect without parallel.min_data");
 }
@@ -272,6 +309,10 @@ absl::StatusOr<v1::ResolvedJob> ResolveJob(const JobFile& file, const v1::Resolv
   RETURN_IF_ERROR(ResolveData(file, "data.validation", job, known,
                               *spec.mutable_data()->mutable_validation(),
                               *job.mutable_validation_files()));
+  // A run that has begun with such validation data goes on with it.
+  if (DigestOf(job.validation_files()).crc32c() != DigestOf(earlier.validation_files()).crc32c())
+    RETURN_IF_ERROR(RequireSupervisedToken(file, "data.validation", job, job.validation_files()));
+  RETURN_IF_ERROR(RequireSupervisedToken(file, "data.train", job, job.train_files()));
   job.set_train_tokens(TokensIn(job.train_files()));
   NoteIdleSettings(job);
   if (job.ByteSizeLong() > kMostJobBytes) {

@@ -42,6 +42,9 @@ bool IsSection(const Field& field) {
   return field.message_type() != nullptr && field.message_type() != Duration::descriptor();
 }
 
+// A range is written as a list of its two ends.
+bool IsPair(const Field& field) { return field.message_type()->name() == "BatchRange"; }
+
 // These counts may be written `auto`, which is stored as 0.
 bool AllowsAuto(const Field& field) {
   return field.name() == "micro" || field.name() == "threads" || field.name() == "zero_group";
@@ -191,9 +194,9 @@ class Reader {
                             " MiB of text, with its aliases written out. Use a glob.");
     }
     if (IsSection(field)) {
-      return ReadSection(node, key,
-                         *(list ? reflection.AddMessage(&message, &field)
-                                : reflection.MutableMessage(&message, &field)));
+      Message& section = *(list ? reflection.AddMessage(&message, &field)
+                                : reflection.MutableMessage(&message, &field));
+      return IsPair(field) ? ReadPair(node, key, section) : ReadSection(node, key, section);
     }
     const auto refuse = [&](std::string_view wanted) {
       return places_.Refuse(key, "is ", Describe(node), ", but must be ", wanted, ".");
@@ -232,8 +235,9 @@ class Reader {
           std::string choice =
               absl::AsciiStrToLower(value->name().substr(value->name().rfind('_') + 1));
           if (choice == "unspecified") continue;
-          if (choice == absl::StripPrefix(word, "."))
-            return store(&Reflection::SetEnum, std::optional(value), "");  // YAML writes .inf
+          // YAML writes .inf, and a tool that reads YAML 1.1, such as Helm, turns off into false.
+          if (choice == absl::StripPrefix(word, ".") || (choice == "off" && word == "false"))
+            return store(&Reflection::SetEnum, std::optional(value), "");
           choices.push_back(std::move(choice));
         }
         return refuse(absl::StrCat("one of ", absl::StrJoin(choices, ", ")));
@@ -257,6 +261,16 @@ class Reader {
         return absl::OkStatus();
       }
     }
+  }
+
+  absl::Status ReadPair(const YAML::Node& node, const std::string& key, Message& pair) {
+    if (!node.IsSequence() || node.size() != 2) {
+      return places_.Refuse(key, "is ", Describe(node),
+                            ", but must be [first, last] inside the list, as in [[10, 12]].");
+    }
+    for (int i = 0; i < 2; ++i)
+      RETURN_IF_ERROR(ReadValue(node[i], key, *pair.GetDescriptor()->field(i), pair));
+    return absl::OkStatus();
   }
 
   std::string source_;

@@ -12,6 +12,7 @@ cc_library(
     hdrs = [
         "adamw.h",
         "device.h",
+        "measure.h",
         "ops.h",
         "positions.h",
         "segments.h",

@@ -128,6 +128,9 @@ class Device {
   // Returns a description for the log, such as "cpu (AVX2, 2 threads)".
   virtual std::string Description() const = 0;
 
+  // Devices that return the same text compute the same bits. It is empty if that is not known.
+  virtual std::string Arithmetic() const { return ""; }
+
   // Returns how many bytes this rank can count on allocating. The answer does not depend on what is
   // free just now.
   virtual int64_t MemoryBytes() const = 0;

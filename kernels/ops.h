@@ -275,7 +275,8 @@ struct Scan {
 //   master = master * (decay ? 1 - lr weight_decay : 1)
 //            - lr / (1 - beta1^count) * m / (sqrt(v) / sqrt(1 - beta2^count) + epsilon)
 //   weights = round(master)
-// Terms that do not depend on the element are computed in double.
+// Terms that do not depend on the element are computed in double. Asking for `moved` changes no bit
+// of the other results.
 struct Update {
   Tensor gradients;
   std::span<const Segment> segments;  // As in Scan. Elements outside them stay as they are.
@@ -291,6 +292,31 @@ struct Update {
   double epsilon = 0;
   double weight_decay = 0;
   int64_t count = 0;
+  Tensor moved;  // fp64 [segments], optional: the sum of the squares of the changes to `master`.
+};
+
+// Adds what it finds in `values` to `totals`, so that one row of totals can cover many tensors.
+// Every result is exact, and so the same on all back ends.
+struct Measure {
+  // The elements of `totals`, which start at 0.
+  enum Total : uint8_t {
+    // The fp32 bits of the largest magnitude, as a whole number. So a NaN is larger than an inf.
+    kLargestBits,
+    kTiny,   // How many values are zero, or subnormal in their own type.
+    kCount,  // How many values there are.
+    // 31 times itself, plus each value's fp32 bits times 2 * its index + 1, modulo 2^32. A change
+    // to any one value changes it.
+    kChecksum,
+    kTotals,
+  };
+
+  Tensor values;  // fp32, fp16 or bf16
+  Tensor totals;  // fp64 [kTotals]
+
+  // Returns the fp32 bits of the smallest normal number of the values' type.
+  uint32_t smallest_normal_bits() const {
+    return values.dtype() == DType::kF16 ? 0x38800000 : 0x00800000;
+  }
 };
 
 // to = round(from), between any two of fp32, fp16 and bf16.
@@ -311,6 +337,11 @@ struct Fill {
   float value = 0;
 };
 
+// Fill has no fp64, but two fp32 zeros have the same bits as one.
+inline Fill ZeroDoubles(Tensor doubles) {
+  return {Tensor(doubles.data(), DType::kF32, 1, 2 * doubles.size()), 0};
+}
+
 // Copies bytes between tensors of one size that do not overlap. One side may be in host memory.
 struct Copy {
   Tensor from;
@@ -326,6 +357,6 @@ using Op =
                  op::Rotate, op::ResidualNorm, op::NormBackward, op::Embedding,
                  op::EmbeddingBackward, op::Attention, op::AttentionBackward, op::LogitStatistics,
                  op::CrossEntropy, op::Scan, op::Update, op::Cast, op::Add, op::Fill, op::Copy,
-                 op::LinearGeluBackward, op::HeadNorm, op::HeadNormBackward>;
+                 op::LinearGeluBackward, op::HeadNorm, op::HeadNormBackward, op::Measure>;
 
 }  // namespace lockstep

@@ -17,6 +17,7 @@ cc_library(
         "//base:status_macros",
         "//data:corpus",
         "//data:sample_order",
+        "//job:batch_order",
         "//job:job_file",
         "//job:layout",
         "//job:resized",
@@ -31,7 +32,9 @@ cc_library(
     hdrs = ["trainer.h"],
     deps = [
         ":batches",
+        ":gradient_drills",
         ":read_input",
+        "//base:random",
         "//base:status_macros",
         "//checkpoint:mark",
         "//job:job_file",
@@ -274,5 +277,15 @@ cc_test(
     deps = [
         ":locked_memory",
         "//base:testing",
+    ],
+)
+
+cc_library(
+    name = "gradient_drills",
+    srcs = ["gradient_drills.cc"],
+    hdrs = ["gradient_drills.h"],
+    deps = [
+        "//proto:control",
+        "//worker/state:model_state",
     ],
 )

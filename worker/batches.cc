@@ -1,10 +1,12 @@
 #include "worker/batches.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "base/status_macros.h"
+#include "job/batch_order.h"
 #include "job/job_file.h"
 #include "job/resized.h"
 #include "worker/read_input.h"
@@ -19,7 +21,7 @@ Batches::Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& p
       global_(job.spec().batch().global()),
       micro_tokens_(job.spec().batch().micro() * length_),
       micro_batches_(MicroBatchesOf(job.spec())),
-      share_(ShareOf(global_, data)),
+      data_(data),
       samples_(std::max<int64_t>(TokensIn(FilesOf(job)) - 1, 0) / length_),
       order_(samples_, kind == Kind::kTraining && job.spec().data().shuffle(), job.spec().seed()),
       sample_(length_ + 1),
@@ -38,12 +40,13 @@ absl::Status Batches::Open(const v1::ResolvedJob& job) {
   return absl::OkStatus();
 }
 
-absl::Status Batches::Load(int64_t step, double loss_scale, Stream& stream) {
+absl::Status Batches::Load(int64_t batch, int rotation, double loss_scale, Stream& stream) {
+  share_ = ShareOf(global_, {(data_.index + rotation) % data_.size, data_.size});
   const auto row = [&](Row index) { return HostValues<int32_t>(host_tokens_.Rows(index, 1)); };
   supervised_ = 0;
   for (int64_t i = 0; i < losses_.size() / length_; ++i) {
     // Padding repeats the rank's own samples, so it cannot overflow where they do not.
-    const int64_t drawn = (step - 1) * global_ + share_.first + i % share_.count;
+    const int64_t drawn = (batch - 1) * global_ + share_.first + i % share_.count;
     const bool padding = i >= share_.count || (kind_ == Kind::kValidation && drawn >= samples_);
     const int64_t first = order_.At(drawn) * length_;
     RETURN_IF_ERROR(ReadInput(patience_, [&] { return corpus_.Read(first, sample_); }));
@@ -63,18 +66,18 @@ absl::Status Batches::Load(int64_t step, double loss_scale, Stream& stream) {
   }
   stream.Run(op::Copy{host_tokens_, tokens_});
   // The mean is over the global batch, so gradients only ever need adding.
-  ASSIGN_OR_RETURN(const int64_t all, CountSupervised(step));
+  ASSIGN_OR_RETURN(const int64_t all, CountSupervised(batch));
   gradient_scale_ = static_cast<float>(loss_scale / std::max<int64_t>(all, 1));
   return absl::OkStatus();
 }
 
 // Each rank reads the others' masks too, a byte a token, which spares a collective before the
 // passes.
-absl::StatusOr<int64_t> Batches::CountSupervised(int64_t step) {
+absl::StatusOr<int64_t> Batches::CountSupervised(int64_t batch) {
   if (!corpus_.has_masks() || kind_ == Kind::kValidation) return global_ * length_;
   int64_t count = 0;
   for (int64_t i = 0; i < global_; ++i) {
-    RETURN_IF_ERROR(ReadMask(order_.At((step - 1) * global_ + i) * length_ + 1));
+    RETURN_IF_ERROR(ReadMask(order_.At((batch - 1) * global_ + i) * length_ + 1));
     count += length_ - std::ranges::count(mask_, 0);
   }
   return count;
@@ -98,6 +101,17 @@ MicroBatch Batches::At(int index) const {
 double Batches::LossSum() const {
   const std::span<float> losses = HostValues<float>(host_losses_);
   return std::accumulate(losses.begin(), losses.end(), 0.0);
+}
+
+void Batches::AddSampleLosses(google::protobuf::RepeatedField<float>& losses) const {
+  const std::span<int32_t> targets = HostValues<int32_t>(host_tokens_.Rows(kTargets, 1));
+  for (int64_t i = 0; i < Overlap(share_, {0, kMostSamplesExplained}).count; ++i) {
+    const std::span<float> own = HostValues<float>(host_losses_).subspan(i * length_, length_);
+    const int64_t supervised =
+        length_ - std::ranges::count(targets.subspan(i * length_, length_), -1);
+    const double sum = std::accumulate(own.begin(), own.end(), 0.0);
+    losses.Add(supervised > 0 ? static_cast<float>(sum / supervised) : NAN);
+  }
 }
 
 }  // namespace lockstep

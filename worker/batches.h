@@ -22,10 +22,10 @@ class Batches {
   // Opens the data files, and fails if they have changed since the job was resolved.
   absl::Status Open(const v1::ResolvedJob& job);
 
-  // Reads the rank's samples of a step, and queues their upload. Which samples they are depends
-  // only on the step and the job, so a recovery has no position to restore. The stream must have
-  // finished the step before.
-  absl::Status Load(int64_t step, double loss_scale, Stream& stream);
+  // Reads the rank's samples of a batch, and queues their upload. Which samples they are depends
+  // only on the batch's number and the job, so a recovery has no position to restore. The stream
+  // must have finished the step before. For `rotation`, see v1::StepOrder.
+  absl::Status Load(int64_t batch, int rotation, double loss_scale, Stream& stream);
 
   int micro_batches() const { return micro_batches_; }
   MicroBatch At(int index) const;
@@ -33,6 +33,8 @@ class Batches {
   // The losses can be read once the stream has finished this.
   void QueueLossDownload(Stream& stream) const { stream.Run(op::Copy{losses_, host_losses_}); }
   double LossSum() const;
+  // Adds the mean loss of each of the rank's samples, as v1::Vote has them.
+  void AddSampleLosses(google::protobuf::RepeatedField<float>& losses) const;
   // How many of this rank's tokens count in the loss.
   int64_t supervised() const { return supervised_; }
 
@@ -46,7 +48,7 @@ class Batches {
     return kind_ == Kind::kTraining ? job.train_files() : job.validation_files();
   }
   // Counts over the whole global batch.
-  absl::StatusOr<int64_t> CountSupervised(int64_t step);
+  absl::StatusOr<int64_t> CountSupervised(int64_t batch);
   absl::Status ReadMask(int64_t first);  // Into `mask_`.
 
   const Kind kind_;
@@ -57,8 +59,9 @@ class Batches {
   const int64_t global_;
   const int64_t micro_tokens_;
   const int micro_batches_;
+  const Axis data_;
   // Of the global batch's samples. In a run that has shrunk, it may not fill the micro-batches.
-  const Range share_;
+  Range share_;
   const int64_t samples_;
   const SampleOrder order_;
   int64_t supervised_ = 0;

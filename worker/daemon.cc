@@ -70,7 +70,10 @@ class Worker final : public StateKeeper {
       link_.ReportFailure(kind, ending.message(), IsLasting(ending) || IsOutOfMemory(ending));
     // This aborts the groups. It comes first, since queued work may be waiting for a lost peer.
     link_.ReleaseGroups();
-    if (trainer_ != nullptr) trainer_->LeaveGroups();
+    if (trainer_ != nullptr) {
+      trainer_->LeaveGroups();
+      survivor_.SetLastUpdate(trainer_->LastUpdate());
+    }
     if (backend_.gpu != nullptr) backend_.gpu->SetPeers(nullptr);  // They would fail every wait.
 
     const bool ended_elsewhere = dismissed || kind == v1::Failure::KIND_PEER_LOST;
@@ -82,6 +85,7 @@ class Worker final : public StateKeeper {
   v1::Holding TakeStock(const v1::Decision& missed) override {
     if (missed.apply() && trainer_ != nullptr && trainer_->ApplyAlone(missed).ok()) {
       survivor_.OnApplied(missed);
+      survivor_.SetLastUpdate(trainer_->LastUpdate());
     } else if (missed.apply()) {
       survivor_.Forget();
       ReleaseDevice();

@@ -26,6 +26,7 @@ void Survivor::Keep(const v1::Assignment& assignment, const Trainer& trainer,
                 ArchitectureOf(assignment.job().model()),
                 ToDuration(assignment.job().spec().faults().step_timeout()));
   *holding_.mutable_state() = assignment.state();
+  holding_.clear_update();
   holding_.set_rank(assignment.rank());
   holding_.set_data(kept_->position().data.size);
   card_ = CardOf(backend);

@@ -24,6 +24,8 @@ class Survivor {
   // Call these two before a step is computed, and once its decision has been applied.
   void OnStepBegun() { checksum_.reset(); }
   void OnApplied(const v1::Decision& decision);
+  // The next Holding says this, since the generation may have ended before a vote could.
+  void SetLastUpdate(const v1::UpdateSize& update) { *holding_.mutable_update() = update; }
 
   // Whether the worker has the state that the assignment names, for its rank, on that device.
   bool Holds(const v1::Assignment& assignment, const Backend& backend) const;

@@ -1,14 +1,15 @@
 #include "worker/trainer.h"
 
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "absl/memory/memory.h"
+#include "base/random.h"
 #include "base/status_macros.h"
 #include "checkpoint/mark.h"
 #include "job/job_file.h"
 #include "models/family.h"
+#include "worker/gradient_drills.h"
 #include "worker/optimizer/adamw.h"
 #include "worker/read_input.h"
 #include "worker/state/initial_weights.h"
@@ -43,6 +44,13 @@ v1::Vote VoteOn(const v1::StepOrder& order) {
   return vote;
 }
 
+// With three ranks or more, NCCL's rings may add in another order in each tensor-parallel group.
+uint64_t ArithmeticOf(const Device& device, const Position& position) {
+  const std::string kind = device.Arithmetic();
+  if (kind.empty() || (!device.IsHost() && position.tensor.size > 2)) return 0;
+  return RandomKey(0).For(kind).Bits(0);
+}
+
 }  // namespace
 
 Trainer::Requirements Trainer::Plan(const v1::ResolvedJob& job, int rank, bool on_host) {
@@ -55,6 +63,7 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(const v1::ResolvedJob& 
                                                          Device& device, Buffer state_memory) {
   auto trainer = absl::WrapUnique(new Trainer(job, model, rank, device.IsHost()));
   trainer->device_ = &device;
+  trainer->arithmetic_ = ArithmeticOf(device, trainer->position_);
   trainer->plan_.Add(trainer->workspace_, DType::kByte, 1,
                      device.WorkspaceBytes(trainer->executor_.workload()));
   RETURN_IF_ERROR(trainer->plan_.Allocate(device, std::move(state_memory)));
@@ -75,6 +84,8 @@ Trainer::Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank
       local_scan_(state_, GradientScan::Scope::kWhole,
                   state_.IsSharded(Role::kGradients) ? batches_.micro_batches() : 1, plan_),
       reduced_scan_(state_, GradientScan::Scope::kShard, 1, plan_),
+      update_meter_(state_, plan_),
+      probe_(state_, plan_),
       audit_(state_, timeout_, plan_),
       loader_(state_, timeout_, plan_),
       writer_(state_, on_host, spec_.checkpoint().copy(), plan_) {}
@@ -82,6 +93,7 @@ Trainer::Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank
 absl::Status Trainer::JoinGroups(Groups groups) {
   CHECK(stream_ == nullptr) << "call LeaveGroups first";
   groups_ = std::move(groups);
+  update_meter_.Forget();
   RETURN_IF_ERROR(batches_.Open(job_));
   RETURN_IF_ERROR(validation_.Open(job_));
   ASSIGN_OR_RETURN(stream_, device_->NewStream(workspace_));
@@ -101,8 +113,13 @@ void Trainer::LeaveGroups() {
 absl::Status Trainer::ApplyAlone(const v1::Decision& decision) {
   if (!decision.apply()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, device_->NewStream(workspace_));
-  optimizer_->QueueUpdate(decision, state_, *stream);
+  QueueUpdate(decision, *stream);
   return stream->Wait(absl::Now() + timeout_);
+}
+
+void Trainer::QueueUpdate(const v1::Decision& decision, Stream& stream) {
+  optimizer_->QueueUpdate(decision, state_, update_meter_, stream);
+  update_meter_.QueueDownload(decision.adam_count(), stream);
 }
 
 absl::Status Trainer::Heal(const v1::Healing& healing) {
@@ -166,6 +183,7 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order) {
   v1::Vote vote = VoteOn(order);
   vote.set_compute_seconds(absl::ToDoubleSeconds(computing));
   AddLoss(batches_, vote);
+  AddEvidence(order, vote);
   reduced->AddNorms(order.loss_scale(), vote);
   local_scan_.NameNonfinite(*vote.mutable_nonfinite_before_reduction());
   reduced->NameNonfinite(*vote.mutable_nonfinite_after_reduction());
@@ -173,9 +191,19 @@ absl::StatusOr<v1::Vote> Trainer::ComputeVote(const v1::StepOrder& order) {
       vote.nonfinite_before_reduction().empty() ? *reduced : local_scan_;
   first_to_see.NameNans(*vote.mutable_holding_nan());
 
-  RETURN_IF_ERROR(RunBitFlipDrills(order.step()));
+  if (order.purpose() == v1::StepOrder::PURPOSE_FIRST)
+    RETURN_IF_ERROR(RunBitFlipDrills(order.step()));
   if (order.audit()) RETURN_IF_ERROR(audit_.AddDigests(*stream_, vote));
   return vote;
+}
+
+void Trainer::AddEvidence(const v1::StepOrder& order, v1::Vote& vote) const {
+  *vote.mutable_update() = LastUpdate();
+  *vote.mutable_local() = local_scan_.Summarize(vote.loss_sum());
+  vote.mutable_local()->set_arithmetic(arithmetic_);
+  if (order.probe()) probe_.AddTo(vote);
+  if (order.sample_losses() && position_.last_stage() && position_.tensor.index == 0)
+    batches_.AddSampleLosses(*vote.mutable_sample_losses());
 }
 
 absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order) {
@@ -184,12 +212,20 @@ absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order) {
            stream_->blocked() - replicas_->blocked();
   };
   const absl::Duration begun = own_clock();
-  RETURN_IF_ERROR(batches_.Load(order.step(), order.loss_scale(), *stream_));
+  const int64_t batch = order.batch() > 0 ? order.batch() : order.step();
+  RETURN_IF_ERROR(batches_.Load(batch, order.rotation(), order.loss_scale(), *stream_));
+  if (order.purpose() != v1::StepOrder::PURPOSE_FIRST) replicas_->DoubtZeros();
   local_scan_.QueueReset(*stream_);
-  executor_.QueueStep({batches_, groups_, *replicas_, *stream_}, [&](int unit, int micro_batch) {
-    QueueGradientDrills(order.step(), unit);
+  if (order.probe()) probe_.QueueReset(*stream_);
+  const GradientDrills drills(spec_, order, rank_);
+  const auto before_reduction = [&](int unit, int micro_batch) {
+    drills.Queue(state_, unit, micro_batch + 1 == batches_.micro_batches(), *stream_);
     local_scan_.QueueUnit(unit, micro_batch, *stream_);
-  });
+    if (order.probe()) probe_.QueueWeightGradients(unit, *stream_);
+  };
+  executor_.QueueStep({batches_, groups_, *replicas_, *stream_, order.probe() ? &probe_ : nullptr},
+                      before_reduction);
+  if (order.probe()) probe_.QueueDownload(*stream_);
   local_scan_.QueueDownload(*stream_);
   if (position_.last_stage()) batches_.QueueLossDownload(*stream_);
   // The last reduction goes on meanwhile, so this wait leaves the device no less busy.
@@ -208,14 +244,17 @@ absl::StatusOr<const GradientScan*> Trainer::FinishReduction() {
 
 absl::StatusOr<v1::Vote> Trainer::Validate(const v1::StepOrder& order) {
   v1::Vote vote = VoteOn(order);
-  const int64_t most = spec_.validation().batches();  // 0 is all of them.
+  // 0 is all of them.
+  const int64_t most =
+      order.has_validation_batches() ? order.validation_batches() : spec_.validation().batches();
   for (int64_t batch = 1; batch <= validation_.count() && (most == 0 || batch <= most); ++batch) {
-    RETURN_IF_ERROR(validation_.Load(batch, /*loss_scale=*/0, *stream_));
+    RETURN_IF_ERROR(validation_.Load(batch, /*rotation=*/0, /*loss_scale=*/0, *stream_));
     executor_.QueueEvaluation({validation_, groups_, *replicas_, *stream_});
     if (position_.last_stage()) validation_.QueueLossDownload(*stream_);
     RETURN_IF_ERROR(WaitForStream());
     AddLoss(validation_, vote);
   }
+  *vote.mutable_update() = LastUpdate();
   return vote;
 }
 
@@ -233,35 +272,24 @@ void Trainer::AddLoss(const Batches& batches, v1::Vote& vote) const {
 void Trainer::Apply(const v1::Decision& decision) {
   if (!decision.apply()) return;
   WaitForCheckpointWriter();
-  optimizer_->QueueUpdate(decision, state_, *stream_);
+  QueueUpdate(decision, *stream_);
 }
 
 absl::Status Trainer::StartCheckpoint(Storage& storage, const v1::CheckpointOrder& order,
                                       std::function<void(const v1::ShardReport&)> report,
                                       const std::string& mark) {
-  const auto done = [order, report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
-    report(ReportOn(order, shard));
+  RETURN_IF_ERROR(WaitForStream());
+  const auto done = [order, update = LastUpdate(),
+                     report = std::move(report)](const absl::StatusOr<v1::Shard>& shard) {
+    v1::ShardReport finished = ReportOn(order, shard);
+    *finished.mutable_update() = update;
+    report(finished);
   };
   return writer_.Start(storage, ShardPath(order, rank_), *stream_, timeout_, done, mark);
 }
 
 // Half of the timeout is left to the step, so that slow storage does not look like a hung rank.
 void Trainer::WaitForCheckpointWriter() { writer_.Release(timeout_ / 2); }
-
-// A drill is an entry of the job's `inject` list. These put an inf or a NaN into a gradient.
-void Trainer::QueueGradientDrills(int64_t step, int unit) {
-  using Limits = std::numeric_limits<float>;
-  for (const v1::Drill& drill : spec_.inject()) {
-    if (drill.step() != step || drill.rank() != rank_ || drill.value() == v1::Drill::VALUE_FLIP)
-      continue;
-    for (const Parameter& parameter : state_.table()[unit].trained.parameters) {
-      if (parameter.name != drill.tensor()) continue;
-      stream_->Run(op::Fill{
-          state_.Whole(Role::kGradients, unit).Elements(parameter.offset, 1),
-          drill.value() == v1::Drill::VALUE_NAN ? Limits::quiet_NaN() : Limits::infinity()});
-    }
-  }
-}
 
 absl::Status Trainer::RunBitFlipDrills(int64_t step) {
   if (!flips_armed_) return absl::OkStatus();

@@ -66,6 +66,9 @@ class Trainer {
   // Queues the update, if the decision is to apply the step. It first waits while IsSaving().
   void Apply(const v1::Decision& decision);
 
+  // The size of the last update since JoinGroups(). Requires that its stream has finished it.
+  v1::UpdateSize LastUpdate() const { return update_meter_.Read(); }
+
   // Another thread writes the state as it is now, and then calls `report`.
   absl::Status StartCheckpoint(Storage& storage, const v1::CheckpointOrder& order,
                                std::function<void(const v1::ShardReport&)> report,
@@ -91,7 +94,8 @@ class Trainer {
   // Waits for the reduced gradients, and returns the scan that covers them.
   absl::StatusOr<const GradientScan*> FinishReduction();
   void AddLoss(const Batches& batches, v1::Vote& vote) const;
-  void QueueGradientDrills(int64_t step, int unit);
+  void AddEvidence(const v1::StepOrder& order, v1::Vote& vote) const;  // For the guard.
+  void QueueUpdate(const v1::Decision& decision, Stream& stream);
   absl::Status RunBitFlipDrills(int64_t step);
   absl::Status WaitForStream() { return stream_->Wait(absl::Now() + timeout_); }
 
@@ -102,6 +106,7 @@ class Trainer {
   const absl::Duration timeout_;
   const std::unique_ptr<const Optimizer> optimizer_;
   Device* device_ = nullptr;  // Null in a trainer that only plans.
+  uint64_t arithmetic_ = 0;   // As in v1::LocalResult.
   bool flips_armed_ = false;
 
   // The plan owns the memory of all these.
@@ -112,6 +117,8 @@ class Trainer {
   Executor executor_;
   GradientScan local_scan_;    // Of the rank's own gradients, to tell where an overflow began.
   GradientScan reduced_scan_;  // Of the gradients that the update will use.
+  UpdateMeter update_meter_;
+  StepProbe probe_;
   Audit audit_;
   StateLoader loader_;
   ShardWriter writer_;

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/signals.h"
 #include "base/status_macros.h"
+#include "coordinator/core/interventions.h"
 #include "coordinator/core/names.h"
 #include "coordinator/core/run_status.h"
 #include "job/layout.h"
@@ -52,6 +53,7 @@ absl::StatusOr<int> Steward::Run() {
     if (!stopping_) {
       Synchronise();
       if (change_pending_ && verdict_ == Verdict::kAccepted) BecomeStarting();
+      ReviveIfAsked();
       RETURN_IF_ERROR(StartCoordinatorIfDue());
       RETURN_IF_ERROR(StartCheckIfDue());
     }
@@ -181,6 +183,19 @@ bool Steward::EndIfTheRecordSaysSo() {
   BecomeEnded(status.state() == v1::STATE_FAILED ? kRefused : NameOf(status.state()),
               status.detail());
   return true;
+}
+
+// A run that an operator has stopped stays stopped, whatever is recorded for its next start.
+void Steward::ReviveIfAsked() {
+  const bool over =
+      report_.state == NameOf(v1::STATE_DONE) || report_.state == NameOf(v1::STATE_DIVERGED);
+  if (!over || !HasPassed(kClusterPeriod, record_read_)) return;
+  record_read_ = absl::Now();
+  if (RecordedState().interventions().empty()) return;
+  const absl::StatusOr<Record::Header> header = Record::ReadHeaderIn(options_.folder);
+  if (!header.ok() || !IsRevived(header->state, header->job.spec().steps())) return;
+  verdict_ = Verdict::kUnchecked;
+  BecomeStarting();
 }
 
 void Steward::Refuse(const std::string& why) {

@@ -66,6 +66,7 @@ class Steward {
   void BecomeRunning();
   void BecomeEnded(const std::string& state, const std::string& message);
   bool EndIfTheRecordSaysSo();
+  void ReviveIfAsked();  // By `lockstep rollback` or `lockstep set`.
   void Refuse(const std::string& why);
   void CountFailure(const std::string& what);
 

@@ -94,13 +94,12 @@ cc_library(
 cc_library(
     name = "tokenize",
     srcs = [
-        "python.cc",
-        "python.h",
         "tokenize.cc",
     ],
     hdrs = ["tokenize.h"],
     deps = [
         ":children",
+        ":python",
         "//base:error",
         "//base:exit_code",
         "//base:json",
@@ -110,5 +109,16 @@ cc_library(
         "//data:corpus",
         "//job:resolve",
         "//storage:file",
+    ],
+)
+
+cc_library(
+    name = "python",
+    srcs = ["python.cc"],
+    hdrs = ["python.h"],
+    deps = [
+        ":children",
+        "//base:error",
+        "//base:status_macros",
     ],
 )

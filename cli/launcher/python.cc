@@ -63,7 +63,8 @@ std::vector<char*> ForExec(std::vector<std::string>& words) {
 
 }  // namespace
 
-absl::StatusOr<int> RunPrepareModule(const std::vector<std::string>& arguments) {
+absl::StatusOr<int> RunPythonModule(const std::string& module,
+                                    const std::vector<std::string>& arguments) {
   ASSIGN_OR_RETURN(std::string folder, FindPackageFolder());
   // PYTHONPATH cannot hold a path with a colon, so such a folder is named by a descriptor.
   int descriptor = -1;
@@ -77,7 +78,7 @@ absl::StatusOr<int> RunPrepareModule(const std::vector<std::string>& arguments) 
   }
 
   // -s leaves out the user's site-packages, and -B writes no bytecode into the installation.
-  std::vector<std::string> words = {FindInterpreter(), "-s", "-B", "-m", "lockstep.prepare"};
+  std::vector<std::string> words = {FindInterpreter(), "-s", "-B", "-m", module};
   words.insert(words.end(), arguments.begin(), arguments.end());
   std::vector<std::string> variables = IsolatedEnvironment(folder);
   const std::vector<char*> argv = ForExec(words), envp = ForExec(variables);

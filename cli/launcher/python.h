@@ -8,8 +8,9 @@
 
 namespace lockstep {
 
-// Runs `python -m lockstep.prepare ARGUMENTS...` to its end, and returns its exit code. The
+// Runs `python -m MODULE ARGUMENTS...` to its end, and returns its exit code. The
 // module's stdout goes to stderr, since stdout is kept for the results of the calling verb.
-absl::StatusOr<int> RunPrepareModule(const std::vector<std::string>& arguments);
+absl::StatusOr<int> RunPythonModule(const std::string& module,
+                                    const std::vector<std::string>& arguments);
 
 }  // namespace lockstep

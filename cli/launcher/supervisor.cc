@@ -113,6 +113,7 @@ absl::Status Supervisor::FollowRecord() {
     if (!restored.ok()) return absl::OkStatus();
     record_ = *std::move(restored);
   }
+  bool job_changed = false;
   RETURN_IF_ERROR(record_->ForEachEventAfter(last_event_, [&](int64_t id, const v1::Event& event) {
     last_event_ = id;
     if (event.kind() == v1::Event::KIND_JOIN) {
@@ -123,12 +124,18 @@ absl::Status Supervisor::FollowRecord() {
     // A replay differed from the record, so the steps from there on are decided and shown again.
     if (event.kind() == v1::Event::KIND_MISMATCH)
       last_step_ = std::min(last_step_, event.step() - 1);
+    if (event.kind() == v1::Event::KIND_ROLLBACK) last_step_ = std::min(last_step_, event.step());
+    job_changed |= event.kind() == v1::Event::KIND_JOB_CHANGED;
     // A worker that hangs cannot exit by itself, and holds the memory that its successor needs.
     const bool given_up =
         event.cause() == v1::CAUSE_WORKER_HUNG || event.cause() == v1::CAUSE_WORKER_LOST;
     if (event.kind() == v1::Event::KIND_LOSS && given_up)
       children_.Signal(event.worker().pid(), SIGKILL);
   }));
+  if (job_changed) {
+    ASSIGN_OR_RETURN(const Record::Header header, record_->ReadHeader());
+    progress_.SetTotalSteps(header.job.spec().steps());
+  }
   return record_->ForEachStepAfter(last_step_, [&](const v1::StepRecord& step) {
     last_step_ = step.decision().step();
     policy_.OnProgress();

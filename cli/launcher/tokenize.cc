@@ -54,7 +54,7 @@ absl::StatusOr<int> Tokenize(const fs::path& model, const std::string& prefix,
     return BadInput(created.message(), ". Name another folder.");
   std::vector<std::string> arguments = {model, prefix};
   arguments.insert(arguments.end(), inputs.begin(), inputs.end());
-  return RunPrepareModule(arguments);
+  return RunPythonModule("lockstep.prepare", arguments);
 }
 
 absl::StatusOr<int> TokenizeForJob(const fs::path& job_file, const fs::path& cache,

@@ -5,10 +5,13 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "base/text.h"
 #include "coordinator/core/decide.h"
+#include "coordinator/core/endings.h"
 #include "coordinator/core/names.h"
+#include "coordinator/core/rows.h"
 
 namespace lockstep {
 namespace {
@@ -30,6 +33,10 @@ int WorkersMissing(const v1::RunStatus& status) {
 
 // Returns what the operator should do next.
 std::string Advice(const v1::RunStatus& status) {
+  if (status.undecided()) return "Do as the guard says above.";
+  if (status.interventions() > 0 && status.state() >= v1::STATE_DONE &&
+      status.state() != v1::STATE_DIVERGED)
+    return "Start the run again, and the recorded changes take effect.";
   if (!status.partition().empty())
     return "Mend the network between those hosts, or start workers on another host to take over.";
   if (status.state() != v1::STATE_BLOCKED && status.state() != v1::STATE_PAUSED &&
@@ -46,13 +53,15 @@ std::string Advice(const v1::RunStatus& status) {
     case v1::STATE_BLOCKED:
       return "Free some space on the run folder's disk. The run then goes on by itself.";
     case v1::STATE_DONE:
+      if (EndsFarAboveBest(status.head()))
+        return "Heed the warning above before you export the model.";
       return "Run `lockstep export` for the model, or raise `steps` and start the run again.";
     case v1::STATE_STOPPED:
     case v1::STATE_NOT_RUNNING:
       return "Start the run again with the same run folder, and it resumes.";
     case v1::STATE_DIVERGED:
       return absl::StrCat("Run `lockstep explain ", status.head().decision().step(),
-                          "`. Then export a checkpoint, and begin a new run from it.");
+                          "`. To go on, use `lockstep rollback` and start the run again.");
     case v1::STATE_FAILED:
       return "Cure the cause above, and start the run again.";
     case v1::STATE_TRAINING:
@@ -143,6 +152,35 @@ std::string DescribeReleases(const v1::RunStatus& status) {
   return text;
 }
 
+std::string DescribeScale(const v1::RunStatus& status) {
+  constexpr double kBeyondFp16 = 64;  // In the other precisions, neither figure is of any concern.
+  std::string text = absl::StrFormat("%.10g", status.head().scaler().scale());
+  const v1::Readings& readings = status.readings();
+  if (readings.has_underflow_ratio() && readings.headroom_bits() < kBeyondFp16) {
+    absl::StrAppendFormat(&text, "; at the last probe, %.1f bits of headroom and %.2f%% underflow",
+                          readings.headroom_bits(), 100 * readings.underflow_ratio());
+  }
+  return text;
+}
+
+// Returns text such as "13 suspicious, 1 glitch, 12 data", or nothing if all has been well.
+std::string DescribeGuard(const v1::RunStatus& status) {
+  const v1::Totals& totals = status.totals();
+  std::vector<std::string> parts;
+  const auto add = [&](int64_t count, std::string_view what) {
+    if (count > 0) parts.push_back(absl::StrCat(count, " ", what));
+  };
+  add(totals.suspicious(), "suspicious");
+  for (int number = 1; number <= v1::Diagnosis_MAX; ++number) {
+    if (totals.diagnoses().contains(number))
+      add(totals.diagnoses().at(number), NameOf(static_cast<v1::Diagnosis>(number)));
+  }
+  add(CountOf(v1::Event::KIND_ROLLBACK, totals), "rolled back");
+  if (status.diagnosing() > 0)
+    parts.push_back(absl::StrCat("computing step ", status.diagnosing(), " again"));
+  return absl::StrJoin(parts, ", ");
+}
+
 Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 }  // namespace
@@ -156,7 +194,12 @@ Json ToJson(const v1::StepRecord& step) {
               {"clip_coefficient", decision.apply() ? Json(decision.clip_coefficient()) : Json()},
               {"loss_scale", decision.loss_scale()},
               {"learning_rate", decision.learning_rate()},
-              {"seconds", step.seconds()}};
+              {"seconds", step.seconds()},
+              {"batch", BatchOf(step)},
+              {"update_norm", step.has_update_norm() ? Json(step.update_norm()) : Json()}};
+  if (step.retries() > 0) row["retries"] = step.retries();
+  if (step.suspicious()) row["suspicious"] = true;
+  if (step.diagnosis() != v1::DIAGNOSIS_NONE) row["diagnosis"] = NameOf(step.diagnosis());
   if (step.data() > 0) row["data"] = step.data();
   if (step.has_validation_loss()) row["validation_loss"] = step.validation_loss();
   if (decision.apply()) return row;
@@ -167,7 +210,18 @@ Json ToJson(const v1::StepRecord& step) {
   return row;
 }
 
+std::string DescribeMarks(const v1::StepRecord& step) {
+  std::vector<std::string> marks;
+  if (step.suspicious()) marks.emplace_back("suspicious");
+  if (step.diagnosis() != v1::DIAGNOSIS_NONE)
+    marks.push_back("diagnosis " + NameOf(step.diagnosis()));
+  if (step.retries() > 0)
+    marks.push_back(absl::StrCat(step.retries(), step.retries() == 1 ? " retry" : " retries"));
+  return absl::StrJoin(marks, ", ");
+}
+
 Json ToJson(const v1::RunStatus& status) {
+  const v1::Readings& readings = status.readings();
   const v1::Totals& totals = status.totals();
   const auto step_and_age = [&](int64_t step, int64_t unix_micros) {
     return unix_micros == 0
@@ -216,6 +270,13 @@ Json ToJson(const v1::RunStatus& status) {
       {"workers_missing", WorkersMissing(status)},
       {"release", TextOrNull(status.release())},
       {"split_groups", TextOrNull(status.split_groups())},
+      {"suspicious", totals.suspicious()},
+      {"rollbacks", CountOf(v1::Event::KIND_ROLLBACK, totals)},
+      {"changes_waiting", status.interventions()},
+      {"gradient_underflow_ratio",
+       readings.has_underflow_ratio() ? Json(readings.underflow_ratio()) : Json()},
+      {"overflow_headroom_bits",
+       readings.has_headroom_bits() ? Json(readings.headroom_bits()) : Json()},
       {"ranks", std::move(ranks)},
       {"next", Advice(status)}};
 }
@@ -239,7 +300,10 @@ std::string ToText(const v1::RunStatus& status) {
   if (status.has_validation())
     line("validation", absl::StrFormat("%.4f, after step %d", status.validation().loss(),
                                        status.validation().step()));
-  line("loss scale", absl::StrFormat("%.10g", head.scaler().scale()));
+  line("loss scale", DescribeScale(status));
+  if (const std::string guard = DescribeGuard(status); !guard.empty()) line("guard", guard);
+  if (status.interventions() > 0)
+    line("changes", absl::StrCat(status.interventions(), " yet to take effect"));
   if (head.decision().reason() != v1::SKIP_REASON_NONE) line("last skip", DescribeSkip(head));
   line("checkpoint", StepAndAge(status, totals.checkpoint_step(), totals.checkpoint_unix_micros()) +
                          (status.checkpoint_under_way() ? ", and one is under way" : ""));

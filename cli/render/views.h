@@ -21,6 +21,9 @@ inline std::string ToJsonLine(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+// Returns text such as "suspicious, diagnosis data", or nothing for an ordinary step.
+std::string DescribeMarks(const v1::StepRecord& step);
+
 // Returns what `lockstep status` prints. It fits one screen, however many ranks there are.
 std::string ToText(const v1::RunStatus& status);
 

@@ -46,7 +46,8 @@ TEST(StepJson, ASkipHasItsOriginsAndNoNorm) {
   origin.set_tensor("wte");
   EXPECT_EQ(ToJsonLine(ToJson(step)),
             R"({"step":3,"applied":false,"loss":null,"grad_norm":null,"clip_coefficient":null,)"
-            R"("loss_scale":8.0,"learning_rate":0.0,"seconds":0.0,"reason":"nonfinite_loss",)"
+            R"("loss_scale":8.0,"learning_rate":0.0,"seconds":0.0,"batch":3,"update_norm":null,)"
+            R"("reason":"nonfinite_loss",)"
             R"("origins":[{"rank":1,"tensor":"wte"}]})");
 }
 

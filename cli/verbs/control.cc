@@ -9,6 +9,7 @@
 #include "cli/operator_client.h"
 #include "cli/render/views.h"
 #include "cli/verbs/verbs.h"
+#include "coordinator/core/rows.h"
 
 namespace lockstep {
 namespace {
@@ -18,10 +19,7 @@ using Kind = v1::CommandRequest::Kind;
 constexpr absl::Duration kPoll = absl::Milliseconds(50);
 
 int64_t FailedCheckpoints(const v1::RunStatus& status) {
-  const auto& events = status.totals().events();
-  return events.contains(v1::Event::KIND_CHECKPOINT_FAILED)
-             ? events.at(v1::Event::KIND_CHECKPOINT_FAILED)
-             : 0;
+  return CountOf(v1::Event::KIND_CHECKPOINT_FAILED, status.totals());
 }
 
 // Returns whether the command has had its effect by `now`, or an error if it never will. `before`
@@ -45,20 +43,15 @@ absl::StatusOr<bool> HasTakenEffect(Kind kind, const v1::RunStatus& before,
   return false;
 }
 
-struct ControlFlags : OperatorFlags {
-  absl::Duration wait = absl::Minutes(10);
-};
-
 absl::StatusOr<int> SendCommand(Kind kind, CommandLine& line) {
   ControlFlags flags;
-  line.AddDuration("wait", &flags.wait,
-                   "how long to wait for it to take effect (10m; 0s does not)");
   flags.AddTo(line);
   RETURN_IF_ERROR(line.Parse());
 
   const bool waits = flags.wait > absl::ZeroDuration();
   ASSIGN_OR_RETURN(const OperatorClient client, OperatorClient::Open(flags));
   ASSIGN_OR_RETURN(const v1::RunStatus accepted, client.Command(kind));
+  if (!accepted.warning().empty()) Log("warning: " + accepted.warning());
   v1::RunStatus status = accepted;
   for (const absl::Time deadline = absl::Now() + flags.wait; waits;) {
     ASSIGN_OR_RETURN(const bool done, HasTakenEffect(kind, accepted, status));

@@ -1,9 +1,12 @@
 // `lockstep explain` shows why one step was applied or skipped, and which samples it had.
+#include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <numeric>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "base/command_line.h"
 #include "base/error.h"
 #include "base/exit_code.h"
@@ -11,8 +14,11 @@
 #include "base/text.h"
 #include "cli/operator_client.h"
 #include "cli/render/views.h"
+#include "cli/verbs/sample_sources.h"
 #include "cli/verbs/verbs.h"
 #include "coordinator/core/names.h"
+#include "coordinator/core/probes.h"
+#include "coordinator/core/rows.h"
 
 namespace lockstep {
 namespace {
@@ -34,12 +40,34 @@ std::string_view Meaning(v1::SkipReason reason) {
              "finds its level.";
     case v1::SKIP_REASON_REDUCTION_OVERFLOW:
       return "Each rank's gradient was finite, but their sum was not. Try gradient_dtype fp32.";
+    case v1::SKIP_REASON_SPIKE:
+      return "It stood out from the steps before it, and the guard kept it from the weights.";
     default:
       return "The batch had no supervised token.";
   }
 }
 
-Json AsJson(const v1::Explanation& explanation) {
+double UnderflowOf(const v1::UnitProbe& unit) {
+  return static_cast<double>(unit.tiny_gradients()) / std::max<int64_t>(unit.gradients(), 1);
+}
+
+// JSON has no inf and no NaN, and these two must be told apart from a missing value.
+Json Magnitude(double value) {
+  return std::isfinite(value) ? Json(value) : Json(std::isnan(value) ? "nan" : "inf");
+}
+
+void AddUnits(const v1::StepRecord& step, Json& all) {
+  for (const v1::UnitProbe& unit : step.units()) {
+    all["units"].push_back({{"unit", unit.unit()},
+                            {"largest_activation", Magnitude(unit.largest_activation())},
+                            {"largest_gradient", Magnitude(unit.largest_gradient())},
+                            {"underflow_ratio", UnderflowOf(unit)}});
+  }
+  if (const std::string unit = FirstOverflowedUnit(step); !unit.empty())
+    all["first_overflow"] = unit;
+}
+
+Json AsJson(const v1::Explanation& explanation, const std::vector<Json>& sources) {
   const v1::StepRecord& step = explanation.step();
   Json all = ToJson(step);
   for (int i = 0; i < step.origins_size(); ++i)
@@ -50,12 +78,18 @@ Json AsJson(const v1::Explanation& explanation) {
     all["largest"].push_back({{"tensor", part.tensor()},
                               {"norm", std::sqrt(part.squared_norm())},
                               {"share", ShareOfSquaredNorm(part, step)}});
-  for (const v1::Sample& sample : explanation.samples()) {
-    all["samples"].push_back({{"index", sample.index()},
-                              {"data_rank", sample.data_rank()},
-                              {"file", sample.file()},
-                              {"first_token", sample.first_token()}});
+  for (int i = 0; i < explanation.samples_size(); ++i) {
+    const v1::Sample& sample = explanation.samples(i);
+    Json one = {{"index", sample.index()},
+                {"data_rank", sample.data_rank()},
+                {"file", sample.file()},
+                {"first_token", sample.first_token()}};
+    if (i < step.sample_losses_size()) one["loss"] = step.sample_losses(i);
+    if (sources[i].contains("file")) one["dataset"] = sample.file();
+    one.update(sources[i]);
+    all["samples"].push_back(std::move(one));
   }
+  AddUnits(step, all);
   return all;
 }
 
@@ -64,12 +98,44 @@ template <typename Rows, typename Format>
 void PrintRows(std::string_view title, const Rows& rows, int total, Format format) {
   if (rows.empty()) return;
   std::cout << "\n" << title << "\n";
-  for (int i = 0; i < std::min(rows.size(), kRowsShown); ++i)
+  for (int i = 0; i < std::min<int>(rows.size(), kRowsShown); ++i)
     std::cout << "  " << Printable(format(rows[i])) << "\n";
   if (total > kRowsShown) std::cout << "  and " << total - kRowsShown << " more; see --json\n";
 }
 
-void Print(const v1::Explanation& explanation) {
+void PrintUnits(const v1::StepRecord& step) {
+  if (const std::string unit = FirstOverflowedUnit(step); !unit.empty())
+    std::cout << "The first unit whose output was not finite is " << Printable(unit) << ".\n";
+  PrintRows(
+      "The probe's largest activation, largest scaled gradient, and gradients that underflow:",
+      step.units(), step.units_size(), [](const v1::UnitProbe& unit) {
+        return absl::StrFormat("%-10s %10.4g %10.4g %6.2f%%", unit.unit(),
+                               unit.largest_activation(), unit.largest_gradient(),
+                               100 * UnderflowOf(unit));
+      });
+}
+
+void PrintWorstSamples(const v1::Explanation& explanation, const std::vector<Json>& sources) {
+  constexpr size_t kBytesShown = 60;
+  const auto& losses = explanation.step().sample_losses();
+  std::vector<int> worst(std::min(losses.size(), explanation.samples_size()));
+  std::iota(worst.begin(), worst.end(), 0);
+  std::ranges::stable_sort(worst, std::greater(),
+                           [&](int i) { return std::isnan(losses[i]) ? -1 : losses[i]; });
+  PrintRows("The samples, with the highest loss first:", worst, explanation.batch(), [&](int i) {
+    const v1::Sample& sample = explanation.samples(i);
+    const std::string file = sources[i].value("file", sample.file());
+    const std::string text = absl::StrReplaceAll(sources[i].value("text", ""), {{"\n", "\\n"}});
+    return absl::StrFormat(
+        "%8.4f  %s  %s%s", losses[i],
+        sources[i].contains("row")
+            ? absl::StrCat(file, ":", sources[i]["row"].get<int64_t>())
+            : absl::StrCat("token ", sample.first_token(), " of ", sample.file()),
+        text.substr(0, kBytesShown), text.size() > kBytesShown ? "..." : "");
+  });
+}
+
+void Print(const v1::Explanation& explanation, const std::vector<Json>& sources) {
   const v1::StepRecord& step = explanation.step();
   const v1::Decision& decision = step.decision();
   if (decision.apply()) {
@@ -84,6 +150,12 @@ void Print(const v1::Explanation& explanation) {
   std::cout << absl::StrFormat(
       "Its loss was %.4f. It used a loss scale of %.10g, and left one of %.10g.\n", step.loss(),
       decision.loss_scale(), step.scaler().scale());
+  if (BatchOf(step) != decision.step()) std::cout << "It had batch " << BatchOf(step) << ".\n";
+  if (step.has_update_norm())
+    std::cout << absl::StrFormat("Its update had a norm of %.4g.\n", step.update_norm());
+  if (const std::string marks = DescribeMarks(step); !marks.empty())
+    std::cout << "The guard's notes: " << marks << ".\n";
+  PrintUnits(step);
   PrintRows("Where bad values were first seen, from the output side:", step.origins(),
             step.origins_size(), [](const v1::Origin& origin) {
               return absl::StrFormat("rank %-4d %s in %s", origin.rank(), NanOrInf(origin),
@@ -94,6 +166,7 @@ void Print(const v1::Explanation& explanation) {
               return absl::StrFormat("%5.1f%%  %s", 100 * ShareOfSquaredNorm(part, step),
                                      part.tensor());
             });
+  if (!step.sample_losses().empty()) return PrintWorstSamples(explanation, sources);
   PrintRows("The samples:", explanation.samples(), explanation.batch(),
             [](const v1::Sample& sample) {
               return absl::StrFormat("%-8d on data rank %d, from token %d of %s", sample.index(),
@@ -118,10 +191,11 @@ absl::StatusOr<int> ExplainVerb(CommandLine& line) {
     return BadInput("STEP is \"", flags.step, "\". Give a step's number, from 1.");
   ASSIGN_OR_RETURN(const OperatorClient client, OperatorClient::Open(flags));
   ASSIGN_OR_RETURN(const v1::Explanation explanation, client.Explain(step));
+  const std::vector<Json> sources = FindSources(explanation);
   if (flags.json) {
-    std::cout << AsJson(explanation) << "\n";
+    std::cout << ToJsonLine(AsJson(explanation, sources)) << "\n";
   } else {
-    Print(explanation);
+    Print(explanation, sources);
   }
   return kExitDone;
 }

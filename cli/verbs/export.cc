@@ -16,7 +16,7 @@ namespace lockstep {
 namespace {
 
 struct ExportFlags {
-  std::string dir, out;
+  std::string dir, out, step;
   std::string dtype = "fp32";
   int64_t file_bytes = ExportOptions().file_bytes;
   bool force = false;
@@ -28,6 +28,8 @@ absl::StatusOr<int> ExportVerb(CommandLine& line) {
   ExportFlags flags;
   line.AddArgument("DIR", &flags.dir);
   line.AddArgument("OUT", &flags.out);
+  line.AddText("step", "N|best", &flags.step,
+               "that checkpoint, or the one with the lowest validation loss (the newest)");
   line.AddText("dtype", "TYPE", &flags.dtype, "fp32 (the default), fp16 or bf16");
   line.AddSize("file-size", &flags.file_bytes, "past this, the weights go in several files (5GB)");
   line.AddSwitch("force", &flags.force, "replace a model that OUT already holds");
@@ -37,6 +39,7 @@ absl::StatusOr<int> ExportVerb(CommandLine& line) {
       std::ranges::find(kExportTypes, absl::AsciiStrToLower(flags.dtype), &ExportType::flag);
   if (type == std::end(kExportTypes))
     return BadInput("--dtype is ", flags.dtype, ". Use fp32, fp16 or bf16.");
+  ASSIGN_OR_RETURN(const StepChoice choice, StepChoice::Parse(flags.step));
   ExportOptions options = {*type};
   options.file_bytes = flags.file_bytes;
   const std::filesystem::path out = flags.out;
@@ -47,7 +50,7 @@ absl::StatusOr<int> ExportVerb(CommandLine& line) {
   if (holds_model && !flags.force)
     return BadInput(out.string(),
                     ": already holds a model. Name another folder, or replace it with --force.");
-  ASSIGN_OR_RETURN(const int64_t step, ExportModel(flags.dir, out, options));
+  ASSIGN_OR_RETURN(const int64_t step, ExportModel(flags.dir, out, options, choice));
   std::cout << "exported step " << step << " to " << Printable(out.native()) << " in " << type->flag
             << "\n";
   return kExitDone;

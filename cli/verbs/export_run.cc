@@ -1,7 +1,5 @@
 #include "cli/verbs/export_run.h"
 
-#include <ranges>
-
 #include "base/error.h"
 #include "base/log.h"
 #include "base/retry.h"
@@ -22,14 +20,6 @@ namespace fs = std::filesystem;
 // Returns the names of the checkpoints to choose from, newest first.
 using Lister = absl::FunctionRef<absl::StatusOr<std::vector<std::string>>()>;
 
-absl::StatusOr<std::vector<std::string>> ListedInRecord(const RunFolder& run) {
-  ASSIGN_OR_RETURN(const Record::Header header, Record::ReadHeaderIn(run));
-  std::vector<std::string> names;
-  for (const v1::Checkpoint& one : std::views::reverse(header.checkpoints.checkpoints()))
-    names.push_back(one.name());
-  return names;
-}
-
 struct Exporter {
   // Returns the checkpoint's step.
   absl::StatusOr<int64_t> ExportOne(Storage& storage, const fs::path& folder) const {
@@ -44,11 +34,6 @@ struct Exporter {
                                             Lister list) const {
     Hold hold(storage, root);
     ASSIGN_OR_RETURN(const std::vector<std::string> names, list());
-    if (names.empty()) {
-      return BadInput(
-          from.string(),
-          ": has no checkpoint. One is written every checkpoint.every_steps, and at the end.");
-    }
     ASSIGN_OR_RETURN(const std::vector<std::string> present, storage.List(root));
     if (std::ranges::find_first_of(names, present) == names.end()) {
       return BadInput(root.string(), ": has no whole checkpoint, and no ", names.front(),
@@ -65,41 +50,54 @@ struct Exporter {
         return PassingError((root / name).string(), ": was pruned while it was read. Try again.");
       Log(step.status().message());
     }
-    return BadInput(from.string(), ": has no whole checkpoint. Restore one from a copy.");
+    return BadInput(from.string(), ": has no whole checkpoint",
+                    choice.kind == StepChoice::kNewest ? "" : " of that step",
+                    ". Restore one from a copy.");
   }
 
   absl::StatusOr<int64_t> Export() const {
     const std::unique_ptr<Storage> storage = CheckpointStorage(from, DefaultJobSpec().faults());
     ASSIGN_OR_RETURN(const bool is_a_checkpoint, storage->Exists(from / kManifestName));
     if (is_a_checkpoint) {
+      if (choice.kind != StepChoice::kNewest)
+        return BadInput(from.string(),
+                        ": is one checkpoint. Name the run folder, or leave out --step.");
       std::optional<Hold> hold;
       if (ParseCheckpointFolderName(from.filename().native()))
         hold.emplace(*storage, from.parent_path()).Narrow(from.filename());
       return ExportOne(*storage, from);
     }
-    if (IsS3Address(from.native()))
-      return ExportNewestWhole(*storage, from, [&] { return ListCheckpoints(*storage, from); });
+    if (IsS3Address(from.native())) {
+      return ExportNewestWhole(*storage, from, [&]() -> absl::StatusOr<std::vector<std::string>> {
+        ASSIGN_OR_RETURN(std::vector<std::string> names, ListCheckpoints(*storage, from));
+        return ChooseAmong(std::move(names), choice, from, /*record=*/nullptr);
+      });
+    }
     ASSIGN_OR_RETURN(const Record::Header header, Record::ReadHeaderIn({from}));
     const fs::path root = RunFolder{from}.checkpoints(header.job.spec());
-    return ExportNewestWhole(*CheckpointStorage(root, DefaultJobSpec().faults()), root,
-                             [&] { return ListedInRecord({from}); });
+    ASSIGN_OR_RETURN(const int64_t step,
+                     ExportNewestWhole(*CheckpointStorage(root, DefaultJobSpec().faults()), root,
+                                       [&] { return ChooseInRun({from}, choice); }));
+    WarnIfUnhealthy({from}, step).IgnoreError();  // The export stands, whatever the rows say.
+    return step;
   }
 
   const fs::path from;
   const fs::path& out;
   const ExportOptions& options;
+  const StepChoice choice;
 };
 
 }  // namespace
 
 absl::StatusOr<int64_t> ExportModel(const fs::path& from, const fs::path& out,
-                                    const ExportOptions& options) {
+                                    const ExportOptions& options, StepChoice choice) {
   constexpr absl::Duration kPatience = absl::Seconds(3);
   const std::optional<std::string> address = NormalS3Address(from.native());
   if (!address && IsMeantAsUrl(from.native()))
     return BadInput(from.string(), ": is not a folder. ", kHowToWriteS3);
   const fs::path folder = from.has_filename() ? from : from.parent_path();
-  const Exporter exporter = {address.value_or(folder), out, options};
+  const Exporter exporter = {address.value_or(folder), out, options, choice};
   return Retry(kPatience, [&] { return exporter.Export(); });
 }
 

@@ -6,12 +6,14 @@
 
 #include "absl/status/statusor.h"
 #include "checkpoint/export.h"
+#include "cli/verbs/choose_checkpoint.h"
 
 namespace lockstep {
 
 // `from` is a run folder, or one checkpoint's own folder. This exports the newest checkpoint that
 // is not damaged, replaces any model in `out`, and returns the checkpoint's step.
 absl::StatusOr<int64_t> ExportModel(const std::filesystem::path& from,
-                                    const std::filesystem::path& out, const ExportOptions& options);
+                                    const std::filesystem::path& out, const ExportOptions& options,
+                                    StepChoice choice = {});
 
 }  // namespace lockstep

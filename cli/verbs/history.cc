@@ -26,6 +26,7 @@ void PrintStepJson(const v1::StepRecord& step) { std::cout << ToJson(step) << "\
 
 void PrintStepRow(const v1::StepRecord& step) {
   const v1::Decision& decision = step.decision();
+  const std::string marks = DescribeMarks(step);
   const auto if_applied = [&](double value) {
     return decision.apply() ? absl::StrFormat("%.4g", value) : "-";
   };
@@ -36,7 +37,8 @@ void PrintStepRow(const v1::StepRecord& step) {
       (step.has_validation_loss()
            ? absl::StrFormat("  validation loss %.4f", step.validation_loss())
            : "") +
-          (decision.apply() ? "" : "  skipped: " + DescribeSkip(step)));
+          (decision.apply() ? "" : "  skipped: " + DescribeSkip(step)) +
+          (marks.empty() ? "" : "  (" + marks + ")"));
 }
 
 std::string TimeOf(const v1::Event& event) {
@@ -54,6 +56,10 @@ void PrintEventJson(int64_t, const v1::Event& event) {
   if (event.kind() == v1::Event::KIND_RECOVERY) row["steps_redone"] = event.steps_redone();
   if (event.source() != v1::SOURCE_UNKNOWN) row["source"] = NameOf(event.source());
   if (event.kind() == v1::Event::KIND_RESIZE) row["data"] = event.data();
+  if (event.diagnosis() != v1::DIAGNOSIS_NONE) row["diagnosis"] = NameOf(event.diagnosis());
+  if (event.kind() == v1::Event::KIND_ROLLBACK) row["last_superseded"] = event.last_superseded();
+  if (event.has_passed_over())
+    row["passed_over"] = {event.passed_over().first(), event.passed_over().last()};
   if (event.has_rank()) row["rank"] = event.rank();
   if (event.has_worker())
     row["worker"] = {{"host", event.worker().host()}, {"pid", event.worker().pid()}};
@@ -78,21 +84,6 @@ absl::Status PrintEvents(const Record& record, bool json) {
   return record.ForEachEventAfter(0, json ? PrintEventJson : PrintEventRow);
 }
 
-absl::StatusOr<int> WritePlot(const Record& record, const std::string& file, bool json) {
-  if (!absl::EndsWithIgnoreCase(file, ".svg"))
-    return BadInput("--plot is ", file, ". Name a file that ends in .svg.");
-  ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
-  const int64_t steps = header.state.head().decision().step();
-  Plot plot(steps, header.job.spec().optimizer().clip_norm());
-  RETURN_IF_ERROR(record.ForEachStepAfter(0, [&](const v1::StepRecord& step) { plot.Add(step); }));
-  if (const absl::Status written = WriteFileAtomically(file, plot.ToSvg()); !written.ok())
-    return BadInput(written.message(), ". Change --plot.");
-  std::cout << (json ? ToJsonLine({{"plot", file}, {"steps", steps}})
-                     : absl::StrCat("drew ", steps, " steps in ", Printable(file)))
-            << "\n";
-  return kExitDone;
-}
-
 absl::StatusOr<Record> OpenAndCheck(const RunFolder& folder) {
   const int64_t tally = ReadTally(folder);
   ASSIGN_OR_RETURN(Record record, Record::OpenToRead(folder));
@@ -102,8 +93,40 @@ absl::StatusOr<Record> OpenAndCheck(const RunFolder& folder) {
   return record;
 }
 
+absl::StatusOr<int> WritePlot(const std::vector<std::string>& run_dirs, const std::string& file,
+                              bool json) {
+  if (!absl::EndsWithIgnoreCase(file, ".svg"))
+    return BadInput("--plot is ", file, ". Name a file that ends in .svg.");
+  if (run_dirs.size() > Plot::kMostRuns)
+    return BadInput(run_dirs.size(), " runs are named. Plot ", Plot::kMostRuns, " at most.");
+  std::vector<Record> records;
+  int64_t steps = 0;
+  double clip_norm = 0;
+  for (const std::string& run_dir : run_dirs) {
+    ASSIGN_OR_RETURN(Record record, OpenAndCheck({run_dir}));
+    ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
+    steps = std::max(steps, header.state.head().decision().step());
+    if (records.empty()) clip_norm = header.job.spec().optimizer().clip_norm();
+    records.push_back(std::move(record));
+  }
+  Plot plot(steps, clip_norm);
+  for (size_t i = 0; i < records.size(); ++i) {
+    if (records.size() > 1) plot.BeginRun(run_dirs[i]);
+    RETURN_IF_ERROR(
+        records[i].ForEachStepAfter(0, [&](const v1::StepRecord& step) { plot.Add(step); }));
+    RETURN_IF_ERROR(
+        records[i].ForEachEventAfter(0, [&](int64_t, const v1::Event& event) { plot.Add(event); }));
+  }
+  if (const absl::Status written = WriteFileAtomically(file, plot.ToSvg()); !written.ok())
+    return BadInput(written.message(), ". Change --plot.");
+  std::cout << (json ? ToJsonLine({{"plot", file}, {"steps", steps}})
+                     : absl::StrCat("drew ", steps, " steps in ", Printable(file)))
+            << "\n";
+  return kExitDone;
+}
+
 struct HistoryFlags {
-  std::string run_dir;
+  std::vector<std::string> run_dirs;
   bool json = false;
   bool events = false;
   std::string plot;
@@ -113,16 +136,20 @@ struct HistoryFlags {
 
 absl::StatusOr<int> HistoryVerb(CommandLine& line) {
   HistoryFlags flags;
-  line.AddArgument("DIR", &flags.run_dir);
+  line.AddArguments("DIR", &flags.run_dirs);
   line.AddSwitch("json", &flags.json, "one JSON object a line");
   line.AddSwitch("events", &flags.events,
                  "joins, losses, recoveries and checkpoints, in place of steps");
   line.AddText("plot", "FILE.svg", &flags.plot,
-               "draw the loss, the scale with its skips, and the norm");
+               "draw the losses, the scale, the norm and the learning rate, of one run or several");
   RETURN_IF_ERROR(line.Parse());
 
-  ASSIGN_OR_RETURN(const Record record, OpenAndCheck({flags.run_dir}));
-  if (!flags.plot.empty()) return WritePlot(record, flags.plot, flags.json);
+  if (!flags.plot.empty()) return WritePlot(flags.run_dirs, flags.plot, flags.json);
+  if (flags.run_dirs.size() > 1)
+    return WithUsage(
+        BadInput("unexpected argument ", flags.run_dirs[1], ". Only --plot takes several runs."),
+        line.Help());
+  ASSIGN_OR_RETURN(const Record record, OpenAndCheck({flags.run_dirs.front()}));
   RETURN_IF_ERROR((flags.events ? PrintEvents : PrintSteps)(record, flags.json));
   return kExitDone;
 }

@@ -23,7 +23,7 @@ absl::StatusOr<int> PrepareVerb(CommandLine& line) {
   line.AddArguments("FILE", &flags.inputs);
   line.AddText("model", "DIR", &flags.model, "the folder with the tokenizer.json").Required();
   line.AddText("out", "PREFIX", &flags.out,
-               "writes PREFIX.bin, .idx, and .mask if there are prompts")
+               "writes PREFIX.bin, .idx, .rows, and .mask if there are prompts")
       .Required();
   line.AddSwitch("force", &flags.force, "replace a dataset that is there");
   RETURN_IF_ERROR(line.Parse());

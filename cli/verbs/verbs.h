@@ -19,6 +19,11 @@ absl::StatusOr<int> PlanVerb(CommandLine& line);
 absl::StatusOr<int> StatusVerb(CommandLine& line);
 absl::StatusOr<int> ExplainVerb(CommandLine& line);
 absl::StatusOr<int> DoctorVerb(CommandLine& line);
+absl::StatusOr<int> ForkVerb(CommandLine& line);
+
+// These two are in intervene.cc.
+absl::StatusOr<int> SetVerb(CommandLine& line);
+absl::StatusOr<int> RollbackVerb(CommandLine& line);
 
 // These four are in control.cc.
 absl::StatusOr<int> PauseVerb(CommandLine& line);

@@ -5,9 +5,9 @@ package(default_visibility = [
     "//tests:__subpackages__",
 ])
 
-# The core does no I/O and knows no model. Its dependencies outside base/ and proto/ are headers of
-# plain functions: the name of a checkpoint's folder, a job's ranks, version and digest, and the
-# releases that work together.
+# The core does no I/O and knows no model. Of its dependencies outside base/ and proto/ it uses
+# only plain functions: the name of a checkpoint's folder, a job's keys, batches, ranks, version and
+# digest, and the releases that work together.
 cc_library(
     name = "core",
     srcs = glob(
@@ -23,11 +23,15 @@ cc_library(
     ),
     deps = [
         "//base:error",
+        "//base:random",
         "//base:release",
         "//base:status_macros",
         "//base:text",
         "//checkpoint:names",
+        "//job:amendments",
+        "//job:batch_order",
         "//job:file_digest",
+        "//job:job_spec",
         "//job:job_version",
         "//job:layout",
         "//job:protocol",

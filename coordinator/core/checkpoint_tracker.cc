@@ -40,7 +40,18 @@ void CheckpointTracker::SaveTo(v1::RunState& state) const {
 }
 
 void CheckpointTracker::Adopt(const v1::Checkpoint& checkpoint, Effects& effects) {
-  AddToCommitted(checkpoint, effects);
+  AddToCommitted(checkpoint, {}, effects);
+}
+
+void CheckpointTracker::SetJob(const v1::ResolvedJob& job) { job_ = Abridged(job); }
+
+std::vector<int64_t> CheckpointTracker::WholeSteps(std::optional<int64_t> more) const {
+  std::set<int64_t> steps;
+  if (more) steps.insert(*more);
+  for (const v1::Checkpoint& checkpoint : committed_.checkpoints()) {
+    if (!damage_.contains(checkpoint.name())) steps.insert(checkpoint.step());
+  }
+  return {steps.begin(), steps.end()};
 }
 
 absl::StatusOr<std::optional<v1::Checkpoint>> CheckpointTracker::ChooseToLoad() const {
@@ -99,6 +110,7 @@ v1::CheckpointOrder CheckpointTracker::Begin(const v1::StepRecord& at, uint64_t 
   last_ordered_.set_number(number);
   last_ordered_.set_name(CheckpointFolderName(step, run_id_, generation) + suffix);
   last_ordered_.set_step(step);
+  last_ordered_.set_batch(at.batch());
   last_ordered_.set_adam_count(at.decision().adam_count());
   *last_ordered_.mutable_scaler() = at.scaler();
   pending_.push_back(last_ordered_);
@@ -128,6 +140,7 @@ std::optional<CheckpointTracker::Failure> CheckpointTracker::AddShard(
   manifest.set_run_id(run_id_);
   manifest.set_generation(generation);
   manifest.set_step(checkpoint->step());
+  manifest.set_batch(checkpoint->batch());
   manifest.set_adam_count(checkpoint->adam_count());
   *manifest.mutable_scaler() = checkpoint->scaler();
   if (gpu_choices.micro() > 0) *manifest.mutable_gpu_choices() = gpu_choices;
@@ -147,7 +160,8 @@ CheckpointTracker::Failure CheckpointTracker::FailureOfCommit(const std::string&
   return failure;
 }
 
-void CheckpointTracker::Commit(const std::string& name, absl::Time wall_time, Effects& effects) {
+void CheckpointTracker::Commit(const std::string& name, absl::Time wall_time,
+                               const std::set<int64_t>& retained, Effects& effects) {
   const auto found = std::ranges::find(pending_, name, &v1::Checkpoint::name);
   const v1::Checkpoint checkpoint = std::move(*found);
   // Older pending checkpoints go too. A rank repeats only its last report to a new coordinator, so
@@ -155,7 +169,13 @@ void CheckpointTracker::Commit(const std::string& name, absl::Time wall_time, Ef
   pending_.erase(pending_.begin(), found + 1);
   last_commit_step_ = checkpoint.step();
   last_commit_unix_micros_ = absl::ToUnixMicros(wall_time);
-  AddToCommitted(checkpoint, effects);
+  AddToCommitted(checkpoint, retained, effects);
+}
+
+void CheckpointTracker::Trim(const std::set<int64_t>& retained, Effects& effects) {
+  const auto newest =
+      std::ranges::find(committed_.checkpoints(), saved_step_, &v1::Checkpoint::step);
+  if (newest != committed_.checkpoints().end()) AddToCommitted(*newest, retained, effects);
 }
 
 void CheckpointTracker::Abandon(const std::string& name, Effects& effects) {
@@ -199,12 +219,14 @@ std::optional<int> CheckpointTracker::RankStillWriting(int ranks) const {
 // Keeps the newest `checkpoint.keep` whole checkpoints. Any that are newer than `added` are
 // damaged, or the ranks would have loaded them. Those stay until catch-up reaches their step, and
 // do not count towards `keep`.
-void CheckpointTracker::AddToCommitted(const v1::Checkpoint& added, Effects& effects) {
+void CheckpointTracker::AddToCommitted(const v1::Checkpoint& added,
+                                       const std::set<int64_t>& retained, Effects& effects) {
   std::vector<v1::Checkpoint> kept = {added};
   int room = job_.spec().checkpoint().keep() - 1;
   for (const v1::Checkpoint& other : std::views::reverse(committed_.checkpoints())) {
     const bool whole_and_older = other.step() < added.step() && !damage_.contains(other.name());
-    if (other.step() > added.step() || (whole_and_older && room-- > 0)) kept.push_back(other);
+    const bool wanted = whole_and_older && (room-- > 0 || retained.contains(other.step()));
+    if (other.step() > added.step() || wanted) kept.push_back(other);
   }
   std::ranges::sort(kept, {}, &v1::Checkpoint::step);
   saved_step_ = added.step();

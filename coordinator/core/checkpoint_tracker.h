@@ -38,6 +38,8 @@ class CheckpointTracker {
 
   std::string FolderOf(const std::string& name) const { return root_ + "/" + name; }
 
+  void SetJob(const v1::ResolvedJob& job);
+
   // Commits a checkpoint that an earlier run wrote.
   void Adopt(const v1::Checkpoint& checkpoint, Effects& effects);
 
@@ -72,8 +74,16 @@ class CheckpointTracker {
   Failure FailureOfCommit(const std::string& name, const absl::Status& error) const;
 
   // Both require that `name` is pending, and both prune the folders that are no longer needed.
-  void Commit(const std::string& name, absl::Time wall_time, Effects& effects);
+  // The checkpoints of the steps in `retained` stay, beside the newest `checkpoint.keep`.
+  void Commit(const std::string& name, absl::Time wall_time, const std::set<int64_t>& retained,
+              Effects& effects);
   void Abandon(const std::string& name, Effects& effects);
+  // Prunes as a commit does, after a change in what is to be retained.
+  void Trim(const std::set<int64_t>& retained, Effects& effects);
+
+  // Returns the steps of the committed checkpoints that are not known to be damaged, and `more`,
+  // in rising order.
+  std::vector<int64_t> WholeSteps(std::optional<int64_t> more = std::nullopt) const;
 
   // Drops the committed checkpoints of `step` and later, which no longer fit the history.
   void Supersede(int64_t step, Effects& effects);
@@ -104,11 +114,12 @@ class CheckpointTracker {
   };
 
   bool newest_is_pending() const { return FindPending(last_ordered_.name()) != nullptr; }
-  void AddToCommitted(const v1::Checkpoint& added, Effects& effects);
+  void AddToCommitted(const v1::Checkpoint& added, const std::set<int64_t>& retained,
+                      Effects& effects);
   void ReplaceCommitted(const std::vector<v1::Checkpoint>& kept, Effects& effects);
   void PruneOthers(Effects& effects);
 
-  const v1::ResolvedJob job_;  // As a manifest has it.
+  v1::ResolvedJob job_;  // As a manifest has it.
   const std::string run_id_;
   const std::string root_;
 

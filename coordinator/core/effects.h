@@ -30,11 +30,17 @@ struct Writes {
   std::optional<v1::StepRecord> step;
   // The loss is added to the row of the validated step, if the record has that row.
   std::optional<v1::Validation> validation;
+  // The same for the norm of a step's update. A row that has one keeps it.
+  struct UpdateNorm {
+    int64_t step = 0;
+    double norm = 0;
+  };
+  std::optional<UpdateNorm> update_norm;
   std::vector<v1::Event> events;
 
   bool empty() const {
     return !job && !state && !membership && !checkpoints && !supersede_from && !step &&
-           !validation && events.empty();
+           !validation && !update_norm && events.empty();
   }
 };
 

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "coordinator/core/decide.h"
 #include "coordinator/core/names.h"
+#include "coordinator/core/probes.h"
 
 namespace lockstep {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 void CopyEventCounts(const v1::Totals& from, v1::Totals& to) {
   *to.mutable_events() = from.events();
   *to.mutable_recoveries() = from.recoveries();
+  *to.mutable_diagnoses() = from.diagnoses();
 }
 
 std::string DescribeMismatch(const v1::JobSpec& spec, const ReplayMismatched& mismatch) {
@@ -111,9 +113,10 @@ void EventLog::AddRanksReady(const std::string& device, v1::Cause cause) {
 v1::Event& EventLog::AddRecovery(v1::Cause cause, v1::Source source, const std::string& how) {
   ++(*totals_.mutable_recoveries())[cause];
   const int64_t steps_to_redo = source == v1::SOURCE_PEER ? 0 : steps_.updates_behind();
-  const std::string message =
-      absl::StrFormat("going on after %s: %s, with %d steps to redo. The loss scale stays at %.10g",
-                      NameOf(cause), how, steps_to_redo, steps_.head().scaler().scale());
+  const std::string message = absl::StrFormat(
+      "going on after %s: %s, with %d steps to redo. The loss scale %s %.10g", NameOf(cause), how,
+      steps_to_redo, cause == v1::CAUSE_ROLLBACK ? "is" : "stays at",
+      steps_.head().scaler().scale());
   v1::Event& event = Add(v1::Event::KIND_RECOVERY, message, cause);
   event.set_source(source);
   event.set_steps_redone(steps_to_redo);
@@ -152,30 +155,40 @@ void EventLog::AddVerdict(const Verdict& verdict) {
   }
 }
 
+void EventLog::AddFinding(const Finding& finding, int64_t step) {
+  if (finding.diagnosis == v1::DIAGNOSIS_NONE) return AddNotice(finding.message);
+  ++(*totals_.mutable_diagnoses())[finding.diagnosis];
+  v1::Event& event = Add(v1::Event::KIND_DIAGNOSIS, finding.message);
+  event.set_step(step);
+  event.set_diagnosis(finding.diagnosis);
+  if (finding.rank) event.set_rank(*finding.rank);
+}
+
+void EventLog::AddRollback(std::string_view by_whom, int64_t last_superseded,
+                           const v1::BatchRange& passed_over) {
+  const int64_t step = steps_.head().decision().step();
+  std::string message = absl::StrCat(by_whom, " rolled the run back to step ", step, ".");
+  if (last_superseded > step)
+    absl::StrAppend(&message, " Steps ", step + 1, " to ", last_superseded, " are superseded.");
+  const bool passes = passed_over.last() > 0;
+  if (passes) {
+    absl::StrAppend(&message, " Batches ", passed_over.first(), " to ", passed_over.last(),
+                    " are passed over.");
+  }
+  v1::Event& event = Add(v1::Event::KIND_ROLLBACK, message);
+  event.set_last_superseded(last_superseded);
+  if (passes) *event.mutable_passed_over() = passed_over;
+}
+
 void EventLog::AdviseOnSkip(const v1::Decision& decision) {
   if (decision.reason() != v1::SKIP_REASON_NONFINITE_LOSS ||
       spec_.precision() != v1::PRECISION_FP16 || std::exchange(suggested_bf16_, true))
     return;
+  const std::string unit = FirstOverflowedUnit(steps_.head());
   AddNotice(
       absl::StrCat("the forward pass of step ", decision.step(),
-                   " overflowed, which no loss scale cures. If it goes on, try precision bf16."));
-}
-
-std::string DescribeCompletion(const v1::JobSpec& spec, const v1::StepRecord& last) {
-  if (spec.steps() == 0) return "done";  // `--evaluate` takes no step.
-  const v1::Decision& decision = last.decision();
-  return absl::StrCat("done: ", decision.step(), " steps, ",
-                      decision.step() - decision.adam_count(), " skipped");
-}
-
-std::string DescribeDivergence(const v1::JobSpec& spec, const v1::StepRecord& last) {
-  const bool fp16 = spec.precision() == v1::PRECISION_FP16;
-  return absl::StrCat("diverged at step ", last.decision().step(), ": ",
-                      last.scaler().stuck_skips(),
-                      " steps in a row were skipped at a loss scale of ", last.scaler().scale(),
-                      ", which cannot fall. The last was ", DescribeSkip(last),
-                      fp16 ? ". Try precision bf16, or a lower optimizer.lr."
-                           : ". Try a lower optimizer.lr, and check the weights.");
+                   " overflowed, which no loss scale cures. If it goes on, try precision bf16.",
+                   unit.empty() ? "" : " The first unit to overflow was " + unit + "."));
 }
 
 }  // namespace lockstep

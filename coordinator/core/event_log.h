@@ -9,6 +9,7 @@
 
 #include "coordinator/core/clock.h"
 #include "coordinator/core/effects.h"
+#include "coordinator/core/guard.h"
 #include "coordinator/core/membership.h"
 #include "coordinator/core/step_log.h"
 #include "coordinator/core/verdict.h"
@@ -40,13 +41,15 @@ class EventLog {
   v1::Event& AddRecovery(v1::Cause cause, v1::Source source, const std::string& how);
   // Requires that the step log has just returned `verdict`. Ordinary steps make no event.
   void AddVerdict(const Verdict& verdict);
+  void AddFinding(const Finding& finding, int64_t step);
+  // Requires that the step log has just gone back. `passed_over` may be empty.
+  void AddRollback(std::string_view by_whom, int64_t last_superseded,
+                   const v1::BatchRange& passed_over);
   // Suggests bf16, once, if `decision` skips a step whose forward pass overflowed in fp16.
   void AdviseOnSkip(const v1::Decision& decision);
 
   bool HasHappened(v1::Event::Kind kind) const { return totals_.events().contains(kind); }
-  int64_t CountOf(v1::Event::Kind kind) const {
-    return HasHappened(kind) ? totals_.events().at(kind) : 0;
-  }
+  int64_t CountOf(v1::Event::Kind kind) const { return lockstep::CountOf(kind, totals_); }
   // The replicas that were ready last, or the job's if none have been.
   int last_replicas() const { return ReplicasOrAll(spec_.parallel(), shrunk_to_); }
 
@@ -58,16 +61,12 @@ class EventLog {
   const Membership& members_;
   const StepLog& steps_;
 
-  v1::Totals totals_;                   // Only `events` and `recoveries` are set.
+  v1::Totals totals_;                   // Only the counts of events are set.
   std::optional<v1::Event> last_loss_;  // The status shows it until new ranks are ready.
   int shrunk_to_;
   bool suggested_bf16_ = false;
   std::vector<v1::Event> events_;
   std::vector<std::string> notices_;
 };
-
-// These two return the last line of a run that has completed its steps, or has diverged.
-std::string DescribeCompletion(const v1::JobSpec& spec, const v1::StepRecord& last);
-std::string DescribeDivergence(const v1::JobSpec& spec, const v1::StepRecord& last);
 
 }  // namespace lockstep

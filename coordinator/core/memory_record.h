@@ -26,14 +26,19 @@ class MemoryRecord final : public RecordWriter {
   // Returns what a new coordinator finds. The record must outlive the Run that is made from it.
   Run::Setup Open() const {
     Run::Setup setup = stored_;
-    setup.read_step = [this](int64_t step) { return steps_.at(step); };
+    setup.read_step = [this](int64_t step) {
+      return steps_.contains(step) ? std::optional(steps_.at(step)) : std::nullopt;
+    };
     return setup;
   }
 
   absl::Status Write(const Writes& writes) override {
+    if (writes.job) stored_.job = *writes.job;
     if (writes.state) stored_.state = *writes.state;
     if (writes.membership) stored_.membership = *writes.membership;
     if (writes.checkpoints) stored_.checkpoints = *writes.checkpoints;
+    if (writes.update_norm && !steps_.at(writes.update_norm->step).has_update_norm())
+      steps_.at(writes.update_norm->step).set_update_norm(writes.update_norm->norm);
     if (writes.supersede_from)
       steps_.erase(steps_.lower_bound(*writes.supersede_from), steps_.end());
     if (writes.step) CHECK(steps_.emplace(writes.step->decision().step(), *writes.step).second);

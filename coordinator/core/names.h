@@ -26,6 +26,9 @@ inline std::string WithoutPrefix(std::string_view name, std::string_view prefix)
 inline std::string NameOf(v1::SkipReason reason) {
   return WithoutPrefix(v1::SkipReason_Name(reason), "SKIP_REASON_");
 }
+inline std::string NameOf(v1::Diagnosis diagnosis) {
+  return WithoutPrefix(v1::Diagnosis_Name(diagnosis), "DIAGNOSIS_");
+}
 inline std::string NameOf(v1::Phase phase) {
   return WithoutPrefix(v1::Phase_Name(phase), "PHASE_");
 }

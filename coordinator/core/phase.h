@@ -27,14 +27,16 @@ enum class RunPhase : uint8_t {
 };
 
 // Why the run opens no further round. A hold never interrupts the round that is open. Once that
-// round is settled, the ranks stay idle, and but for a resize they write a checkpoint.
+// round is settled, the ranks stay idle, and but for the last two they write a checkpoint.
 enum class Hold : uint8_t {
   kNone,
   kAllStepsDone,
   kDrain,  // A holder or the coordinator was signalled to stop.
   kStopRequested,
   kPauseRequested,
-  kResize,  // The next step is to have another number of replicas.
+  kRolledBack,    // The state that a rollback has returned to is in no checkpoint yet.
+  kIntervention,  // `lockstep set` or `lockstep rollback` waits for the end of a step.
+  kResize,        // The next step is to have another number of replicas.
 };
 
 }  // namespace lockstep

@@ -10,6 +10,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "coordinator/core/decide.h"
+#include "coordinator/core/endings.h"
+#include "job/job_spec.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -28,22 +30,25 @@ absl::Time LastCommitOr(absl::Time otherwise, const v1::RunState& state) {
   return micros == 0 ? otherwise : std::min(absl::FromUnixMicros(micros), otherwise);
 }
 
-v1::Outcome OutcomeOf(const absl::Status& error) {
-  return ClassOf(error) == ErrorClass::kJob ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED;
+v1::ResolvedJob WithGuard(v1::ResolvedJob job) {
+  AddMissingGuard(*job.mutable_spec());
+  return job;
 }
 
 }  // namespace
 
 Run::Run(const Setup& setup, absl::Time wall_time)
-    : job_(setup.job),
+    : job_(WithGuard(setup.job)),
       run_id_(setup.run_id),
+      run_dir_(setup.run_dir),
       storage_mark_(setup.storage_mark),
       timeouts_(spec().faults()),
       linger_(setup.linger),
       one_host_(setup.one_host),
       clock_(wall_time),
       members_(spec().parallel(), setup.membership, clock_.now()),
-      steps_(spec(), setup.tensor_names, setup.read_step, setup.state, wall_time),
+      steps_(job_, setup.tensor_names, setup.read_step, setup.state, wall_time),
+      guard_(job_, members_, steps_, setup.state),
       checkpoints_(job_, run_id_, setup.checkpoint_root, setup.checkpoints, setup.state),
       recovery_(spec().faults().max_restarts(), setup.state),
       requests_(setup.state),
@@ -53,7 +58,8 @@ Run::Run(const Setup& setup, absl::Time wall_time)
       generation_(members_.world_size()),
       detector_(members_, clock_, timeouts_.heartbeat),
       outbox_(members_),
-      schedule_(spec().checkpoint(), LastCommitOr(wall_time, setup.state)),
+      update_norms_(PartsOfState(spec().parallel())),
+      schedule_(spec(), LastCommitOr(wall_time, setup.state)),
       hosts_(members_, spec().faults().max_restarts(), setup.hosts,
              one_host_ ? absl::ZeroDuration() : 2 * timeouts_.heartbeat),
       partitions_(members_, clock_, outbox_, timeouts_.heartbeat),
@@ -81,6 +87,7 @@ Run::Run(const Setup& setup, absl::Time wall_time)
   // Workers learn the job only from an assignment, so a changed job needs a new generation. So
   // do ranks that are ahead of the record.
   const bool job_changed = !setup.job_changes.empty();
+  if (job_changed || shortened) guard_.Reset();
   if (job_changed || shortened || setup.new_workers) {
     members_.EndGeneration();
     survivors_.Distrust(setup.new_workers ? ""
@@ -103,9 +110,11 @@ Run::Run(const Setup& setup, absl::Time wall_time)
 Effects Run::Advance() {
   // The order lets one batch go as far as it can. Failures come first, so that no round is settled
   // in a generation that is over. A round is settled before a drain or a stop looks for idle ranks,
-  // and ranks are filled and loaded before they get an order. Any call may end the run.
+  // and ranks are filled and loaded before they get an order. An intervention comes before the
+  // round, so that a rollback never meets a row of the same batch. Any call may end the run.
   const auto live = [this] { return phase_ != RunPhase::kEnded && !exit_; };
   if (live()) DetectFailures();
+  if (live()) Intervene();
   if (live()) SettleRound();
   if (live()) CompareCopies();
   if (live()) Rescue();
@@ -134,6 +143,7 @@ Effects Run::Advance() {
 void Run::SaveTo(v1::RunState& state) const {
   state.Clear();
   steps_.SaveTo(state);
+  guard_.SaveTo(state);
   checkpoints_.SaveTo(state);
   recovery_.SaveTo(state);
   requests_.SaveTo(state);
@@ -141,6 +151,12 @@ void Run::SaveTo(v1::RunState& state) const {
   survivors_.SaveTo(state);
   time_.SaveTo(state);
   if (finish_) *state.mutable_finish() = *finish_;
+}
+
+v1::RunState Run::State() const {
+  v1::RunState state;
+  SaveTo(state);
+  return state;
 }
 
 // Transitions -------------------------------------------------------------------------------------
@@ -154,7 +170,7 @@ void Run::BecomeLoading(Opening opening) {
     checkpoints_.BeginHealedGeneration();
     steps_.BeginHealedGeneration();
   } else if (const absl::Status status = PrepareToLoad(opening); !status.ok()) {
-    return BecomeEnded(OutcomeOf(status), std::string(status.message()));
+    return EndOnError(status);
   }
 
   phase_ = RunPhase::kLoading;
@@ -173,6 +189,7 @@ absl::Status Run::PrepareToLoad(Opening& opening) {
   opening.state.set_lineage(members_.generation() + 1);
   opening.state.set_updates(opening.checkpoint ? opening.checkpoint->adam_count() : 0);
   survivors_.Distrust(opening.why_not_healed);
+  update_norms_.Forget();
   checkpoints_.BeginGeneration(opening.checkpoint);
   return steps_.BeginGeneration(opening.checkpoint);
 }
@@ -235,6 +252,11 @@ void Run::BecomeEnded(v1::Outcome outcome, const std::string& message) {
   if (outcome == v1::OUTCOME_FAILED || outcome == v1::OUTCOME_BAD_INPUT) members_.EndGeneration();
 }
 
+void Run::EndOnError(const absl::Status& error) {
+  BecomeEnded(ClassOf(error) == ErrorClass::kJob ? v1::OUTCOME_BAD_INPUT : v1::OUTCOME_FAILED,
+              std::string(error.message()));
+}
+
 // Messages from workers ---------------------------------------------------------------------------
 
 void Run::OnMessage(StreamId stream, const v1::WorkerMessage& message) {
@@ -289,6 +311,7 @@ void Run::OnHolderMessage(const Member& holder, const v1::WorkerMessage& message
     case v1::WorkerMessage::kVote:
       return OnVote(holder, message.vote());
     case v1::WorkerMessage::kShard:
+      OnUpdateSize(Position::OfRank(*holder.rank, members_.layout()), message.shard().update());
       return OnShard({*holder.rank, members_.world_size()}, message.shard());
     case v1::WorkerMessage::kSurvey:
       return partitions_.AddResult(holder, message.survey());
@@ -300,10 +323,16 @@ void Run::OnHolderMessage(const Member& holder, const v1::WorkerMessage& message
 }
 
 Hold Run::hold() const {
-  if (steps_.all_steps_done()) return Hold::kAllStepsDone;
+  const bool intervention = !requests_.interventions.empty() && !guard_.inquiring();
+  if (steps_.all_steps_done() && !intervention) return Hold::kAllStepsDone;
   if (drain_deadline_) return Hold::kDrain;
   if (requests_.stop) return Hold::kStopRequested;
   if (requests_.pause) return Hold::kPauseRequested;
+  // The next divergence may come at once, and must find this state saved.
+  if (steps_.position() == guard_.rolled_back_to() && !position_saved() &&
+      checkpoints_.last_failure().empty())
+    return Hold::kRolledBack;
+  if (intervention) return Hold::kIntervention;
   return ResizeIsDue() ? Hold::kResize : Hold::kNone;
 }
 
@@ -312,13 +341,13 @@ Hold Run::hold() const {
 void Run::OrderIdleRanks() {
   // A rescue of the last step completes the run as well.
   const bool rescued = phase_ == RunPhase::kWaitingForWorkers && survivors_.trusted();
-  if ((phase_ == RunPhase::kIdle || rescued) && steps_.all_steps_done() && position_saved())
-    return BecomeEnded(v1::OUTCOME_DONE, DescribeCompletion(spec(), steps_.head()));
+  if ((phase_ == RunPhase::kIdle || rescued) && hold() == Hold::kAllStepsDone && position_saved())
+    return Complete();
   if (phase_ != RunPhase::kIdle || !generation_.all_ready()) return;
   if (NeedsCheckpoint() && checkpoints_.MayRetry(clock_.now())) {
     *outbox_.ToHolders().mutable_order() = steps_.OrderCheckpoint(BeginCheckpoint());
   } else if (hold() == Hold::kNone) {
-    *outbox_.ToHolders().mutable_order() = steps_.OrderNextRound(clock_.wall_time());
+    *outbox_.ToHolders().mutable_order() = steps_.OrderRound(NextRound(), clock_.wall_time());
     BecomeStepping();
   } else if (hold() == Hold::kResize && !RejectCpuAmongGpus()) {
     BecomeWaitingForWorkers(v1::CAUSE_RESIZE);
@@ -334,8 +363,17 @@ void Run::OnVote(const Member& holder, const v1::Vote& vote) {
   }
   if (const std::string why = ReasonToRefuseVote(vote, steps_.open_round()); !why.empty())
     return outbox_.RefuseVote(*holder.stream, members_.generation(), vote, why);
-  if (generation_.AddVote(*holder.rank, vote))
-    members_.SetComputeSeconds(holder, vote.compute_seconds());
+  if (!generation_.AddVote(*holder.rank, vote)) return;
+  members_.SetComputeSeconds(holder, vote.compute_seconds());
+  OnUpdateSize(Position::OfRank(*holder.rank, members_.layout()), vote.update());
+}
+
+void Run::OnUpdateSize(const Position& reporter, const v1::UpdateSize& size) {
+  if (size.adam_count() == 0 || size.adam_count() != steps_.at().decision().adam_count()) return;
+  const std::optional<double> norm = update_norms_.Add(reporter.part(), size);
+  if (!norm) return;
+  effects_.writes.update_norm = {.step = steps_.applied_step(), .norm = *norm};
+  guard_.OnUpdateMeasured(*norm);
 }
 
 void Run::SettleRound() {
@@ -352,13 +390,17 @@ void Run::SettleRound() {
     return CountFailure(what);
   }
 
+  const v1::StepOrder round = *steps_.open_round();
   const double saving = std::ranges::max(votes | std::views::transform(&v1::Vote::saving_seconds));
-  time_.BookRound(steps_.catching_up() ? v1::TIME_USE_REDOING : v1::TIME_USE_TRAINING,
-                  absl::Seconds(saving), clock_.wall_time());
-  const absl::StatusOr<Verdict> verdict =
-      steps_.Settle(votes, members_.layout().data(), clock_.wall_time(), effects_.writes);
-  if (!verdict.ok())
-    return BecomeEnded(OutcomeOf(verdict.status()), std::string(verdict.status().message()));
+  const bool redone = steps_.catching_up() || round.purpose() != v1::StepOrder::PURPOSE_FIRST;
+  time_.BookRound(redone ? v1::TIME_USE_REDOING : v1::TIME_USE_TRAINING, absl::Seconds(saving),
+                  clock_.wall_time());
+  const absl::StatusOr<Ruling> ruling =
+      steps_.open_round_is_new_step() ? guard_.Review(votes) : Ruling();
+  if (!ruling.ok()) return EndOnError(ruling.status());
+  const absl::StatusOr<Verdict> verdict = steps_.Settle(
+      votes, ruling->row, members_.layout().data(), clock_.wall_time(), effects_.writes);
+  if (!verdict.ok()) return EndOnError(verdict.status());
   BecomeIdle();
   events_.AddVerdict(*verdict);
   recovery_.ForgiveHosts();
@@ -367,16 +409,23 @@ void Run::SettleRound() {
   checkpoints_.ForgetFailure();
   if (const auto* decided = std::get_if<StepDecided>(&*verdict); decided && decided->first_time)
     recovery_.ResetFailures();
-  if (const auto* mismatch = std::get_if<ReplayMismatched>(&*verdict))
+  if (const auto* mismatch = std::get_if<ReplayMismatched>(&*verdict)) {
     checkpoints_.Supersede(mismatch->step, effects_);
-  if (steps_.diverged())
-    return BecomeEnded(v1::OUTCOME_DIVERGED, DescribeDivergence(spec(), steps_.head()));
+    guard_.Reset();
+  }
+  if (!CarryOut(*ruling, round)) return;
+  if (ruling->row && steps_.diverged()) {
+    return BecomeEnded(v1::OUTCOME_DIVERGED,
+                       DescribeDivergence(spec(), steps_.head()) + AdviseGoingBack());
+  }
 
+  if (round.validate() && spec().checkpoint().keep_best() > 0)
+    checkpoints_.Trim(StepsToRetain(), effects_);
   const bool planned =
       schedule_.IsDue(before, steps_.position(), checkpoints_.any_pending(), clock_.wall_time());
-  if (planned || NeedsCheckpoint()) steps_.AttachCheckpoint(BeginCheckpoint());
+  if (planned || NeedsCheckpoint() || IsAmongBest()) steps_.AttachCheckpoint(BeginCheckpoint());
   if (hold() == Hold::kNone) {
-    steps_.AttachNextRound();
+    steps_.AttachRound(NextRound());
     BecomeStepping();
   }
   *outbox_.ToHolders().mutable_decision() = steps_.last_decision();

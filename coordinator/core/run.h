@@ -2,7 +2,8 @@
 //
 // A step, in the functions of run.cc:
 //   1. OrderIdleRanks() opens a round. Each rank computes its gradients and votes: OnVote().
-//   2. With the last vote, SettleRound() has the step log reach a verdict.
+//   2. With the last vote, SettleRound() has the step log reach a verdict. On a new step that is
+//      the guard's, which may want it computed again first. run_guard.cc carries out its rulings.
 //   3. Advance() hands over the step's row and the decision. ExecuteEffects() stores the first
 //      and then sends the second. The decision usually opens the next round too.
 //
@@ -27,6 +28,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -41,6 +43,7 @@
 #include "coordinator/core/event_log.h"
 #include "coordinator/core/failure_detector.h"
 #include "coordinator/core/generation_state.h"
+#include "coordinator/core/guard.h"
 #include "coordinator/core/host_faults.h"
 #include "coordinator/core/membership.h"
 #include "coordinator/core/operator_requests.h"
@@ -53,6 +56,7 @@
 #include "coordinator/core/step_log.h"
 #include "coordinator/core/survivors.h"
 #include "coordinator/core/time_ledger.h"
+#include "coordinator/core/update_norms.h"
 #include "proto/operator.pb.h"
 
 namespace lockstep {
@@ -61,7 +65,7 @@ namespace lockstep {
 // none of which changes another.
 //
 // Run has no I/O, clock, threads or randomness, so the same inputs always give the same effects.
-// Its only read is of recorded steps in a catch-up, through the caller's Setup::read_step. It is
+// Its only read is of recorded steps, through the caller's Setup::read_step. It is
 // not thread-safe. The caller repeats: Tick(), any number of On...() calls, Advance(), and
 // ExecuteEffects(), which must succeed before the next input.
 class Run {
@@ -69,6 +73,7 @@ class Run {
   struct Setup {
     v1::ResolvedJob job;
     std::string run_id;
+    std::string run_dir;  // For the commands that its messages advise.
     std::string checkpoint_root;
     std::string storage_mark;  // See checkpoint/mark.h.
     // The name of each tensor id in votes. This is all that the core knows of the model.
@@ -109,6 +114,10 @@ class Run {
   void OnStreamClosed(StreamId stream);
   void OnManifestWritten(const std::string& name, const absl::Status& result);
   absl::Status OnCommand(v1::CommandRequest::Kind kind);
+  // `lockstep set` or `lockstep rollback`. A run that has ended keeps it for its next start.
+  absl::Status OnIntervention(const v1::CommandRequest& request);
+  // The operator who resumes the run has edited the job file, which is not read until a restart.
+  void OnEditsIgnored(const std::string& warning) { events_.Add(v1::Event::KIND_COMMAND, warning); }
   // The checkpoints' storage has been checked, and has the run's mark.
   void OnStorageOpened() { storage_open_ = true; }
   // Whether the coordinator's own host has that storage mounted, and has just written to it.
@@ -130,6 +139,7 @@ class Run {
   const std::optional<v1::Finish>& exit() const { return exit_; }
 
   RunPhase phase() const { return phase_; }
+  const v1::ResolvedJob& job() const { return job_; }
   v1::RunStatus Status() const;
 
  private:
@@ -145,6 +155,7 @@ class Run {
   std::optional<std::string> ReasonToRefuseRelease(const v1::Join& join) const;
   void OnHolderMessage(const Member& holder, const v1::WorkerMessage& message);
   void OnVote(const Member& holder, const v1::Vote& vote);
+  void OnUpdateSize(const Position& reporter, const v1::UpdateSize& size);
   void OnShard(Axis writer, const v1::ShardReport& report);
   void OnCheckup(const Member& member, const v1::CheckupResult& result);
   void OnHolding(const Member& member, const v1::Holding& holding);
@@ -159,6 +170,7 @@ class Run {
 
   // The work that Advance() does, in this order. Each first checks whether it is due.
   void DetectFailures();
+  void Intervene();
   void SettleRound();
   void CompareCopies();
   void Rescue();
@@ -172,7 +184,27 @@ class Run {
   void EnforceStepTimeout();
   void ExitOnceWorkersKnow();
 
+  v1::StepOrder NextRound() { return guard_.Complete(steps_.NextRound()); }
+  // Returns false if the ruling has ended the generation or the run.
+  bool CarryOut(const Ruling& ruling, const v1::StepOrder& round);
+  void FenceFaultyWorker(uint64_t incarnation);
+  void GiveUpOnWeights(int64_t sound_step);
+  // Returns the nearest step to `step` that a rollback of the guard's can reach at a fair cost.
+  int64_t ReachableStep(int64_t step) const;
+  // Returns false, having ended the run, if the record cannot be read.
+  bool RollBack(int64_t step, bool by_guard);
+  int64_t EarliestStep() const;  // That any rollback can reach.
+  void NoteShiftedBatches();
+  absl::Status Follow(const v1::Intervention& intervention);
+  absl::Status RequireWorkersToKnow(const v1::Intervention& intervention) const;
+  void StoreJob();
+  void Complete();
+  std::string AdviseGoingBack() const;
+  std::set<int64_t> StepsToRetain(std::optional<int64_t> new_step = std::nullopt) const;
+  bool IsAmongBest() const;  // Whether the state at the position is one for `checkpoint.keep_best`.
+
   absl::Status PrepareToLoad(Opening& opening);
+  void EndOnError(const absl::Status& error);
   void FailAudit(const std::string& what);
   bool RejectCpuAmongGpus();  // Returns whether there was one.
   // Returns why `copies` and `candidates` cannot heal a generation, or nothing if they can.
@@ -222,6 +254,7 @@ class Run {
   v1::State StateForOperators() const;
   std::string DescribeWait() const;  // Why the ranks are not filled, if there is more to say.
   void SaveTo(v1::RunState& state) const;
+  v1::RunState State() const;
 
   const v1::JobSpec& spec() const { return job_.spec(); }
   bool ranks_have_state() const {
@@ -231,8 +264,9 @@ class Run {
   bool position_saved() const { return checkpoints_.saved_step() == steps_.position(); }
   bool idle_and_saved() const { return phase_ == RunPhase::kIdle && position_saved(); }
 
-  const v1::ResolvedJob job_;
+  v1::ResolvedJob job_;  // Only an intervention or a rollback changes it.
   const std::string run_id_;
+  const std::string run_dir_;
   const std::string storage_mark_;
   const Timeouts timeouts_;
   const absl::Duration linger_;
@@ -242,6 +276,7 @@ class Run {
   // Each of these parts restores its own share of the record, and writes it back.
   Membership members_;
   StepLog steps_;
+  Guard guard_;
   CheckpointTracker checkpoints_;
   RecoveryState recovery_;
   OperatorRequests requests_;
@@ -256,6 +291,7 @@ class Run {
 
   // These start afresh with each coordinator.
   Outbox outbox_;
+  UpdateNorms update_norms_;
   CheckpointSchedule schedule_;
   HostFaults hosts_;
   PartitionFinder partitions_;

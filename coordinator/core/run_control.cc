@@ -98,6 +98,7 @@ absl::Status Run::OnCommand(v1::CommandRequest::Kind kind) {
       break;
     case v1::CommandRequest::KIND_RESUME:
       requests_.pause = requests_.stop = false;
+      guard_.OnResumed();
       break;
     case v1::CommandRequest::KIND_CHECKPOINT:
       if (!ranks_have_state() && !survivors_.trusted())
@@ -132,9 +133,7 @@ void Run::StopIfRequested() {
 }
 
 v1::RunStatus Run::Status() const {
-  v1::RunState state;
-  SaveTo(state);
-  v1::RunStatus status = StoredStatus(run_id_, spec(), state);
+  v1::RunStatus status = StoredStatus(run_id_, spec(), State());
   status.set_unix_micros(absl::ToUnixMicros(clock_.wall_time()));
   status.set_release(kRelease);
   status.set_generation(members_.generation());
@@ -143,7 +142,9 @@ v1::RunStatus Run::Status() const {
   status.set_state(StateForOperators());
   time_.AddOpenStretch(clock_.wall_time(), *status.mutable_totals());
   if (!storage_open_) status.set_detail("the coordinator is waiting for the checkpoints' storage");
-  if (const std::string wait = DescribeWait(); !wait.empty()) status.set_detail(wait);
+  if (guard_.inquiring()) status.set_diagnosing(steps_.head().decision().step() + 1);
+  if (const std::string wait = DescribeWait(); !wait.empty() && !status.undecided())
+    status.set_detail(wait);
   if (const std::optional<Partition>& partition = partitions_.partition()) {
     status.set_partition(partition->message);
     status.set_detail(partition->message);

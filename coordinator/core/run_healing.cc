@@ -22,6 +22,9 @@ void Run::OnHolding(const Member& member, const v1::Holding& holding) {
   if (member.rank || holding.generation() != members_.generation()) return;
   members_.SetHolding(member, IsPossible(holding, spec().parallel()) ? holding : v1::Holding());
   copies_compared_ = false;
+  if (survivors_.Among({&member}).empty()) return;
+  OnUpdateSize(Position::OfRank(holding.rank(), WithReplicas(spec().parallel(), holding.data())),
+               holding.update());
 }
 
 // The ranks that agree are no better than those that differ, whose gradients they have added.
@@ -30,6 +33,7 @@ void Run::FailAudit(const std::string& what) {
       .set_step(steps_.position() + 1);
   survivors_.Distrust("an audit has failed");
   steps_.DoubtRows();
+  guard_.Reset();
 }
 
 // A heal or a rescue would preserve a corruption, so an audit comes first.
@@ -75,7 +79,9 @@ void Run::FillRanks() {
   if (!storage_open_ || checking_damage_ || drain_deadline_ || giving_up_ || !members_.CanGoOn() ||
       survivors_.FindUnreported() != nullptr || RejectCpuAmongGpus())
     return;
-  const std::vector<const Member*> candidates = members_.Candidates(clock_.now());
+  std::vector<const Member*> candidates = members_.Candidates(clock_.now());
+  if (std::ssize(candidates) > members_.world_size())
+    std::erase(candidates, members_.FindByIncarnation(guard_.benched()));
   const Copies copies = CopiesAmong(candidates);
   const std::optional<std::string> obstacle = ReasonNotToHeal(copies, candidates);
   // Survivors that cannot heal the ranks may still save every step, in a checkpoint to load.

@@ -18,6 +18,11 @@ v1::RunStatus StoredStatus(const std::string& run_id, const v1::JobSpec& spec,
   status.set_full_data(spec.parallel().data());
   status.set_data(ReplicasOrAll(spec.parallel(), state.shrunk_to()));
   status.set_detail(state.has_finish() ? state.finish().message() : state.last_loss().message());
+  *status.mutable_readings() = state.readings();
+  status.set_interventions(state.interventions_size());
+  status.set_clip_norm(spec.optimizer().clip_norm());
+  status.set_undecided(!state.has_finish() && !state.guard().undecided().empty());
+  if (status.undecided()) status.set_detail(state.guard().undecided());
   if (!state.has_finish()) {
     status.set_state(v1::STATE_NOT_RUNNING);
   } else if (state.finish().outcome() == v1::OUTCOME_DONE) {

@@ -1,20 +1,43 @@
 // The part of Run that orders and commits checkpoints, and weighs what hosts say of their storage.
+#include <algorithm>
+#include <ranges>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/error.h"
+#include "coordinator/core/retention.h"
 #include "coordinator/core/run.h"
 
 namespace lockstep {
 
 bool Run::HoldWantsCheckpoint() const {
   const Hold now = hold();
-  return now != Hold::kNone && now != Hold::kResize;
+  return now != Hold::kNone && now != Hold::kResize && now != Hold::kIntervention;
 }
 
 // Returns whether a checkpoint is needed apart from those that the schedule plans.
 bool Run::NeedsCheckpoint() const {
   return (HoldWantsCheckpoint() || requests_.checkpoint || checkpoints_.owed()) &&
          !position_saved() && !checkpoints_.IsWriting(steps_.position());
+}
+
+// A validation need not fall on a planned checkpoint, so one that ranks among the best gets its
+// own.
+bool Run::IsAmongBest() const {
+  const int64_t step = steps_.position();
+  const int count = spec().checkpoint().keep_best();
+  const bool validated = steps_.at().has_validation_loss() || steps_.validation().step() == step;
+  if (count == 0 || !validated || position_saved() || checkpoints_.IsWriting(step)) return false;
+  const std::vector<int64_t> ranked =
+      RankByValidation(checkpoints_.WholeSteps(step), steps_.reader()).value_or(std::vector{step});
+  return std::ranges::count(std::views::take(ranked, count), step) > 0;
+}
+
+// While the record cannot say which are the best or healthy, all stay.
+std::set<int64_t> Run::StepsToRetain(std::optional<int64_t> new_step) const {
+  const std::vector<int64_t> whole = checkpoints_.WholeSteps(new_step);
+  return lockstep::StepsToRetain(spec(), whole, guard_.verified_step(), steps_.reader())
+      .value_or(std::set(whole.begin(), whole.end()));
 }
 
 v1::CheckpointOrder Run::BeginCheckpoint() {
@@ -34,7 +57,7 @@ void Run::OnManifestWritten(const std::string& name, const absl::Status& result)
   if (pending == nullptr || exit_) return;
   if (!result.ok()) return OnCheckpointFailed(checkpoints_.FailureOfCommit(name, result));
   const int64_t step = pending->step();
-  checkpoints_.Commit(name, clock_.wall_time(), effects_);
+  checkpoints_.Commit(name, clock_.wall_time(), StepsToRetain(step), effects_);
   schedule_.OnCommitted(clock_.wall_time());
   storage_usable_ = true;
   hosts_.OnCheckpointCommitted();

@@ -210,6 +210,8 @@ TEST_F(RunTest, StrangersStandbysAndOldGenerationsChangeNothing) {
 
 TEST_F(RunTest, HaltsAsDivergedAndNamesTheOrigin) {
   Start("loss_scale: {policy: static, halt_after: 1}");
+  EXPECT_EQ(Both(Vote("nonfinite_loss: true")),
+            "to 1,2: no update 1, step 1 at scale 8");  // A probe.
   Say(1, Vote());
   EXPECT_EQ(Say(2, Vote("nonfinite_loss: true " + overflow_)), "store 1; to 1,2: exit 3");
   EXPECT_THAT(events_, HasSubstr("nonfinite_loss, first seen on rank 1 in w. Try precision bf16"));

@@ -26,7 +26,7 @@ v1::ScalerState Scaler::Initial() const {
 
 v1::ScalerState Scaler::AfterCleanStep(v1::ScalerState state) const {
   state.set_stuck_skips(0);
-  if (spec_.policy() == Spec::POLICY_STATIC) return state;
+  if (is_static()) return state;
 
   // DeepSpeed starts to count one step after an overflow.
   const int delay = spec_.policy() == Spec::POLICY_DEEPSPEED ? 1 : 0;
@@ -39,8 +39,24 @@ v1::ScalerState Scaler::AfterCleanStep(v1::ScalerState state) const {
   return state;
 }
 
+v1::ScalerState Scaler::AfterChangeFrom(const Scaler& before, v1::ScalerState state) const {
+  if (spec_.SerializeAsString() == before.spec_.SerializeAsString()) return state;
+  // A scale that was or is fixed says nothing of where a dynamic one stands.
+  if (is_static() != before.is_static()) return Initial();
+  if (is_static() && spec_.initial() != before.spec_.initial()) return Initial();
+  if (!is_static()) state.set_scale(std::clamp(state.scale(), spec_.min(), spec_.max()));
+  if (spec_.hysteresis() != before.spec_.hysteresis()) state.set_hysteresis(spec_.hysteresis());
+  state.set_stuck_skips(0);
+  return state;
+}
+
+v1::ScalerState Scaler::AfterRollback(v1::ScalerState then, const v1::ScalerState& now) const {
+  then.set_scale(is_static() ? now.scale() : std::clamp(then.scale(), spec_.min(), spec_.max()));
+  return then;
+}
+
 v1::ScalerState Scaler::AfterOverflow(v1::ScalerState state) const {
-  const bool can_fall = spec_.policy() != Spec::POLICY_STATIC && state.scale() > spec_.min();
+  const bool can_fall = CanFall(state.scale());
   state.set_stuck_skips(can_fall ? 0 : state.stuck_skips() + 1);
   state.set_growth_tracker(0);
 

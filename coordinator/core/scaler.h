@@ -16,6 +16,13 @@ class Scaler {
   v1::ScalerState AfterCleanStep(v1::ScalerState state) const;
   v1::ScalerState AfterOverflow(v1::ScalerState state) const;
 
+  // Returns the state in which a run goes on that had the rules `before` until now.
+  v1::ScalerState AfterChangeFrom(const Scaler& before, v1::ScalerState state) const;
+  // Returns the state that a step had `then`, as far as today's rules allow it.
+  v1::ScalerState AfterRollback(v1::ScalerState then, const v1::ScalerState& now) const;
+
+  bool CanFall(double scale) const { return !is_static() && scale > spec_.min(); }
+
   // Returns whether so many steps in a row have overflowed, with no lower scale left to try, that
   // the run should halt.
   bool Diverged(const v1::ScalerState& state) const {
@@ -23,6 +30,8 @@ class Scaler {
   }
 
  private:
+  bool is_static() const { return spec_.policy() == v1::LossScaleSpec::POLICY_STATIC; }
+
   v1::LossScaleSpec spec_;  // The constructor has replaced the policy `auto` with a real one.
 };
 

@@ -7,6 +7,7 @@
 
 #include "base/status_macros.h"
 #include "coordinator/core/decide.h"
+#include "job/batch_order.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -22,15 +23,6 @@ bool NearlyRepeatsRecord(const Tally& tally, const v1::StepRecord& recorded) {
   constexpr double kTolerance = 0.05;
   return tally.Reason() == v1::SKIP_REASON_NONE && tally.tokens == recorded.tokens() &&
          std::abs(tally.loss() - recorded.loss()) <= kTolerance * std::max(recorded.loss(), 1.0);
-}
-
-// Returns as much of the row of a checkpoint's step as the next step needs.
-v1::StepRecord RowOf(const v1::Checkpoint& checkpoint) {
-  v1::StepRecord step;
-  step.mutable_decision()->set_step(checkpoint.step());
-  step.mutable_decision()->set_adam_count(checkpoint.adam_count());
-  *step.mutable_scaler() = checkpoint.scaler();
-  return step;
 }
 
 // These two list the log's share of two stored messages, for restoring and for saving.
@@ -57,14 +49,15 @@ void CopyStepFields(const v1::Totals& from, v1::Totals& to) {
 
 }  // namespace
 
-StepLog::StepLog(const v1::JobSpec& spec, std::vector<std::string> tensor_names, StepReader read,
+StepLog::StepLog(const v1::ResolvedJob& job, std::vector<std::string> tensor_names, StepReader read,
                  const v1::RunState& stored, absl::Time wall_time)
-    : spec_(spec),
-      scaler_(spec.loss_scale(), spec.precision()),
+    : job_(job),
       tensor_names_(std::move(tensor_names)),
       read_(std::move(read)),
-      head_(stored.has_head() ? stored.head() : BeforeFirstStep(scaler_)),
+      head_(stored.has_head() ? stored.head() : BeforeFirstStep(scaler())),
       gpu_choices_(stored.gpu_choices()),
+      passed_over_(stored.passed_over()),
+      counted_step_(stored.has_counted_step() ? stored.counted_step() : stored.totals().steps()),
       rounded_step_(stored.rounded_step()),
       rows_doubted_(stored.rows_doubted()),
       round_opened_(wall_time) {
@@ -77,6 +70,8 @@ void StepLog::SaveTo(v1::RunState& state) const {
   *state.mutable_head() = head_;
   CopyStepFields(cursor_, *state.mutable_cursor());
   CopyStepFields(totals_, *state.mutable_totals());
+  *state.mutable_passed_over() = passed_over_;
+  state.set_counted_step(counted_step_);
   state.set_rounded_step(rounded_step_);
   state.set_rows_doubted(rows_doubted_);
   if (validation_) *state.mutable_validation() = *validation_;
@@ -89,7 +84,54 @@ absl::Status StepLog::BeginGeneration(const std::optional<v1::Checkpoint>& check
   cursor_.Clear();
   // A checkpoint from before or during a rounded replay does not lead to just the recorded steps.
   cursor_.set_rounded((checkpoint ? checkpoint->step() : 0) < rounded_step_);
-  return MoveTo(checkpoint ? RowOf(*checkpoint) : BeforeFirstStep(scaler_));
+  if (!checkpoint) return MoveTo(BeforeFirstStep(scaler()));
+  ASSIGN_OR_RETURN(const std::optional<v1::StepRecord> row, Row(checkpoint->step()));
+  return MoveTo(row.value_or(RowOf(*checkpoint)));
+}
+
+absl::StatusOr<std::optional<v1::StepRecord>> StepLog::Row(int64_t step) const {
+  if (step < 1 || step > head_.decision().step()) return std::nullopt;
+  ASSIGN_OR_RETURN(std::optional<v1::StepRecord> row, read_(step));
+  // The head of a run that has just adopted a checkpoint is no row, and has no loss.
+  if (!row && step == head_.decision().step() && head_.has_trend()) row = head_;
+  if (row && validation().step() == step) row->set_validation_loss(validation().loss());
+  return row;
+}
+
+absl::Status StepLog::RollBack(int64_t step, const v1::CheckpointList& checkpoints,
+                               Writes& writes) {
+  ASSIGN_OR_RETURN(std::optional<v1::StepRecord> row, Row(step));
+  const auto saved = std::ranges::find(checkpoints.checkpoints(), step, &v1::Checkpoint::step);
+  if (!row && saved != checkpoints.checkpoints().end()) row = RowOf(*saved);
+  if (!row && step > 0) return MissingStep(step);
+  v1::StepRecord head = row.value_or(BeforeFirstStep(scaler()));
+  *head.mutable_scaler() = scaler().AfterRollback(head.scaler(), head_.scaler());
+  head_ = std::move(head);
+
+  writes.supersede_from = std::min(step + 1, writes.supersede_from.value_or(step + 1));
+  if (validation().step() > step) validation_.reset();
+  counted_step_ = std::min(counted_step_, step);
+  rounded_step_ = std::min(rounded_step_, step);
+  totals_.set_applied_step(std::min(applied_step(), step));
+  cursor_.Clear();
+  return MoveTo(head_);
+}
+
+v1::BatchRange StepLog::PassOver(std::optional<int64_t> last, int64_t count) {
+  const int64_t used = LastBatchUsed(job_, head_);
+  const auto later = std::ranges::remove_if(
+      passed_over_, [&](const v1::BatchRange& range) { return range.first() > used; });
+  passed_over_.erase(later.begin(), later.end());
+  v1::BatchRange range;
+  range.set_first(used + 1);
+  range.set_last(
+      last.value_or(count > 0 ? BatchAfter(used, count, spec_.data().skip(), {}) : used));
+  return range.first() <= range.last() ? *passed_over_.Add() = range : v1::BatchRange();
+}
+
+void StepLog::SetScaler(const v1::ScalerState& state) {
+  *head_.mutable_scaler() = state;
+  if (position() == head_.decision().step()) *cursor_.mutable_at()->mutable_scaler() = state;
 }
 
 void StepLog::BeginHealedGeneration() {
@@ -110,10 +152,10 @@ const v1::Order& StepLog::OrderCheckpoint(const v1::CheckpointOrder& checkpoint)
   return cursor_.order();
 }
 
-const v1::Order& StepLog::OrderNextRound(absl::Time wall_time) {
+const v1::Order& StepLog::OrderRound(const v1::StepOrder& round, absl::Time wall_time) {
   round_opened_ = wall_time;
   cursor_.mutable_order()->set_round(last_decision().round());
-  *cursor_.mutable_order()->mutable_next() = NextRound();
+  *cursor_.mutable_order()->mutable_next() = round;
   return cursor_.order();
 }
 
@@ -121,26 +163,26 @@ void StepLog::AttachCheckpoint(const v1::CheckpointOrder& checkpoint) {
   *cursor_.mutable_decision()->mutable_checkpoint() = checkpoint;
 }
 
-void StepLog::AttachNextRound() { *cursor_.mutable_decision()->mutable_next() = NextRound(); }
+void StepLog::AttachRound(const v1::StepOrder& round) {
+  *cursor_.mutable_decision()->mutable_next() = round;
+}
 
-absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes, int replicas,
+absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes,
+                                        std::optional<v1::StepRecord> row, int replicas,
                                         absl::Time wall_time, Writes& writes) {
   const v1::StepOrder round = *open_round();
-  const absl::Duration elapsed = wall_time - std::exchange(round_opened_, wall_time);
-  Verdict verdict;
+  Verdict verdict = StepPostponed();
   if (round.validate()) {
     verdict = SettleValidation(Tally(votes), writes);
   } else if (catching_up()) {
     verdict = SettleReplay(Tally(votes), replicas, writes);
-  } else {
-    v1::StepRecord step = Decide(spec_, scaler_, at(), votes);
-    step.set_data(replicas);
-    step.set_seconds(absl::ToDoubleSeconds(elapsed));
-    if (step.decision().apply()) AddLargestNorms(votes, tensor_names_, step);
-    verdict = SettleNewStep(step, writes);
+  } else if (row) {
+    row->set_seconds(absl::ToDoubleSeconds(wall_time - round_opened_));
+    verdict = SettleNewStep(*row, writes);
   }
+  if (!std::holds_alternative<StepPostponed>(verdict)) round_opened_ = wall_time;
 
-  *cursor_.mutable_decision() = ToDecision(verdict);
+  *cursor_.mutable_decision() = ToDecision(verdict, round.step());
   cursor_.mutable_decision()->set_round(round.round());
   cursor_.clear_order();
   // After every verdict but a replay, the ranks stand at the head.
@@ -167,7 +209,7 @@ Verdict StepLog::SettleValidation(const Tally& tally, Writes& writes) {
 }
 
 Verdict StepLog::SettleNewStep(const v1::StepRecord& step, Writes& writes) {
-  const bool first_time = step.decision().step() > totals_.steps();
+  const bool first_time = step.decision().step() > counted_step_;
   if (first_time) AddToTotals(step);
   writes.step = head_ = step;
   return StepDecided{step.decision(), first_time};
@@ -197,17 +239,20 @@ Verdict StepLog::SettleReplay(const Tally& tally, int replicas, Writes& writes) 
 absl::Status StepLog::MoveTo(v1::StepRecord step) {
   cursor_.clear_expected();
   while (step.decision().step() < head_.decision().step()) {
-    ASSIGN_OR_RETURN(v1::StepRecord next, read_(step.decision().step() + 1));
-    if (next.decision().apply()) {
-      *cursor_.mutable_expected() = std::move(next);
+    ASSIGN_OR_RETURN(std::optional<v1::StepRecord> next, read_(step.decision().step() + 1));
+    if (!next) return MissingStep(step.decision().step() + 1);
+    if (next->decision().apply()) {
+      *cursor_.mutable_expected() = *std::move(next);
       break;
     }
-    step = std::move(next);
+    step = *std::move(next);
   }
   *cursor_.mutable_at() = catching_up() ? step : head_;
   // The cursor is stored with every step, and nothing reads these lists from it.
   cursor_.mutable_at()->clear_origins();
   cursor_.mutable_at()->clear_largest();
+  cursor_.mutable_at()->clear_units();
+  cursor_.mutable_at()->clear_sample_losses();
   return absl::OkStatus();
 }
 
@@ -237,16 +282,21 @@ v1::StepOrder StepLog::NextRound() const {
   if (ValidationDue()) {
     order.set_step(position());
     order.set_validate(true);
+    order.set_validation_batches(spec_.validation().batches());
     return order;
   }
   order.set_step(position() + 1);
   order.set_loss_scale(catching_up() ? cursor_.expected().decision().loss_scale()
                                      : head_.scaler().scale());
+  order.set_batch(
+      catching_up() ? BatchOf(cursor_.expected())
+                    : BatchAfter(LastBatchUsed(job_, head_), 1, spec_.data().skip(), passed_over_));
   // An audit also precedes each planned checkpoint, which would otherwise preserve a corruption.
   const auto due = [&](int64_t period) { return period > 0 && order.step() % period == 0; };
   const int64_t period = spec_.audit().every_steps();
-  order.set_audit(period > 0 && (due(period) || due(spec_.checkpoint().every_steps()) ||
-                                 order.step() == spec_.steps()));
+  order.set_audit(period > 0 &&
+                  (due(period) || due(spec_.checkpoint().every_steps()) ||
+                   due(spec_.checkpoint().keep_every_steps()) || order.step() == spec_.steps()));
   // A drill that flips a bit under ZeRO is audited at once, because the next step's all-gather
   // would overwrite the bit or spread it to every copy.
   for (const v1::Drill& drill : spec_.inject()) {
@@ -258,7 +308,8 @@ v1::StepOrder StepLog::NextRound() const {
 }
 
 void StepLog::AddToTotals(const v1::StepRecord& step) {
-  totals_.set_steps(step.decision().step());
+  counted_step_ = step.decision().step();
+  totals_.set_steps(std::max(totals_.steps(), counted_step_));
   totals_.set_tokens(totals_.tokens() + step.tokens());
   if (step.decision().apply()) return totals_.set_applied(totals_.applied() + 1);
   ++(*totals_.mutable_skipped())[step.decision().reason()];

@@ -12,7 +12,7 @@ namespace lockstep {
 // A step that the history did not have is now applied or skipped.
 struct StepDecided {
   v1::Decision decision;
-  // False if the step had been decided once before, and was then superseded.
+  // False if the step had been decided once before, and then a replay superseded it.
   bool first_time = false;
 };
 
@@ -33,18 +33,19 @@ struct Validated {
   v1::Validation validation;
 };
 
-using Verdict = std::variant<StepDecided, StepReplayed, ReplayMismatched, Validated>;
+// The guard has not decided the step, and it is to be computed again.
+struct StepPostponed {};
+
+using Verdict = std::variant<StepDecided, StepReplayed, ReplayMismatched, Validated, StepPostponed>;
 
 // Returns the verdict as the workers receive it, without its round or further orders. The protocol
-// has one message for all four verdicts. For a mismatch and for a validation it has neither `apply`
-// nor a skip reason, since a worker does the same after both: it leaves its weights alone.
-inline v1::Decision ToDecision(const Verdict& verdict) {
+// has one message for all verdicts. For the last three it has neither `apply`
+// nor a skip reason, since a worker does the same after each: it leaves its weights alone.
+inline v1::Decision ToDecision(const Verdict& verdict, int64_t step) {
   if (const auto* decided = std::get_if<StepDecided>(&verdict)) return decided->decision;
   if (const auto* replayed = std::get_if<StepReplayed>(&verdict)) return replayed->decision;
-  const auto* mismatch = std::get_if<ReplayMismatched>(&verdict);
   v1::Decision no_update;
-  no_update.set_step(mismatch != nullptr ? mismatch->step
-                                         : std::get<Validated>(verdict).validation.step());
+  no_update.set_step(step);
   return no_update;
 }
 

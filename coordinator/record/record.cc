@@ -78,19 +78,41 @@ absl::Status Record::Write(const std::string& run_id, const Writes& writes) {
       RETURN_IF_ERROR(database_.Execute("INSERT INTO steps VALUES (?, ?)",
                                         {writes.step->decision().step(), Blob{*writes.step}}));
     if (writes.validation) {
-      absl::StatusOr<v1::StepRecord> row = ReadStep(writes.validation->step());
-      if (ClassOf(row.status()) == ErrorClass::kPassing) return row.status();
-      if (row.ok()) {
-        row->set_validation_loss(writes.validation->loss());
-        RETURN_IF_ERROR(database_.Execute("UPDATE steps SET record = ? WHERE step = ?",
-                                          {Blob{*row}, writes.validation->step()}));
-      }
+      RETURN_IF_ERROR(AmendStep(writes.validation->step(), [&](v1::StepRecord& row) {
+        row.set_validation_loss(writes.validation->loss());
+      }));
+    }
+    if (writes.update_norm) {
+      RETURN_IF_ERROR(AmendStep(writes.update_norm->step, [&](v1::StepRecord& row) {
+        if (!row.has_update_norm()) row.set_update_norm(writes.update_norm->norm);
+      }));
     }
     for (const v1::Event& event : writes.events)
       RETURN_IF_ERROR(database_.Execute("INSERT INTO events (event) VALUES (?)", {Blob{event}}));
     RETURN_IF_ERROR(put("membership", writes.membership));
     RETURN_IF_ERROR(put("checkpoints", writes.checkpoints));
     return put("run", writes.state);
+  });
+}
+
+// A row that is missing or damaged is left as it is.
+absl::Status Record::AmendStep(int64_t step, absl::FunctionRef<void(v1::StepRecord&)> amend) {
+  absl::StatusOr<v1::StepRecord> row = ReadStep(step);
+  if (!row.ok())
+    return ClassOf(row.status()) == ErrorClass::kPassing ? row.status() : absl::OkStatus();
+  amend(*row);
+  return database_.Execute("UPDATE steps SET record = ? WHERE step = ?", {Blob{*row}, step});
+}
+
+absl::Status Record::CopySteps(const Record& from, int64_t last_step) {
+  return database_.Transaction([&] {
+    absl::Status inserted;
+    RETURN_IF_ERROR(from.ForEachStepAfter(0, [&](const v1::StepRecord& row) {
+      if (inserted.ok() && row.decision().step() <= last_step)
+        inserted = database_.Execute("INSERT INTO steps VALUES (?, ?)",
+                                     {row.decision().step(), Blob{row}});
+    }));
+    return inserted;
   });
 }
 
@@ -154,15 +176,18 @@ absl::Status Record::ParseStep(const Database::Row& row, v1::StepRecord& record)
   return database_.Damaged(absl::StrCat("step ", row.Integer(0), " has the row of another"));
 }
 
-absl::StatusOr<v1::StepRecord> Record::ReadStep(int64_t step) const {
+absl::StatusOr<std::optional<v1::StepRecord>> Record::FindStep(int64_t step) const {
   v1::StepRecord record;
   RETURN_IF_ERROR(
       database_.Query("SELECT step, record FROM steps WHERE step = ?", {step},
                       [&](const Database::Row& row) { return ParseStep(row, record); }));
-  if (!record.has_decision())
-    return BadInput("the record has no step ", step,
-                    ". `lockstep history` lists those that it has.");
-  return record;
+  return record.has_decision() ? std::optional(std::move(record)) : std::nullopt;
+}
+
+absl::StatusOr<v1::StepRecord> Record::ReadStep(int64_t step) const {
+  ASSIGN_OR_RETURN(std::optional<v1::StepRecord> row, FindStep(step));
+  if (!row) return MissingStep(step);
+  return *std::move(row);
 }
 
 absl::Status Record::ForEachStepAfter(int64_t step,

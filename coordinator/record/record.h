@@ -7,6 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "coordinator/core/effects.h"
+#include "coordinator/core/rows.h"
 #include "coordinator/record/database.h"
 #include "coordinator/record/run_folder.h"
 
@@ -16,7 +17,7 @@ namespace lockstep {
 class Record {
  public:
   // The newest version that this release reads. A record is written with the version of its job.
-  static constexpr int kFormatVersion = 4;
+  static constexpr int kFormatVersion = 5;
 
   // Everything in the record but the steps and the events. Its size does not grow with the run.
   struct Header {
@@ -38,6 +39,9 @@ class Record {
   // Stores all of `writes` or none, in one transaction that is synced before this returns.
   absl::Status Write(const std::string& run_id, const Writes& writes);
 
+  // Adds the rows of another record, up to a step.
+  absl::Status CopySteps(const Record& from, int64_t last_step);
+
   // True if the record was deleted or replaced since it was opened.
   bool HasMoved() const { return database_.HasMoved(); }
   // Puts such a record back, from the files that are still open. Anything else in its place is kept
@@ -50,6 +54,11 @@ class Record {
   absl::StatusOr<Header> ReadHeader() const;
   absl::StatusOr<v1::RunState> ReadState() const;  // The same without the job, which may be large.
   absl::StatusOr<v1::StepRecord> ReadStep(int64_t step) const;
+  absl::StatusOr<std::optional<v1::StepRecord>> FindStep(int64_t step) const;
+  // The record must outlive the result, and stay where it is.
+  StepReader reader() const {
+    return [this](int64_t step) { return FindStep(step); };
+  }
   absl::Status ForEachStepAfter(int64_t step,
                                 absl::FunctionRef<void(const v1::StepRecord&)> visit) const;
 
@@ -64,6 +73,7 @@ class Record {
   absl::StatusOr<int64_t> ReadInteger(std::string_view sql) const;
   absl::StatusOr<int64_t> CheckedVersion(const RunFolder& folder) const;
 
+  absl::Status AmendStep(int64_t step, absl::FunctionRef<void(v1::StepRecord&)> amend);
   absl::Status ParseStep(const Database::Row& row, v1::StepRecord& record) const;
 
   Database database_;

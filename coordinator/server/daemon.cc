@@ -14,11 +14,13 @@
 #include "base/retry.h"
 #include "base/signals.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "coordinator/core/effect_executor.h"
 #include "coordinator/record/explain.h"
 #include "coordinator/record/tally.h"
 #include "coordinator/record/write_watch.h"
 #include "coordinator/server/checkpoint_keeper.h"
+#include "coordinator/server/edited_job.h"
 #include "coordinator/server/metrics.h"
 #include "coordinator/server/resume.h"
 #include "coordinator/server/rpc_server.h"
@@ -57,13 +59,13 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
  public:
   Daemon(OpenedRun& opened, const CoordinatorOptions& options, const std::atomic<int>& signal)
       : opened_(opened),
+        options_(options),
         folder_(options.folder),
         health_(options.health),
         signal_(signal),
         watch_(options.folder.record()),
         keeper_(opened.checks, opened.setup),
-        run_(opened.setup, Now()),
-        metrics_(opened.setup.job.spec()) {}
+        run_(opened.setup, Now()) {}
 
   // The first batch stores the run before endpoints.json tells anyone where the coordinator is.
   absl::Status Listen(const CoordinatorOptions& options) {
@@ -158,16 +160,25 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   }
 
   absl::StatusOr<v1::Explanation> Explain(int64_t step) override {
-    return lockstep::Explain(opened_.record, opened_.setup.job, step);
+    return lockstep::Explain(opened_.record, run_.job(), step);
   }
 
   // A command is a batch of its own, so that it is durable before the operator gets the answer.
-  absl::StatusOr<v1::RunStatus> Command(v1::CommandRequest::Kind kind) override {
+  absl::StatusOr<v1::RunStatus> Command(const v1::CommandRequest& request) override {
     if (blocked_ || !command_failure_.ok())
       return PassingError("the record cannot be written, so no command can be taken");
-    RETURN_IF_ERROR(run_.OnCommand(kind));
+    const v1::CommandRequest::Kind kind = request.kind();
+    const bool intervenes =
+        kind == v1::CommandRequest::KIND_SET || kind == v1::CommandRequest::KIND_ROLLBACK;
+    RETURN_IF_ERROR(intervenes ? run_.OnIntervention(request) : run_.OnCommand(kind));
+    const std::string warning = kind == v1::CommandRequest::KIND_RESUME
+                                    ? Printable(DescribeIgnoredEdits(options_, run_.job()))
+                                    : "";
+    if (!warning.empty()) run_.OnEditsIgnored("warning: " + warning);
     RETURN_IF_ERROR(command_failure_ = FinishBatch());
-    return GetStatus();
+    v1::RunStatus status = GetStatus();
+    status.set_warning(warning);
+    return status;
   }
 
   // A passing error, such as a full disk, is retried for up to `faults.step_timeout`. Meanwhile the
@@ -228,6 +239,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   }
 
   OpenedRun& opened_;
+  const CoordinatorOptions& options_;
   const RunFolder folder_;
   Health* const health_;
   const std::atomic<int>& signal_;
@@ -253,14 +265,14 @@ absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
   ASSIGN_OR_RETURN(OpenedRun opened, OpenRun(options));
   opened.setup.read_step = [&](int64_t step) {
     return Retry(RetryPatience(job.spec().faults()) / 2,
-                 [&] { return opened.record.ReadStep(step); });
+                 [&] { return opened.record.FindStep(step); });
   };
   for (const Parameter& parameter : LogicalParameters(job.model()))
     opened.setup.tensor_names.push_back(parameter.name);
 
   if (const int64_t step = opened.setup.state.head().decision().step(); step > 0) {
     Log(absl::StrCat("run ", opened.setup.run_id, ": the record has ", step, " of ",
-                     job.spec().steps(), " steps"));
+                     opened.setup.job.spec().steps(), " steps"));
   } else {
     Log(absl::StrCat(
         "run ", opened.setup.run_id, ": ", job.parameters(), " parameters from ",

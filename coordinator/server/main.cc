@@ -21,7 +21,9 @@ absl::StatusOr<int> Main(std::span<char*> words) {
                    words);
   flags.AddTo(line);
   RETURN_IF_ERROR(line.Parse());
-  CoordinatorOptions options = {.folder = {flags.run_dir},
+  CoordinatorOptions options = {.job_file = flags.job,
+                                .overrides = flags.overrides,
+                                .folder = {flags.run_dir},
                                 .linger = flags.linger,
                                 .lock_timeout = flags.lock_timeout,
                                 .adopt_checkpoint = flags.adopt_checkpoint,

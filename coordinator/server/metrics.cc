@@ -8,6 +8,7 @@
 #include "base/mutex.h"
 #include "base/net.h"
 #include "coordinator/core/names.h"
+#include "coordinator/core/rows.h"
 #include "prometheus/collectable.h"
 #include "prometheus/histogram.h"
 #include "prometheus/metric_family.h"
@@ -62,14 +63,13 @@ std::string NameOfNumber(int number) {
 // Holds what the next scrape shows. Collect() runs on the HTTP server's thread.
 class Metrics::Collector final : public prometheus::Collectable {
  public:
-  explicit Collector(double clip_norm) : clip_norm(clip_norm) {}
-
   std::vector<prometheus::MetricFamily> Collect() const override {
     const MutexLock lock(mutex);
     Page page;
     AddSteps(page);
     AddRun(page);
     AddRecovery(page);
+    AddGuard(page);
     page.families.push_back({"lockstep_decision_seconds",
                              "From a step's last vote to its decision being durable and sent.",
                              MetricType::Histogram,
@@ -77,7 +77,6 @@ class Metrics::Collector final : public prometheus::Collectable {
     return std::move(page.families);
   }
 
-  const double clip_norm;
   prometheus::Histogram decision_seconds{prometheus::Histogram::BucketBoundaries{
       1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5}};
 
@@ -123,7 +122,7 @@ class Metrics::Collector final : public prometheus::Collectable {
     page.Add("final_step", "The job's steps.", status.steps());
     page.Add("applied_timestamp_seconds", "When the last update was applied or redone, or 0.",
              status.totals().applied_unix_micros() / 1e6);
-    page.Add("clip_norm", "The norm above which gradients are clipped, or 0.", clip_norm);
+    page.Add("clip_norm", "The norm above which gradients are clipped, or 0.", status.clip_norm());
     page.Add("grad_norm_max", "The largest gradient norm in the minute up to the last update.",
              peaks.empty() ? applied.grad_norm() : peaks.front().second);
     page.Begin("rank_compute_seconds",
@@ -131,6 +130,27 @@ class Metrics::Collector final : public prometheus::Collectable {
     for (int rank = 0; rank < status.workers_needed(); ++rank)
       page.Sample({{"rank", absl::StrCat(rank)}},
                   rank < status.ranks_size() ? status.ranks(rank).compute_seconds() : 0);
+  }
+
+  void AddGuard(Page& page) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    const v1::Totals& totals = status.totals();
+    page.Add("suspicious_steps_total", "Steps that stood out from the guard's window.",
+             totals.suspicious());
+    page.AddCounts("diagnoses_total", "What the guard has found.", "diagnosis", 1,
+                   v1::Diagnosis_MAX, totals.diagnoses(), NameOfNumber<v1::Diagnosis>);
+    page.Add("rollbacks_total", "Rollbacks, by the guard or by an operator.",
+             CountOf(v1::Event::KIND_ROLLBACK, totals));
+    const v1::Readings& readings = status.readings();
+    page.Add("update_norm", "How far the last update moved the weights, or NaN.",
+             readings.has_update_norm() ? readings.update_norm() : NAN);
+    page.Add(
+        "gradient_underflow_ratio",
+        "The share of activation gradients that were zero or subnormal at the last probe, or NaN.",
+        readings.has_underflow_ratio() ? readings.underflow_ratio() : NAN);
+    page.Add(
+        "overflow_headroom_bits",
+        "How often the largest gradient of the last probe could double and stay finite, or NaN.",
+        readings.has_headroom_bits() ? readings.headroom_bits() : NAN);
   }
 
   void AddRecovery(Page& page) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
@@ -157,8 +177,7 @@ class Metrics::Collector final : public prometheus::Collectable {
   }
 };
 
-Metrics::Metrics(const v1::JobSpec& spec)
-    : collector_(std::make_shared<Collector>(spec.optimizer().clip_norm())) {}
+Metrics::Metrics() : collector_(std::make_shared<Collector>()) {}
 Metrics::~Metrics() = default;
 
 absl::StatusOr<HostPort> Metrics::Serve(HostPort address) {

@@ -16,7 +16,7 @@ namespace lockstep {
 // what the daemon last passed in.
 class Metrics {
  public:
-  explicit Metrics(const v1::JobSpec& spec);
+  Metrics();
   ~Metrics();
 
   // Serves /metrics, and returns the address with the port that was taken.

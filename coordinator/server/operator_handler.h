@@ -16,7 +16,7 @@ class OperatorHandler {
 
   virtual v1::RunStatus GetStatus() = 0;
   virtual absl::StatusOr<v1::Explanation> Explain(int64_t step) = 0;
-  virtual absl::StatusOr<v1::RunStatus> Command(v1::CommandRequest::Kind kind) = 0;
+  virtual absl::StatusOr<v1::RunStatus> Command(const v1::CommandRequest& request) = 0;
 };
 
 }  // namespace lockstep

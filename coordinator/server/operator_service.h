@@ -64,7 +64,7 @@ class OperatorService final : public v1::Operator::Service {
                        v1::RunStatus* reply) override {
     return Ask(
         *context,
-        [kind = request->kind()](OperatorHandler& handler) { return handler.Command(kind); },
+        [request = *request](OperatorHandler& handler) { return handler.Command(request); },
         *reply);
   }
 

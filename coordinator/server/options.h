@@ -1,6 +1,9 @@
 // What a coordinator is started with.
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "base/net.h"
 #include "coordinator/record/run_folder.h"
 #include "proto/job.pb.h"
@@ -12,6 +15,8 @@ namespace lockstep {
 // These follow the flags of `lockstep-coordinator`, which docs/commands.md describes.
 struct CoordinatorOptions {
   v1::ResolvedJob job;
+  std::string job_file;  // With `overrides`, it has given `job`, unless that was the stored one.
+  std::vector<std::string> overrides;
   RunFolder folder;
   HostPort listen;
   HostPort metrics_listen;

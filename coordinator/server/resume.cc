@@ -1,12 +1,7 @@
 #include "coordinator/server/resume.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
-#include <random>
-
-#include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "base/error.h"
@@ -14,10 +9,12 @@
 #include "base/retry.h"
 #include "base/status_macros.h"
 #include "checkpoint/checkpoint_storage.h"
+#include "checkpoint/copy.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/manifest.h"
+#include "coordinator/record/run_lock.h"
 #include "coordinator/record/tally.h"
-#include "job/job_changes.h"
+#include "coordinator/server/carry_over.h"
 #include "job/job_file.h"
 #include "storage/address.h"
 #include "storage/file_error.h"
@@ -68,13 +65,13 @@ absl::Status RequireWritable(const fs::path& path, std::string_view setting) {
 absl::StatusOr<Descriptor> Lock(const RunFolder& folder, absl::Duration timeout) {
   RETURN_IF_ERROR(CreateWritableFolder(folder.path, "--run-dir"));
   RETURN_IF_ERROR(RefuseNetworkFolder(folder.path));
-  Descriptor lock(open(folder.lock().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (lock.get() < 0 && errno == EACCES)
-    return RefuseFolder(IoError(errno, folder.lock(), "be written"), "--run-dir");
   for (const absl::Time deadline = absl::Now() + timeout;;
        absl::SleepFor(absl::Milliseconds(100))) {
-    if (lock.get() >= 0 && flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
-    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, folder.lock().string());
+    absl::StatusOr<std::optional<RunLock>> taken = TryToLock(folder);
+    if (ClassOf(taken.status()) == ErrorClass::kJob)
+      return RefuseFolder(taken.status(), "--run-dir");
+    RETURN_IF_ERROR(taken.status());
+    if (*taken) return std::move((*taken)->lock);
     if (absl::Now() >= deadline) break;
   }
   return BadInput(folder.path.string(),
@@ -85,7 +82,7 @@ absl::StatusOr<Descriptor> Lock(const RunFolder& folder, absl::Duration timeout)
 // set, since a run must never silently start again from step 1.
 absl::Status BeginOrAdopt(Storage& storage, const RunFolder& folder, bool adopt,
                           Run::Setup& setup) {
-  setup.run_id = absl::StrFormat("%08x", std::random_device()());
+  setup.run_id = NewRunId();
   const fs::path root = setup.checkpoint_root;
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListCheckpoints(storage, root));
   if (names.empty() && !adopt) return absl::OkStatus();
@@ -96,7 +93,7 @@ absl::Status BeginOrAdopt(Storage& storage, const RunFolder& folder, bool adopt,
                     setup.job.spec().checkpoint().dir().empty() ? "--run-dir." : "checkpoint.dir.");
   }
   for (const std::string& name : names) {
-    const absl::StatusOr<v1::Manifest> manifest =
+    absl::StatusOr<v1::Manifest> manifest =
         ReadAgainIfDamaged([&] { return ReadWholeCheckpoint(storage, root / name); });
     // After any other error the checkpoint may be whole, and to adopt an older one would lose
     // steps.
@@ -105,13 +102,12 @@ absl::Status BeginOrAdopt(Storage& storage, const RunFolder& folder, bool adopt,
       continue;
     }
     RETURN_IF_ERROR(manifest.status());
-    ASSIGN_OR_RETURN(setup.job_changes,
-                     ChangesOnResume(manifest->job(), setup.job, manifest->step()));
+    ASSIGN_OR_RETURN(setup.job_changes, CarryOver(*manifest, setup.job));
     *setup.state.mutable_gpu_choices() = manifest->gpu_choices();
-    CarryGpuArithmetic(manifest->job(), setup.job, *setup.state.mutable_gpu_choices());
     v1::Checkpoint& adopted = setup.adopted.emplace();
     adopted.set_name(name);
     adopted.set_step(manifest->step());
+    adopted.set_batch(manifest->batch());
     adopted.set_adam_count(manifest->adam_count());
     *adopted.mutable_scaler() = manifest->scaler();
     return absl::OkStatus();
@@ -121,23 +117,6 @@ absl::Status BeginOrAdopt(Storage& storage, const RunFolder& folder, bool adopt,
       ": has no whole checkpoint to adopt. Restore one from a copy, or use a new --run-dir.");
 }
 
-// Returns a line for each key that `job` changes in the `stored` run, or why that run cannot
-// follow. Before the first step any key may change, so that a job that the workers refused can be
-// mended.
-absl::StatusOr<std::vector<std::string>> ChangesToStoredRun(const Record::Header& stored,
-                                                            const v1::ResolvedJob& job) {
-  const int64_t last_step = stored.state.head().decision().step();
-  const bool has_begun = last_step > 0 || stored.state.totals().steps() > 0;
-  if (!has_begun || stored.job.SerializeAsString() == job.SerializeAsString())
-    return std::vector<std::string>();
-  ASSIGN_OR_RETURN(std::vector<std::string> changes, ChangesOnResume(stored.job, job, last_step));
-  if (stored.state.finish().outcome() == v1::OUTCOME_DIVERGED && !changes.empty()) {
-    return BadInput(changes.front(), ", but the run diverged at step ", last_step,
-                    ". Export an earlier checkpoint, and begin a new run from it.");
-  }
-  return changes;
-}
-
 // Sets up a run from its record, if the job's changes allow that. A run that failed or was stopped
 // loses its outcome here, and so goes on.
 absl::Status Resume(Storage& storage, Record::Header stored, Run::Setup& setup) {
@@ -145,17 +124,12 @@ absl::Status Resume(Storage& storage, Record::Header stored, Run::Setup& setup) 
   const std::optional<v1::Outcome> outcome =
       stored.state.has_finish() ? std::optional(stored.state.finish().outcome()) : std::nullopt;
   setup.run_id = stored.run_id;
-  ASSIGN_OR_RETURN(setup.job_changes, ChangesToStoredRun(stored, setup.job));
+  ASSIGN_OR_RETURN(setup.job_changes, CarryOver(stored, setup.job));
   setup.job_is_stored = stored.job.SerializeAsString() == setup.job.SerializeAsString();
-  if (!setup.job_is_stored && last_step == 0 && stored.state.totals().steps() == 0) {
-    stored.state = {};
-    stored.membership.clear_ranks();
-  } else if (!setup.job_is_stored) {
-    CarryGpuArithmetic(stored.job, setup.job, *stored.state.mutable_gpu_choices());
-  }
 
-  bool over = outcome == v1::OUTCOME_DIVERGED;
-  if (outcome == v1::OUTCOME_DONE && setup.job.spec().steps() == last_step) {
+  bool over = outcome == v1::OUTCOME_DIVERGED && !RevivesDiverged(stored, setup.job);
+  if (outcome == v1::OUTCOME_DONE && setup.job.spec().steps() == last_step &&
+      stored.state.interventions().empty()) {
     // The run is done unless its final checkpoint is damaged. One that cannot be read may be whole.
     const auto& all = stored.checkpoints.checkpoints();
     if (!all.empty()) {
@@ -194,6 +168,21 @@ absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup
   return ClassOf(opened) == ErrorClass::kHost ? BadInput(opened.message()) : opened;
 }
 
+// `lockstep fork` cannot know where the fork's job will keep its checkpoints.
+absl::Status BringCheckpointOfFork(const fs::path& from, Storage& storage,
+                                   const Run::Setup& setup) {
+  const fs::path root = setup.checkpoint_root;
+  const std::unique_ptr<Storage> source = CheckpointStorage(from, setup.job.spec().faults());
+  for (const v1::Checkpoint& one : setup.checkpoints.checkpoints()) {
+    ASSIGN_OR_RETURN(const bool there, storage.Exists(root / one.name() / kManifestName));
+    if (there) continue;
+    RETURN_IF_ERROR(
+        CopyCheckpoint(*source, from / one.name(), storage, root / one.name(), setup.run_id)
+            .status());
+  }
+  return absl::OkStatus();
+}
+
 // A run follows checkpoint.dir only to where its checkpoints are.
 absl::Status ForeseeMove(const StorageChecks& checks, const Record::Header& stored) {
   std::error_code ignored;
@@ -227,7 +216,8 @@ absl::StatusOr<std::vector<std::string>> ForeseeOpening(const CoordinatorOptions
     RETURN_IF_ERROR(Resume(*storage, stored, setup));
     const StorageChecks checks = {*storage,    folder,        setup.checkpoint_root,
                                   /*mark=*/"", stored.run_id, !named.empty()};
-    if (named != stored.job.spec().checkpoint().dir()) RETURN_IF_ERROR(ForeseeMove(checks, stored));
+    if (named != stored.job.spec().checkpoint().dir() && !IsNewFork(stored))
+      RETURN_IF_ERROR(ForeseeMove(checks, stored));
     RETURN_IF_ERROR(checks.RefuseStaleRecord());
   }
   if (!IsS3Address(named) && !setup.state.has_finish())
@@ -241,6 +231,7 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
   const bool named = !spec.checkpoint().dir().empty();
   Run::Setup setup = {
       .job = options.job,
+      .run_dir = fs::absolute(folder.path),
       .checkpoint_root = named ? folder.checkpoints(spec) : fs::absolute(folder.checkpoints(spec)),
       .new_workers = options.new_workers,
       .one_host = options.one_host,
@@ -268,7 +259,10 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
     RETURN_IF_ERROR(Retry(
         patience, [&] { return BeginOrAdopt(*storage, folder, options.adopt_checkpoint, setup); }));
   } else {
+    const bool moves_fork = IsNewFork(stored) && !same_storage;
+    const fs::path old_root = folder.checkpoints(stored.job.spec());
     RETURN_IF_ERROR(Resume(*storage, std::move(stored), setup));
+    if (moves_fork) RETURN_IF_ERROR(BringCheckpointOfFork(old_root, *storage, setup));
   }
   // On one host, nothing in the run folder can be missing for a worker alone.
   if (named || !options.one_host)

@@ -2,7 +2,9 @@
 model:
   from: model # A config.json and no weights, so they start random.
 data:
-  train: opticks.txt # The model has no tokenizer, so each byte is a token.
+  # The model has no tokenizer, so each byte is a token. The second file is a bad batch.
+  train: [opticks.txt, garbled.txt]
+  shuffle: false
   sequence_length: 64
 batch: {global: 16}
 steps: 600
@@ -13,3 +15,5 @@ loss_scale: {initial: 134217728, growth_interval: 150}
 optimizer: {lr: 3.0e-3, min_lr: 3.0e-4, warmup_steps: 20}
 parallel: {tensor: 2, data: 2}
 checkpoint: {every_steps: 100}
+guard: {action: protect}
+inject: [{step: 350, value: glitch}] # Rank 0 gets one gradient wrong, once.

@@ -11,6 +11,7 @@ cc_library(
         "head_norm.cc",
         "kernels.h",
         "linear.cc",
+        "measure.cc",
         "multiply.cc",
         "native.cc",
         "norm.cc",

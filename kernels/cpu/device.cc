@@ -12,7 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "hwy/targets.h"
+#include "hwy/timer.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/native.h"
 #include "kernels/cpu/streams.h"
 #include "kernels/cpu/workspace.h"
 #include "kernels/errors.h"
@@ -27,6 +29,12 @@ int64_t UsableMemory() {
   return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(limit, machine) : machine;
 }
 
+// Each bit is an instruction set, and Highway picks the lowest.
+const char* InstructionSet() {
+  const int64_t targets = hwy::SupportedTargets() & ~HWY_DISABLED_TARGETS;
+  return hwy::TargetName(targets & -targets);
+}
+
 OpRunner RunOn(const Team& team) {
   return [team](const Op& op) {
     return std::visit([&](const auto& one) { return Run(one, team); }, op);
@@ -38,10 +46,16 @@ class CpuDevice final : public Device {
   CpuDevice(int threads, int sharers) : threads_(threads), memory_(UsableMemory() / sharers) {}
 
   std::string Description() const override {
-    // Each bit is an instruction set, and Highway picks the lowest.
-    const int64_t targets = hwy::SupportedTargets() & ~HWY_DISABLED_TARGETS;
-    return absl::StrCat("cpu (", hwy::TargetName(targets & -targets), ", ", threads_,
+    return absl::StrCat("cpu (", InstructionSet(), ", ", threads_,
                         threads_ == 1 ? " thread)" : " threads)");
+  }
+
+  // oneDNN blocks its products by the CPU's caches, so the model counts too.
+  std::string Arithmetic() const override {
+    char model[100] = {};
+    hwy::platform::GetCpuString(model);
+    return absl::StrCat(model, InstructionSet(), HasNativeProduct(DType::kBF16),
+                        HasNativeProduct(DType::kF16));
   }
 
   int64_t MemoryBytes() const override { return memory_ / 10 * 9; }

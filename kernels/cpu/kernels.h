@@ -29,6 +29,7 @@ absl::Status Run(const op::LogitStatistics& op, const Team& team);
 absl::Status Run(const op::CrossEntropy& op, const Team& team);
 absl::Status Run(const op::Scan& op, const Team& team);
 absl::Status Run(const op::Update& op, const Team& team);
+absl::Status Run(const op::Measure& op, const Team& team);
 absl::Status Run(const op::Cast& op, const Team& team);
 absl::Status Run(const op::Add& op, const Team& team);
 absl::Status Run(const op::Fill& op, const Team& team);

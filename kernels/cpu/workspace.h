@@ -21,7 +21,7 @@ constexpr int64_t AttentionScratch(int64_t length, int64_t head_width) {
          5 * kAttentionChunk * (stride + Panels::kWidest);
 }
 
-// The scan keeps one double for each task.
+// The scan and the update keep one double for each task.
 constexpr int64_t ScanScratch(int64_t elements) {
   return 2 * (elements / Team::kElementsPerTask + kSegmentsPerChunk);
 }

@@ -147,6 +147,7 @@ class CudaDevice final : public Gpu {
     return absl::StrFormat("cuda (%s, sm_%d)", name_, card_.architecture);
   }
 
+  std::string Arithmetic() const override { return Description(); }
   std::string Identity() const override { return card_.uuid; }
   const Card& card() const override { return card_; }
   int64_t MemoryBytes() const override { return card_.memory_bytes; }

@@ -20,7 +20,6 @@ void Launch(Queue& queue, const op::Embedding& op);
 void Launch(Queue& queue, const op::EmbeddingBackward& op);
 void Launch(Queue& queue, const op::LogitStatistics& op);
 void Launch(Queue& queue, const op::CrossEntropy& op);
-void Launch(Queue& queue, const op::Update& op);
 void Launch(Queue& queue, const op::Cast& op);
 void Launch(Queue& queue, const op::Add& op);
 void Launch(Queue& queue, const op::Fill& op);
@@ -38,6 +37,8 @@ void LaunchInOnePass(Queue& queue, const op::NormBackward& op, Tensor partials);
 void LaunchInTwoPasses(Queue& queue, const op::NormBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::HeadNormBackward& op, Tensor partials);
 void Launch(Queue& queue, const op::Scan& op, Tensor partials);
+void Launch(Queue& queue, const op::Update& op, Tensor partials);  // As many as for op::Scan.
+void Launch(Queue& queue, const op::Measure& op, Tensor partials);
 
 // These two convert between layouts, since attention's batched GEMMs need each head's matrix in one
 // piece. `joined` is attention's qkv or y, and `apart` is [3 or 1 * sequences * heads * length, at

@@ -140,6 +140,22 @@ absl::Status Enqueue(const op::Scan& op, Context& context) {
   return absl::OkStatus();
 }
 
+absl::Status Enqueue(const op::Update& op, Context& context) {
+  Carver scratch(context.scratch.data());
+  const Tensor partials = op.moved ? TakeScanPartials(scratch, op.gradients.size()) : Tensor();
+  RETURN_IF_ERROR(context.Require(scratch));
+  Launch(context.queue, op, partials);
+  return absl::OkStatus();
+}
+
+absl::Status Enqueue(const op::Measure& op, Context& context) {
+  Carver scratch(context.scratch.data());
+  const Tensor partials = TakeMeasurePartials(scratch);
+  RETURN_IF_ERROR(context.Require(scratch));
+  Launch(context.queue, op, partials);
+  return absl::OkStatus();
+}
+
 template <typename Pass>
 absl::Status EnqueueAttention(const Pass& pass, const op::Attention& op, Context& context) {
   const auto fused = context.fast_paths.attention.find(AttentionShape::Of(op));

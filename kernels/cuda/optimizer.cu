@@ -70,7 +70,9 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T, typename G>
 __global__ void __launch_bounds__(kThreads)
     Update(const __grid_constant__ Pieces pieces, AdamWConstants c, const G* gradients,
-           float* masters, float* ms, float* vs, T* weights) {
+           float* masters, float* ms, float* vs, T* weights, double* partials) {
+  __shared__ float staging[kWarps];
+  float moved = 0;
   const op::Segment piece = pieces.OfBlock();
   const int64_t end = piece.offset + piece.size;
   const float shrink = piece.decay ? c.shrink : 1;
@@ -83,14 +85,19 @@ __global__ void __launch_bounds__(kThreads)
       const float g = gradient.at[i] * c.inverse_scale * c.clip;
       m.at[i] = c.beta1 * m.at[i] + c.one_minus_beta1 * g;
       v.at[i] = c.beta2 * v.at[i] + c.one_minus_beta2 * g * g;
+      const float before = master.at[i];
       master.at[i] = master.at[i] * shrink -
                      c.step_size * (m.at[i] / (sqrtf(v.at[i]) * c.v_correction + c.epsilon));
+      moved += (master.at[i] - before) * (master.at[i] - before);
     }
     Store(m, ms, col, end);
     Store(v, vs, col, end);
     Store(master, masters, col, end);
     if (weights != nullptr) Store(master, weights, col, end);
   }
+  if (partials == nullptr) return;
+  moved = AcrossBlock(moved, staging);
+  if (threadIdx.x == 0) partials[blockIdx.x] = moved;
 }
 
 }  // namespace
@@ -108,15 +115,18 @@ void Launch(Queue& queue, const op::Scan& op, Tensor partials) {
   });
 }
 
-void Launch(Queue& queue, const op::Update& op) {
-  ForEachChunk(op.segments, [&](std::span<const op::Segment> chunk, size_t) {
+void Launch(Queue& queue, const op::Update& op, Tensor partials) {
+  ForEachChunk(op.segments, [&](std::span<const op::Segment> chunk, size_t first) {
     const Pieces pieces(chunk);
     WithTypes(op.weights ? op.weights.dtype() : DType::kF32, op.gradients.dtype(),
               [&]<typename T, typename G>(T, G) {
                 LaunchBlocks(queue, pieces.blocks(), Update<T, G>, pieces, ConstantsOf(op),
                              As<G>(op.gradients), As<float>(op.master), As<float>(op.m),
-                             As<float>(op.v), As<T>(op.weights));
+                             As<float>(op.v), As<T>(op.weights), As<double>(partials));
               });
+    if (!op.moved) return;
+    LaunchBlocks(queue, pieces.count, SumPieces, pieces, As<double>(partials),
+                 As<double>(op.moved) + first);
   });
 }
 

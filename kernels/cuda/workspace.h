@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "kernels/device.h"
+#include "kernels/measure.h"
 #include "kernels/segments.h"
 
 namespace lockstep::cuda {
@@ -68,6 +69,11 @@ inline Tensor TakeScanPartials(Carver& workspace, int64_t elements) {
   return workspace.Take(DType::kF64, 1, elements / kPieceSize + kSegmentsPerChunk);
 }
 
+// op::Measure has at most this many blocks, which fill an H100. Each leaves one row.
+inline Tensor TakeMeasurePartials(Carver& workspace) {
+  return workspace.Take(DType::kByte, 1024, sizeof(Measured));
+}
+
 struct Heads {
   int64_t sequences, length, heads, head_width;
 };
@@ -103,13 +109,14 @@ struct AttentionBuffers {
 // Ops take turns with the scratch, so it is as large as the largest of them needs.
 inline int64_t WorkspaceBytesBeside(const Carver& attention, const Workload& workload) {
   const int64_t tokens = std::max<int64_t>(workload.sequences * workload.length, 1);
-  Carver columns, norm, head_norm, scan;
+  Carver columns, norm, head_norm, scan, measure;
   TakeColumnPartials(columns, tokens, workload.widest);
   TakeNormPartials(norm, tokens, workload.norm_width > 0 ? workload.norm_width : workload.widest);
   TakeHeadNormPartials(head_norm, tokens, workload.head_width);
   TakeScanPartials(scan, workload.largest_scan);
+  TakeMeasurePartials(measure);
   return kGemmWorkspaceBytes + std::max({columns.bytes(), norm.bytes(), head_norm.bytes(),
-                                         scan.bytes(), attention.bytes()});
+                                         scan.bytes(), measure.bytes(), attention.bytes()});
 }
 
 // Returns the size of a stream's workspace, with chunked attention.

@@ -1,4 +1,5 @@
-// Scan, update and the conversions.
+// Scan, update, measure and the conversions.
+#include <bit>
 #include <cmath>
 
 #include "kernels/testing/op_fixture.h"
@@ -63,8 +64,17 @@ TEST_P(OpTest, UpdateIsAdamWOnUnscaledClippedGradients) {
                            .beta2 = 0.95,
                            .epsilon = 0.01,
                            .weight_decay = 0.2,
-                           .count = 3};
+                           .count = 3,
+                           .moved = Output(1, 4, DType::kF64)};
+    const Matrix before = Get(op.master);
     Run(op);
+    const Matrix after = Get(op.master), moved = Get(op.moved);
+    for (int s = 0; s < 4; ++s) {
+      double want = 0;
+      for (int64_t i = kSegments[s].offset; i < kSegments[s].offset + kSegments[s].size; ++i)
+        want += std::pow(after(0, i) - before(0, i), 2);
+      EXPECT_NEAR(moved(0, s), want, want * 1e-5);
+    }
     for (const op::Segment& segment : kSegments) {
       for (int64_t i = segment.offset; i < segment.offset + segment.size; ++i) {
         const double g = gradients(0, i) / 1024 * 0.3;
@@ -119,6 +129,42 @@ TEST_P(OpTest, ManySegmentsInOneOpEqualOneOpForEach) {
   const auto together = run(kCount), apart = run(1);
   EXPECT_EQ(together.first, apart.first);
   EXPECT_TRUE(together.second == apart.second);
+}
+
+TEST_P(OpTest, MeasureFindsTheLargestCountsTheTinyAndChecksumsEveryBit) {
+  const double smallest_normal = dtype() == DType::kF16 ? 0x1p-14 : 0x1p-126;
+  const Tensor totals = Put(Matrix(1, 2 * op::Measure::kTotals), DType::kF32);
+  const Tensor wide(totals.data(), DType::kF64, 1, op::Measure::kTotals);
+  float largest = 0;
+  double tiny = 0, count = 0;
+  uint32_t checksum = 0;
+  for (const int64_t size : {kSize, int64_t{5}}) {
+    Matrix values = Random(1, size, 1e-3);
+    values(0, 1) = -smallest_normal;
+    values(0, 2) = smallest_normal / 2;
+    values(0, 3) = 0;
+    values(0, size - 1) = size == kSize ? -7 : 1;
+    const Tensor stored = Put(values);
+    Run(op::Measure{stored, wide});
+    checksum *= 31;
+    uint32_t factor = 1;
+    for (const Matrix rounded = Get(stored); const double value : rounded.values) {
+      largest = std::max(largest, static_cast<float>(std::abs(value)));
+      tiny += std::abs(value) < smallest_normal ? 1 : 0;
+      checksum += std::bit_cast<uint32_t>(static_cast<float>(value)) * factor;
+      factor += 2;
+      ++count;
+    }
+  }
+  EXPECT_THAT(Get(wide).values,
+              testing::ElementsAre(std::bit_cast<uint32_t>(largest), tiny, count, checksum));
+
+  const auto largest_after = [&](double bad) {
+    Run(op::Measure{Put(Matrix(1, 3, bad)), wide});
+    return std::bit_cast<float>(static_cast<uint32_t>(Get(wide)(0, op::Measure::kLargestBits)));
+  };
+  EXPECT_EQ(largest_after(-kInf), kInf);
+  EXPECT_TRUE(std::isnan(largest_after(kNan)));
 }
 
 TEST_P(OpTest, CastRoundsToNearestEvenWithOverflowAndUnderflow) {

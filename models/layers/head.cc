@@ -44,6 +44,8 @@ class Head final : public Unit {
     const Tensor d_normed = norm_.OutputGradient(pass);
     for (int64_t first = 0; first < tokens_; first += chunk_) {
       const Tensor d_logits = ScoreChunk(pass, first);
+      if (pass.logit_gradient_totals)
+        pass.stream.Run(op::Measure{d_logits, pass.logit_gradient_totals});
       pass.stream.Run(op::LinearBackward{.x = norm_.Output(pass).Rows(first, d_logits.rows()),
                                          .weight = pass.Weight(weight_),
                                          .layout = op::WeightLayout::kOutIn,
@@ -68,6 +70,7 @@ class Head final : public Unit {
                                .weight = pass.Weight(weight_),
                                .layout = op::WeightLayout::kOutIn,
                                .y = logits});
+    if (pass.logit_totals) pass.stream.Run(op::Measure{logits, pass.logit_totals});
     pass.stream.Run(
         op::LogitStatistics{.logits = logits,
                             .targets = targets,

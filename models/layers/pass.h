@@ -75,6 +75,8 @@ struct Pass {
   std::span<const Tensor> scratch;
   std::span<const Tensor> constants;
   op::Write write;  // Whether a backward pass sets parameter gradients, or adds to them.
+  // In a probe, op::Measure's totals for the logits and their gradient, which only the head sees.
+  Tensor logit_totals, logit_gradient_totals;
 
   Tensor operator[](const TensorHandle& handle) const;
 

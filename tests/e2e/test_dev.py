@@ -11,10 +11,13 @@ from tools import clang_tidy
 TOP = Path(__file__).parents[2]
 
 
-def test_the_demo_learns_through_real_overflows(tmp_path):
-    rows = Run(tmp_path, TOP / "examples/demo/job.yaml").train("steps=100").history()
+def test_the_demo_learns_through_real_overflows_a_bad_batch_and_a_glitch(tmp_path):
+    job = TOP / "examples/demo/job.yaml"
+    rows = Run(tmp_path, job).train("steps=350", "parallel={tensor: 1, data: 1}").history()
+    found = {row["step"]: row["diagnosis"] for row in rows if "diagnosis" in row}
+    assert found == {244: "data", 350: "glitch"}
     assert rows[0]["reason"] == "gradient_overflow"
-    assert sum(row["applied"] for row in rows[50:]) >= 48
+    assert sum(row["applied"] for row in rows[50:100]) >= 48
     assert rows[-1]["loss"] < 0.7 * rows[0]["loss"]
 
 

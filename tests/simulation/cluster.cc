@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "base/error.h"
 #include "base/testing.h"
+#include "coordinator/core/names.h"
 
 namespace lockstep::simulation {
 namespace {
@@ -96,7 +97,10 @@ void Cluster::RunWorker(Slot& slot) {
 void Cluster::StrikeWorker(Slot& slot) {
   const bool healing = slot.worker->is_healing();
   if (world_.Kills(healing ? 60 : 400)) {
+    const v1::RunState& state = world_.record.stored().state;
     if (healing) ++world_.seen["killed_while_healing"];
+    if (state.guard().has_inquiry()) ++world_.seen["worker_killed_in_diagnosis"];
+    if (state.recovering() == v1::CAUSE_ROLLBACK) ++world_.seen["worker_killed_in_rollback"];
     Kill(slot);
     if (world_.OneIn(2)) slot.outage = static_cast<int>(world_.random() % kLongestOutage);
     return;
@@ -170,11 +174,26 @@ void Cluster::RunCoordinator() {
     run_->OnStreamClosed(entry->first);
     streams_.erase(entry);
   }
+  if (world_.guarded) ActAsOperator();
   FinishBatch();
   if (!crashed_ && !run_->exit()) return;
   ended_ = !crashed_ && run_->phase() == RunPhase::kEnded &&
            !RanOutOfRestarts(world_.record.stored().state);
   KillCoordinator();
+}
+
+void Cluster::ActAsOperator() {
+  const v1::RunState& state = world_.record.stored().state;
+  if (state.paused() && world_.OneIn(20)) {
+    EXPECT_OK(run_->OnCommand(v1::CommandRequest::KIND_RESUME));
+  }
+  intervening_ = false;
+  if (world_.interventions.empty()) return;
+  const auto& [step, request] = *world_.interventions.begin();
+  const int64_t late = state.head().decision().step() - step;
+  intervening_ = late >= 3 || (late >= 0 && world_.OneIn(4));
+  if (!intervening_) return;
+  EXPECT_OK(run_->OnIntervention(request));
 }
 
 void Cluster::FinishBatch() {
@@ -185,6 +204,8 @@ void Cluster::FinishBatch() {
   // Most batches only answer heartbeats. The crashes are saved for those that change something.
   crash_odds_ = effects.writes.empty() && effects.manifests.empty() ? 2000 : 150;
   if (effects.writes.membership) crash_odds_ = 50;
+  if (intervening_ || effects.writes.job || effects.writes.supersede_from)
+    crash_odds_ = world_.guarded ? 10 : 50;
   // The only error is that of a write that a crash prevented.
   ExecuteEffects(effects,
                  {.record = *this, .workers = *this, .reporter = *this, .checkpoints = *this})
@@ -200,10 +221,12 @@ bool Cluster::SurvivesToNextEffect() {
 absl::Status Cluster::Write(const Writes& writes) {
   if (!SurvivesToNextEffect()) return HostError("the coordinator crashed");
   CheckBeforeStoring(writes);
-  if (writes.membership) CheckBeforeLoading(*writes.membership);
+  const bool rolls_back = world_.guarded && writes.supersede_from;
+  if (writes.membership && !rolls_back) CheckBeforeLoading(*writes.membership);
   if (writes.membership) CheckPlacement(*writes.membership);
   if (writes.state) CheckBeforeGivingUp(writes);
   CountRareEvents(writes);
+  if (std::exchange(intervening_, false)) world_.interventions.erase(world_.interventions.begin());
   return world_.record.Write(writes);
 }
 
@@ -260,9 +283,10 @@ void Cluster::FinishInspections() {
   run_->OnStorageSeen(/*usable=*/!world_.Fault(20));
 }
 
-// The loss scaler may change only with a new step, by its policy, and from its newest state.
+// The loss scaler may change only with a new step, by its policy, and from its newest state. The
+// guard has more ways, and its runs are held to the rows of an undisturbed one.
 void Cluster::CheckBeforeStoring(const Writes& writes) const {
-  if (!writes.state) return;
+  if (!writes.state || world_.guarded) return;
   const Run::Setup& stored = world_.record.stored();
   const Scaler scaler(stored.job.spec().loss_scale(), stored.job.spec().precision());
   v1::ScalerState expected =
@@ -284,8 +308,9 @@ void Cluster::CheckBeforeLoading(const v1::Membership& next) const {
       next.state().updates() == stored.state.cursor().at().decision().adam_count())
     return;
   EXPECT_FALSE(StateLives()) << "the ranks go back to a checkpoint, though the state lives";
-  // Nobody expects a heal of a run that has given up, until its ranks have been ready again.
-  if (world_.seen.contains("gave_up") && stored.state.live().lineage() == 0) return;
+  // Nobody expects a heal of a run that has given up or gone back, until its ranks are ready again.
+  if ((world_.seen.contains("gave_up") || world_.guarded) && stored.state.live().lineage() == 0)
+    return;
   EXPECT_NE(next.why_not_healed(), "");
 }
 
@@ -341,6 +366,12 @@ void Cluster::CountRareEvents(const Writes& writes) {
     if (healed) ++world_.seen["healed"];
     if (event.kind() == v1::Event::KIND_CHECKPOINT && stored.membership.ranks().empty())
       ++world_.seen["rescue"];
+    if (event.kind() == v1::Event::KIND_DIAGNOSIS) ++world_.seen[NameOf(event.diagnosis())];
+    if (event.kind() == v1::Event::KIND_LOSS && event.cause() == v1::CAUSE_FAULTY_DEVICE) {
+      EXPECT_EQ(event.worker().incarnation(),
+                writes.state->guard().drills().victims().at(0).worker())
+          << "a healthy worker was fenced";
+    }
     if (event.kind() == v1::Event::KIND_RESIZE)
       ++world_.seen[event.data() < stored.job.spec().parallel().data() ? "shrank" : "grew_back"];
   }
@@ -350,6 +381,8 @@ void Cluster::CountRareEvents(const Writes& writes) {
 void Cluster::CheckBeforeSending(const v1::CoordinatorMessage& message) const {
   v1::Decision decision = message.decision();
   if (!decision.apply() && decision.reason() == v1::SKIP_REASON_NONE) return;
+  // A decision may be repeated in the batch of a rollback, after which no worker's state counts.
+  if (world_.guarded && world_.record.stored().state.live().lineage() == 0) return;
   decision.clear_round();
   decision.clear_checkpoint();
   decision.clear_next();
@@ -365,6 +398,10 @@ void Cluster::KillCoordinator() {
     ++world_.seen[state.recovering() == v1::CAUSE_RESIZE ? "coordinator_killed_in_resize"
                                                          : "coordinator_killed_in_heal"];
   }
+  if (crashed_ && state.guard().has_inquiry()) ++world_.seen["coordinator_killed_in_diagnosis"];
+  if (crashed_ && !state.interventions().empty()) ++world_.seen["coordinator_killed_in_set"];
+  if (crashed_ && state.recovering() == v1::CAUSE_ROLLBACK)
+    ++world_.seen["coordinator_killed_in_rollback"];
   run_.reset();
   crashed_ = false;
   manifests_.clear();

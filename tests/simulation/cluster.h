@@ -51,6 +51,7 @@ class Cluster final : private RecordWriter,
   static void Kill(Slot& slot);
 
   void RunCoordinator();
+  void ActAsOperator();
   void FinishBatch();
   // Returns whether the coordinator is still alive for its next effect.
   bool SurvivesToNextEffect();
@@ -85,6 +86,7 @@ class Cluster final : private RecordWriter,
   std::optional<Run> run_;
   int coordinator_frozen_ = 0;
   int crash_odds_ = 0;                   // In this batch, a crash precedes one effect in so many.
+  bool intervening_ = false;             // In this batch. If its write is lost, so is the command.
   bool crashed_ = false;                 // The rest of this batch's effects are lost.
   std::vector<std::string> manifests_;   // Those that are being written.
   std::vector<Inspection> inspections_;  // Those that are under way.

@@ -1,6 +1,8 @@
 #include "tests/simulation/model_worker.h"
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "base/random.h"
 #include "base/testing.h"
@@ -18,6 +20,7 @@ uint32_t ChecksumOf(const Weights& weights) {
 void Weights::Apply(const v1::Decision& decision) {
   EXPECT_EQ(decision.adam_count(), ++updates) << "an update was lost or applied twice";
   EXPECT_GT(decision.step(), std::exchange(last_step, decision.step()));
+  damaged |= decision.learning_rate() > 0.01;
   for (const double input :
        {decision.loss_scale(), decision.clip_coefficient(), decision.learning_rate()})
     hash = RandomKey(hash).Bits(std::bit_cast<uint64_t>(input));
@@ -123,13 +126,14 @@ void ModelWorker::TakeCheckup(const v1::Checkup& checkup) {
 void ModelWorker::TakeStock(const v1::CoordinatorMessage& dismissal) {
   const v1::Decision& missed = dismissal.dismissal().decision();
   if (holding_ && missed.apply()) {
-    weights_.Apply(missed);
+    Apply(missed);
     ++world_.seen["update_finished_alone"];
   }
   v1::Holding& holding = *Say().mutable_holding();
   if (holding_) {
     holding = *holding_;
     holding.mutable_state()->set_updates(weights_.updates);
+    *holding.mutable_update() = update_;
     holding.set_crc32c(ChecksumOf(weights_));
   }
   holding.set_generation(dismissal.generation());
@@ -154,6 +158,7 @@ void ModelWorker::Begin(v1::Assignment assignment) {
   position_ = Position::OfRank(assignment_.rank(), layout_);
   ready_ = false;
   order_.Clear();
+  update_.Clear();
   rescue_.reset();
   const auto& transfers = assignment_.healing().transfers();
   if (!assignment_.has_healing() ||
@@ -239,14 +244,23 @@ void ModelWorker::Decide(const v1::Decision& decision) {
   EXPECT_EQ(decision.step(), order_.step());
   if (world_.micro == 0) world_.micro = micro_;
   EXPECT_EQ(micro_, world_.micro) << "the run did not keep its micro-batch";
-  if (decision.apply()) weights_.Apply(decision);
+  if (decision.apply()) Apply(decision);
+}
+
+void ModelWorker::Apply(const v1::Decision& decision) {
+  EXPECT_TRUE(order_.rotation() == 0 && order_.purpose() != v1::StepOrder::PURPOSE_CONTROL &&
+              order_.spoil().empty() && order_.loss_scale() == decision.loss_scale())
+      << "step " << decision.step() << " is applied with the gradients of another round";
+  weights_.Apply(decision);
+  update_.set_adam_count(weights_.updates);
+  update_.set_squared_norm(std::pow(decision.learning_rate(), 2) * (1 + weights_.part));
 }
 
 template <typename Orders>
 void ModelWorker::Obey(const Orders& orders) {
   if (orders.has_checkpoint()) {
     if (writing_) FinishShard();
-    writing_.emplace(orders.checkpoint(), weights_);
+    writing_ = {orders.checkpoint(), weights_, update_};
   }
   if (!orders.has_next()) return;
   order_ = orders.next();
@@ -274,7 +288,12 @@ void ModelWorker::Compute() {
   vote.set_step(order_.step());
   vote.set_round(order_.round());
   vote.set_loss_scale(order_.loss_scale());
+  *vote.mutable_update() = update_;
   phase_ = Phase::kListening;
+  for (const v1::Drill& drill : order_.spoil()) {
+    if (drill.step() < order_.step()) ++world_.seen["faulty_worker_returned"];
+  }
+  if (world_.guarded) return VoteForGuard(vote);
   // One copy votes for all, so that the number of replicas changes the loss only as rounding would.
   if (position_.copy.index > 0) return;
   vote.set_tokens(1);
@@ -285,9 +304,33 @@ void ModelWorker::Compute() {
     vote.add_nonfinite_before_reduction("w");
 }
 
+void ModelWorker::VoteForGuard(v1::Vote& vote) const {
+  const int64_t batch = order_.batch();
+  const RandomKey key = RandomKey(weights_.hash).For(batch);
+  const int rank = assignment_.rank();
+  const bool spoilt = std::ranges::count(order_.spoil(), rank, &v1::Drill::rank) > 0;
+  v1::LocalResult& local = *vote.mutable_local();
+  local.set_arithmetic(1);
+  local.set_sums(key.Bits(RotatedRank(rank, order_.rotation(), layout_)) + (spoilt ? 1 : 0));
+  local.set_squared_norm(spoilt ? 1e12 : 1);
+  if (rank > 0) return;
+
+  const double noise =
+      static_cast<double>(batch % 3) / 16 + static_cast<double>(key.Bits(0) % 64) / 4096;
+  const bool garbage = std::ranges::count(kGarbageBatches, batch) > 0;
+  vote.set_tokens(1);
+  vote.set_loss_sum(20 + noise + (garbage || batch >= kFirstBatchOfNewKind ? 4 : 0) +
+                    (weights_.damaged ? 8 : 0));
+  vote.set_squared_norm(order_.spoil().empty() ? 1 + noise : 1e12);
+  // No batch that a drill strikes overflows, and a spike would hide the overflow of garbage.
+  if (order_.loss_scale() > 128 && (batch == 4 || batch == 18 || batch == 21))
+    vote.add_nonfinite_before_reduction("w");
+}
+
 void ModelWorker::FinishShard() {
-  const auto [order, weights] = *std::exchange(writing_, std::nullopt);
+  const auto [order, weights, update] = *std::exchange(writing_, std::nullopt);
   *Say().mutable_shard() = WriteShard(order, assignment_.rank(), {weights, position_.copy});
+  *said_.back().mutable_shard()->mutable_update() = update;
 }
 
 v1::ShardReport ModelWorker::WriteShard(const v1::CheckpointOrder& order, int writer,

@@ -21,12 +21,17 @@ class ModelWorker;
 inline constexpr double kRounding = 0x1p-10;  // What each replica adds to the loss.
 inline constexpr char kPodWithoutData[] = "z";
 
+// In a guarded world, these batches are garbage, and from the last on the data is of another kind.
+inline constexpr int64_t kGarbageBatches[] = {7, 8};
+inline constexpr int64_t kFirstBatchOfNewKind = 25;
+
 // One part of the state.
 struct Weights {
   int part = 0;
   uint64_t hash = 0;  // It is the same in all parts.
   int64_t updates = 0;
   int64_t last_step = 0;
+  bool damaged = false;  // By a kick.
 
   // Fails the test unless the decision is the next update.
   void Apply(const v1::Decision& decision);
@@ -60,6 +65,10 @@ struct World {
   int pod_size = 0;
   // For so many ticks no good pod starts, while a further pod fails every checkup.
   int pull_ticks = 0;
+  // The job has a guard to test. Losses then have a level, from which some batches stand out.
+  bool guarded = false;
+  // An operator sends each of these once, some time after the run has reached its step.
+  std::map<int64_t, v1::CommandRequest> interventions;
   MemoryRecord record;
   std::set<const ModelWorker*> workers;  // Those that are alive.
 
@@ -114,6 +123,8 @@ class ModelWorker {
   template <typename Orders>
   void Obey(const Orders& orders);
   void Compute();
+  void VoteForGuard(v1::Vote& vote) const;
+  void Apply(const v1::Decision& decision);
   void FinishShard();
   v1::ShardReport WriteShard(const v1::CheckpointOrder& order, int writer,
                              const World::Shard& shard);
@@ -136,7 +147,13 @@ class ModelWorker {
   Weights weights_;
   std::optional<v1::Holding> holding_;  // Set while `weights_` are whole.
   std::optional<v1::Rescue> rescue_;
-  std::optional<std::pair<v1::CheckpointOrder, Weights>> writing_;
+  v1::UpdateSize update_;  // Of the last update in this generation.
+  struct Writing {
+    v1::CheckpointOrder order;
+    Weights weights;
+    v1::UpdateSize update;
+  };
+  std::optional<Writing> writing_;
 };
 
 }  // namespace lockstep::simulation

@@ -44,6 +44,7 @@ std::string Rows(const World& world) {
   for (auto [step, row] : world.record.steps()) {
     row.clear_seconds();
     row.clear_data();
+    row.clear_trend();
     row.set_loss(std::floor(row.loss()));
     if (row.has_validation_loss()) row.set_validation_loss(std::floor(row.validation_loss()));
     for (v1::Origin& origin : *row.mutable_origins()) origin.clear_rank();
@@ -61,6 +62,7 @@ void CheckEnding(World& world) {
   Weights expected;
   for (const auto& [step, row] : world.record.steps()) {
     EXPECT_EQ(row.has_validation_loss(), step % 5 == 0 || step == kSteps);
+    EXPECT_EQ(row.has_update_norm(), row.decision().apply()) << "step " << step;
     if (row.decision().apply()) expected.Apply(row.decision());
   }
   const v1::Checkpoint& last = *stored.checkpoints.checkpoints().rbegin();

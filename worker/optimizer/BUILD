@@ -11,13 +11,16 @@ cc_library(
     srcs = [
         "adamw.cc",
         "gradient_scan.cc",
+        "update_meter.cc",
     ],
     hdrs = [
         "adamw.h",
         "gradient_scan.h",
         "optimizer.h",
+        "update_meter.h",
     ],
     deps = [
+        "//base:random",
         "//proto:control",
         "//worker/state:memory_plan",
         "//worker/state:model_state",

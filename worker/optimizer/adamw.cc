@@ -11,7 +11,7 @@ constexpr Role kSecondMoment = SlotRole(1);
 std::vector<std::string> AdamW::Slots() const { return {"m", "v"}; }
 
 void AdamW::QueueUpdate(const v1::Decision& decision, const ModelState& state,
-                        Stream& stream) const {
+                        const UpdateMeter& meter, Stream& stream) const {
   for (int unit = 0; unit < state.units(); ++unit) {
     const std::vector<op::Segment>& segments = state.InShard(Role::kMaster, unit).segments;
     if (segments.empty()) continue;  // The unit is frozen, or this shard is all padding.
@@ -29,7 +29,8 @@ void AdamW::QueueUpdate(const v1::Decision& decision, const ModelState& state,
         .beta2 = decision.beta2(),
         .epsilon = decision.epsilon(),
         .weight_decay = decision.weight_decay(),
-        .count = decision.adam_count()});
+        .count = decision.adam_count(),
+        .moved = meter.SumsOf(unit)});
   }
 }
 

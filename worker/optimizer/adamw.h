@@ -8,7 +8,7 @@ namespace lockstep {
 class AdamW final : public Optimizer {
  public:
   std::vector<std::string> Slots() const override;
-  void QueueUpdate(const v1::Decision& decision, const ModelState& state,
+  void QueueUpdate(const v1::Decision& decision, const ModelState& state, const UpdateMeter& meter,
                    Stream& stream) const override;
 };
 

@@ -1,7 +1,10 @@
 #include "worker/optimizer/gradient_scan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+
+#include "base/random.h"
 
 namespace lockstep {
 
@@ -17,11 +20,9 @@ GradientScan::GradientScan(const ModelState& state, Scope scope, int passes, Mem
   plan.Add(host_sums_, DType::kF64, passes, cols, Use::kHost);
 }
 
-// Some units are scanned in one pass only, and their other rows must be 0. op::Fill has no fp64,
-// but two fp32 zeros have the same bits.
+// Some units are scanned in one pass only, and their other rows must be 0.
 void GradientScan::QueueReset(Stream& stream) const {
-  if (sums_.rows() > 1)
-    stream.Run(op::Fill{Tensor(sums_.data(), DType::kF32, 1, 2 * sums_.size()), 0});
+  if (sums_.rows() > 1) stream.Run(op::ZeroDoubles(sums_));
 }
 
 void GradientScan::QueueUnit(int unit, int pass, Stream& stream) const {
@@ -52,6 +53,21 @@ void GradientScan::AddNorms(double loss_scale, v1::Vote& vote) const {
     vote.mutable_norm_shares()->Resize(parameters_[i]->id, 0);
     vote.add_norm_shares(static_cast<float>(SumOf(i) / total));
   }
+}
+
+v1::LocalResult GradientScan::Summarize(double loss_sum) const {
+  // NaNs differ in their payloads from one kind of device to the next.
+  const auto bits = [](double sum) { return std::isnan(sum) ? 1 : std::bit_cast<uint64_t>(sum); };
+  RandomKey hash(bits(loss_sum));
+  double total = 0;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    hash = hash.For(bits(SumOf(i)));
+    total += SumOf(i);
+  }
+  v1::LocalResult result;
+  result.set_sums(hash.Bits(0));
+  result.set_squared_norm(total);
+  return result;
 }
 
 std::vector<size_t> GradientScan::FirstNonfinite() const {

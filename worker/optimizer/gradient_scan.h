@@ -31,6 +31,9 @@ class GradientScan {
   // Sets the squared norm of the elements that this rank owns, and each tensor's share of it.
   void AddNorms(double loss_scale, v1::Vote& vote) const;
 
+  // Sets `sums` and the scaled `squared_norm`, over all tensors, owned or not.
+  v1::LocalResult Summarize(double loss_sum) const;
+
   // Adds the first tensors that are not finite, owned or not, in the order of the backward pass.
   void NameNonfinite(google::protobuf::RepeatedPtrField<std::string>& names) const;
   // Adds those of the same tensors that hold a NaN, rather than only an inf.

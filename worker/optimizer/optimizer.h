@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "proto/control.pb.h"
+#include "worker/optimizer/update_meter.h"
 #include "worker/state/model_state.h"
 
 namespace lockstep {
@@ -22,7 +23,7 @@ class Optimizer {
   // Queues the update of the rank's shards. Every hyperparameter comes from the decision, so that a
   // step that is repeated after a recovery gets the same ones.
   virtual void QueueUpdate(const v1::Decision& decision, const ModelState& state,
-                           Stream& stream) const = 0;
+                           const UpdateMeter& meter, Stream& stream) const = 0;
 };
 
 }  // namespace lockstep

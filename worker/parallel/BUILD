@@ -10,16 +10,20 @@ cc_library(
     srcs = [
         "activations.cc",
         "executor.cc",
+        "probe.cc",
         "replicas.cc",
     ],
     hdrs = [
         "activations.h",
         "executor.h",
+        "probe.h",
         "replicas.h",
     ],
     deps = [
+        "//base:random",
         "//base:status_macros",
         "//models:stage",
+        "//proto:control",
         "//worker:batches",
         "//worker/collectives:group",
         "//worker/state:memory_plan",

@@ -17,6 +17,15 @@ class LayerCollectives final : public TensorParallelGroup {
   Group& group_;
 };
 
+// Does nothing if the step is not probed, or `values` is absent.
+void Measure(const Executor::Step& step, int unit, StepProbe::Subject subject, Tensor values) {
+  if (step.probe != nullptr && values) step.probe->QueueMeasure(unit, subject, values, step.stream);
+}
+
+Tensor TotalsOf(const Executor::Step& step, int unit, StepProbe::Subject subject) {
+  return step.probe != nullptr ? step.probe->TotalsOf(unit, subject) : Tensor();
+}
+
 int StagesAfter(const Position& position) {
   return position.pipeline.size - 1 - position.pipeline.index;
 }
@@ -81,8 +90,11 @@ void Executor::Forward(const Step& step, int micro, Purpose purpose) {
   for (int unit = 0; unit < state_.units(); ++unit) {
     step.replicas.FetchWeights(unit, /*next=*/unit + 1);
     residual = ForwardUnit(step, micro, unit, residual, purpose);
+    // A unit's output is complete only once the next unit has added the residual to it.
+    if (unit > 0) Measure(step, unit - 1, StepProbe::kOutput, activations_.Input(micro, unit));
     residual = HandOn(step, micro, unit, residual);
   }
+  Measure(step, state_.units() - 1, StepProbe::kOutput, activations_.stage_output());
 }
 
 void Executor::Backward(const Step& step, int micro, Hook before_reduction) {
@@ -92,6 +104,8 @@ void Executor::Backward(const Step& step, int micro, Hook before_reduction) {
     if (activations_.IsRecomputed(unit) && last_recomputed_ != std::pair(micro, unit))
       ForwardUnit(step, micro, unit, Residual(), Purpose::kTraining);
     step.replicas.BeforeBackward(unit);
+    if (state_.table()[unit].kind != UnitLayout::kHead)
+      Measure(step, unit, StepProbe::kOutputGradient, activations_.d_hidden());
 
     // Micro-batches add up either in the unit's own buffer, which is then reduced once, or in its
     // shard, after a reduction for each.
@@ -108,6 +122,8 @@ void Executor::Backward(const Step& step, int micro, Hook before_reduction) {
       step.replicas.Reduce(unit, op::Write::kSet, last);
     }
   }
+  if (!state_.position().first_stage())
+    Measure(step, 0, StepProbe::kInputGradient, activations_.d_hidden());
 }
 
 Residual Executor::ForwardUnit(const Step& step, int micro, int unit, Residual residual,
@@ -156,7 +172,9 @@ Pass Executor::MakePass(const Step& step, const TensorParallelGroup& group, cons
           .saved = activations_.Saved(micro, unit),
           .scratch = activations_.scratch(),
           .constants = activations_.constants(),
-          .write = write};
+          .write = write,
+          .logit_totals = TotalsOf(step, unit, StepProbe::kOutput),
+          .logit_gradient_totals = TotalsOf(step, unit, StepProbe::kOutputGradient)};
 }
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include "models/stage.h"
 #include "worker/batches.h"
 #include "worker/parallel/activations.h"
+#include "worker/parallel/probe.h"
 #include "worker/parallel/replicas.h"
 
 namespace lockstep {
@@ -23,6 +24,7 @@ class Executor {
     const Groups& groups;
     Replicas& replicas;
     Stream& stream;
+    const StepProbe* probe = nullptr;  // If the step is probed.
   };
 
   // With `recompute`, a block keeps only its input, and runs forward again before it runs backward.

@@ -28,6 +28,8 @@ class Replicas {
   // these zeros. This waits for the first step, so that a rank that only evaluates never touches
   // the pages.
   void ZeroGradientsOnce();
+  // Has that done once more, since a fault may have hit the zeros too.
+  void DoubtZeros() { gradients_zeroed_ = false; }
 
   // Makes the compute stream wait for the weights of `unit`, and starts to gather those of `next`,
   // if there is such a unit.

@@ -1,0 +1,101 @@
+#include "coordinator/core/endings.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "coordinator/core/decide.h"
+#include "coordinator/core/health.h"
+
+namespace lockstep {
+namespace {
+
+std::string QuotedForShell(const std::string& word) {
+  const auto plain = [](char letter) {
+    return absl::ascii_isalnum(letter) || absl::StrContains("/._-", letter);
+  };
+  if (std::ranges::all_of(word, plain)) return word;
+  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
+}
+
+// Half of the rate from a little before the run's best loss. A run that has not learnt for long has
+// shown no such rate, and gets the default one at most.
+double SaferRate(double rate, const StepLog& steps) {
+  constexpr int64_t kStepsBefore = 32;
+  const int64_t step = steps.head().trend().best_step() - kStepsBefore;
+  const std::optional<v1::StepRecord> row = steps.reader()(step).value_or(std::nullopt);
+  if (step < kStepsBefore || !row) return std::min(rate / 10, 3e-4);
+  return std::min(rate / 3, row->decision().learning_rate() / 2);
+}
+
+}  // namespace
+
+std::string ReasonNotDone(const v1::JobSpec& spec, const StepLog& steps) {
+  if (spec.steps() == 0) return "";  // `--evaluate` takes no step.
+  const v1::StepRecord& last = steps.head();
+  if (last.decision().adam_count() == 0) {
+    const v1::SkipReason reason = last.decision().reason();
+    const bool fp16 = spec.precision() == v1::PRECISION_FP16;
+    return absl::StrCat(
+        "not done: all ", last.decision().step(),
+        " steps were skipped, so nothing was trained. The last was ", DescribeSkip(last),
+        reason == v1::SKIP_REASON_NO_TOKENS ? ". Raise steps or batch.global."
+        : !fp16                             ? ". Check the model's weights."
+        : IsOverflow(reason) ? ". Raise steps, so that the loss scale has time to fall."
+                             : ". Try precision bf16, with a new --run-dir.");
+  }
+  const v1::Validation& validation = steps.validation();
+  if (!std::isfinite(last.trend().loss()))
+    return absl::StrCat("not done: the loss is not finite at the end, in step ",
+                        last.decision().step(), ".");
+  if (validation.step() == last.decision().step() && validation.tokens() > 0 &&
+      !std::isfinite(validation.loss()))
+    return "not done: the validation loss of the final weights is not finite.";
+  return "";
+}
+
+bool EndsFarAboveBest(const v1::StepRecord& last) {
+  const v1::Trend& trend = last.trend();
+  return IsFarAboveBest(trend.level(), trend) ||
+         (last.outlier() && last.decision().apply() && IsFarAboveBest(last.loss(), trend));
+}
+
+std::string DescribeCompletion(const v1::JobSpec& spec, const v1::StepRecord& last) {
+  if (spec.steps() == 0) return "done";
+  const v1::Decision& decision = last.decision();
+  std::string text = absl::StrCat("done: ", decision.step(), " steps, ",
+                                  decision.step() - decision.adam_count(), " skipped");
+  if (!EndsFarAboveBest(last)) return text;
+  return absl::StrFormat(
+      "%s. Warning: the loss ends at %.4f, far above its best of %.4f around step %d. Unless the "
+      "data has changed, the run has diverged.",
+      text, std::max(last.trend().level(), last.trend().loss()), last.trend().best(),
+      last.trend().best_step());
+}
+
+std::string DescribeDivergence(const v1::JobSpec& spec, const v1::StepRecord& last) {
+  const bool fp16 = spec.precision() == v1::PRECISION_FP16;
+  return absl::StrCat("diverged at step ", last.decision().step(), ": ",
+                      last.scaler().stuck_skips(),
+                      " steps in a row were skipped at a loss scale of ", last.scaler().scale(),
+                      ", which cannot fall. The last was ", DescribeSkip(last),
+                      fp16 ? ". Try precision bf16, or a lower optimizer.lr."
+                           : ". Try a lower optimizer.lr, and check the weights.");
+}
+
+std::string AdviseRollback(const v1::JobSpec& spec, const StepLog& steps, int64_t step,
+                           const std::string& run_dir) {
+  const v1::OptimizerSpec& optimizer = spec.optimizer();
+  const double rate = SaferRate(optimizer.lr(), steps);
+  std::string command = absl::StrFormat("lockstep rollback %d --run-dir %s --set optimizer.lr=%.2g",
+                                        step, QuotedForShell(run_dir), rate);
+  if (optimizer.min_lr() > rate / 2)
+    absl::StrAppendFormat(&command, " --set optimizer.min_lr=%.2g", rate / 10);
+  return absl::StrCat(" To go on with a lower learning rate, run `", command,
+                      "`, and start the run again.");
+}
+
+}  // namespace lockstep

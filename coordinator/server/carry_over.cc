@@ -1,0 +1,68 @@
+#include "coordinator/server/carry_over.h"
+
+#include "base/error.h"
+#include "base/status_macros.h"
+#include "coordinator/core/interventions.h"
+#include "coordinator/core/scaler.h"
+#include "job/amendments.h"
+#include "job/job_changes.h"
+
+namespace lockstep {
+namespace {
+
+void FitScaler(const v1::JobSpec& before, const v1::JobSpec& now, v1::ScalerState& state) {
+  state = Scaler(now.loss_scale(), now.precision())
+              .AfterChangeFrom(Scaler(before.loss_scale(), before.precision()), state);
+}
+
+}  // namespace
+
+bool IsNewFork(const Record::Header& stored) {
+  return stored.job.has_fork() && stored.state.totals().steps() == stored.job.fork().step();
+}
+
+bool RevivesDiverged(const Record::Header& stored, const v1::ResolvedJob& job) {
+  const int64_t steps = stored.job.spec().steps();
+  return IsRevived(stored.state, steps) ||
+         (stored.state.head().decision().step() == steps && job.spec().steps() > steps);
+}
+
+absl::StatusOr<std::vector<std::string>> CarryOver(Record::Header& stored, v1::ResolvedJob& job) {
+  RETURN_IF_ERROR(CarryAdditions(stored.job, job));
+  std::vector<std::string> changes;
+  if (stored.job.SerializeAsString() == job.SerializeAsString()) return changes;
+  v1::RunState& state = stored.state;
+  if (state.head().decision().step() == 0 && state.totals().steps() == 0) {
+    v1::RunState fresh;
+    fresh.mutable_interventions()->Swap(state.mutable_interventions());
+    fresh.mutable_passed_over()->Swap(state.mutable_passed_over());
+    state = std::move(fresh);
+    stored.membership.clear_ranks();
+    return changes;
+  }
+
+  ASSIGN_OR_RETURN(changes, IsNewFork(stored)
+                                ? ChangesOnFork(stored.job, job)
+                                : ChangesOnResume(stored.job, job, HeadAfterInterventions(state)));
+  if (state.finish().outcome() == v1::OUTCOME_DIVERGED && !changes.empty() &&
+      !RevivesDiverged(stored, job)) {
+    return BadInput(changes.front(), ", but the run diverged at step ",
+                    state.head().decision().step(),
+                    ". Take it back with `lockstep rollback` first. `lockstep status` says how.");
+  }
+  if (job.fork().foreign_step() != stored.job.fork().foreign_step()) state.clear_passed_over();
+  CarryGpuArithmetic(stored.job, job, *state.mutable_gpu_choices());
+  FitScaler(stored.job.spec(), job.spec(), *state.mutable_head()->mutable_scaler());
+  return changes;
+}
+
+absl::StatusOr<std::vector<std::string>> CarryOver(v1::Manifest& manifest, v1::ResolvedJob& job) {
+  RETURN_IF_ERROR(CarryAdditions(manifest.job(), job));
+  ASSIGN_OR_RETURN(std::vector<std::string> changes,
+                   ChangesOnResume(manifest.job(), job, manifest.step()));
+  CarryGpuArithmetic(manifest.job(), job, *manifest.mutable_gpu_choices());
+  FitScaler(manifest.job().spec(), job.spec(), *manifest.mutable_scaler());
+  return changes;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,101 @@
+#include "job/amendments.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/status_macros.h"
+#include "job/job_rules.h"
+#include "job/job_spec.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kSettableKeys[] = {"optimizer.",  "loss_scale.", "guard.",   "steps",
+                                              "checkpoint.", "validation.", "data.skip"};
+// Workers open their storage and plan their memory by these.
+constexpr std::string_view kKeysForARestart[] = {"checkpoint.dir", "checkpoint.copy"};
+// The resolving of a job rewrites these, so the stored value is not the file's.
+constexpr std::string_view kResolvedKeys[] = {"model.from", "data.train", "data.validation",
+                                              "checkpoint.dir", "inject"};
+
+constexpr char kJobPlace[] = "the run's job";
+
+std::string WrittenValue(const v1::ResolvedJob& job, const std::string& key) {
+  const auto found = std::ranges::find(job.amendments(), key, &v1::Amendment::key);
+  return found != job.amendments().end() ? found->written() : ValueOfKey(job.spec(), key);
+}
+
+}  // namespace
+
+absl::StatusOr<Amendments> ParseAmendments(const v1::ResolvedJob& job,
+                                           std::span<const std::string> assignments) {
+  v1::JobSpec spec = job.spec();
+  Places places(kJobPlace);
+  for (const std::string& one : assignments) RETURN_IF_ERROR(MergeOverride(one, spec, places));
+  // A run that has begun is past its initial scale, which must not stand in the way of new bounds.
+  v1::LossScaleSpec& scale = *spec.mutable_loss_scale();
+  if (scale.initial() == job.spec().loss_scale().initial())
+    scale.set_initial(std::max(scale.min(), std::min(scale.initial(), scale.max())));
+
+  Amendments amendments;
+  for (const Change& change : ChangedKeys(job.spec(), spec)) {
+    if (change.IsAmong(kKeysForARestart) || !change.IsAmong(kSettableKeys)) {
+      return places.Refuse(
+          change.key,
+          "cannot be set in mid-run. Change it in the job file and start the run again, or in a "
+          "fork if the run refuses that. `lockstep set` takes steps, data.skip, and the keys of "
+          "optimizer, loss_scale, guard, validation and checkpoint, but for its dir and copy.");
+    }
+    v1::Amendment& amendment = *amendments.Add();
+    amendment.set_key(change.key);
+    amendment.set_value(change.now);
+    amendment.set_written(WrittenValue(job, change.key));
+  }
+  RETURN_IF_ERROR(CheckJobRules(spec, places));
+  return amendments;
+}
+
+absl::StatusOr<std::vector<Change>> Amend(const Amendments& amendments, v1::ResolvedJob& job) {
+  if (amendments.empty()) return std::vector<Change>();
+  v1::JobSpec spec = job.spec();
+  Amendments standing = job.amendments();
+  Places places(kJobPlace);
+  for (const v1::Amendment& amendment : amendments) {
+    if (WrittenValue(job, amendment.key()) != amendment.written()) continue;
+    RETURN_IF_ERROR(MergeOverride(amendment.key() + "=" + amendment.value(), spec, places));
+    const auto earlier = std::ranges::find(standing, amendment.key(), &v1::Amendment::key);
+    *(earlier != standing.end() ? &*earlier : standing.Add()) = amendment;
+  }
+  RETURN_IF_ERROR(CheckJobRules(spec, places));
+  std::vector<Change> changes = ChangedKeys(job.spec(), spec);
+  if (!job.spec().data().skip().empty()) job.set_batches_shifted(true);
+  *job.mutable_spec() = std::move(spec);
+  *job.mutable_amendments() = std::move(standing);
+  return changes;
+}
+
+absl::Status CarryAdditions(const v1::ResolvedJob& before, v1::ResolvedJob& now) {
+  if (const absl::Status amended = Amend(before.amendments(), now).status(); !amended.ok()) {
+    std::string standing;
+    for (const v1::Amendment& one : before.amendments())
+      absl::StrAppend(&standing, " ", one.key(), "=", one.value());
+    return BadInput(amended.message(),
+                    " The job file does not go with what was set in mid-run:", standing,
+                    ". Give such a key another value in the file, which then counts.");
+  }
+  if (before.has_fork()) *now.mutable_fork() = before.fork();
+  const bool drops_skip = !before.spec().data().skip().empty() && now.spec().data().skip().empty();
+  now.set_batches_shifted(before.batches_shifted() || drops_skip);
+  return absl::OkStatus();
+}
+
+std::vector<Change> EditsSince(const v1::ResolvedJob& job, const v1::JobSpec& in_file) {
+  std::vector<Change> edits = ChangedKeys(job.spec(), in_file);
+  std::erase_if(edits, [&](const Change& edit) {
+    return edit.IsAmong(kResolvedKeys) || edit.now == WrittenValue(job, edit.key) ||
+           (edit.key == "batch.micro" && job.micro_is_auto() && in_file.batch().micro() == 0);
+  });
+  return edits;
+}
+
+}  // namespace lockstep
