@@ -95,6 +95,12 @@ void CommandLine::AddArguments(const std::string& name, std::vector<std::string>
   };
 }
 
+void CommandLine::AddMoreArguments(const std::string& name, std::vector<std::string>* field) {
+  AddArguments(name, field);
+  arguments_.back().value_name_ = "[" + name + "...]";
+  arguments_.back().required_ = false;
+}
+
 void CommandLine::AddPassedOn(const std::string& name, std::vector<std::string>* field) {
   const auto dashes = std::ranges::find(words_, "--");
   if (dashes != words_.end()) field->assign(dashes + 1, words_.end());
@@ -185,7 +191,8 @@ absl::Status CommandLine::Parse() const {
   CLI::App app(summary_, command_);
   std::vector<std::pair<const Option*, const CLI::Option*>> options;
   for (const Option& argument : arguments_) {
-    CLI::Option* option = app.add_option(absl::StrCat("argument", options.size()))->required();
+    CLI::Option* option =
+        app.add_option(absl::StrCat("argument", options.size()))->required(argument.required_);
     if (argument.takes_the_rest_) option->expected(1, -1)->allow_extra_args();
     options.emplace_back(&argument, option);
   }

@@ -50,9 +50,10 @@ class CommandLine {
   // command's own name, as in argv.
   CommandLine(std::string command, std::string summary, std::span<char* const> words);
 
-  // Positional arguments are all required. AddArguments() takes one or more, and must come last.
+  // AddArguments() takes one or more, and AddMoreArguments() any number. Either must come last.
   void AddArgument(std::string name, std::string* field);
   void AddArguments(const std::string& name, std::vector<std::string>* field);
+  void AddMoreArguments(const std::string& name, std::vector<std::string>* field);
 
   // The words after "--" are for another program, and may be none. A command that takes them has no
   // positional argument.

@@ -56,7 +56,7 @@ constexpr Verb kVerbs[] = {
      "Ends a run with a checkpoint, from which it can be started again."},
     {"set", SetVerb, kAction, "Changes the learning rate, the loss scale and more in mid-run."},
     {"rollback", RollbackVerb, kAction,
-     "Takes a run back to an earlier step, and may pass over the batches that follow."},
+     "Takes a run back to an earlier step, and deletes the checkpoints from after it."},
     {"fork", ForkVerb, kAction,
      "Begins a new run from another's checkpoint, with its moments and history."},
 };

@@ -74,6 +74,15 @@ absl::StatusOr<std::vector<Change>> Amend(const Amendments& amendments, v1::Reso
   return changes;
 }
 
+absl::StatusOr<bool> Withdraw(const std::string& key, v1::ResolvedJob& job) {
+  const auto found = std::ranges::find(job.amendments(), key, &v1::Amendment::key);
+  if (found == job.amendments().end()) return false;
+  Places places(kJobPlace);
+  RETURN_IF_ERROR(MergeOverride(key + "=" + found->written(), *job.mutable_spec(), places));
+  job.mutable_amendments()->erase(found);
+  return true;
+}
+
 absl::Status CarryAdditions(const v1::ResolvedJob& before, v1::ResolvedJob& now) {
   if (const absl::Status amended = Amend(before.amendments(), now).status(); !amended.ok()) {
     std::string standing;

@@ -22,6 +22,9 @@ absl::StatusOr<Amendments> ParseAmendments(const v1::ResolvedJob& job,
 // Returns what has changed. After an error the job is as it was.
 absl::StatusOr<std::vector<Change>> Amend(const Amendments& amendments, v1::ResolvedJob& job);
 
+// Gives `key` the job file's value again. Returns false if it had no amendment.
+absl::StatusOr<bool> Withdraw(const std::string& key, v1::ResolvedJob& job);
+
 // Gives a job that was read from its file all that the run has added to the job `before` it.
 absl::Status CarryAdditions(const v1::ResolvedJob& before, v1::ResolvedJob& now);
 

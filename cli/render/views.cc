@@ -53,8 +53,7 @@ std::string Advice(const v1::RunStatus& status) {
     case v1::STATE_BLOCKED:
       return "Free some space on the run folder's disk. The run then goes on by itself.";
     case v1::STATE_DONE:
-      if (EndsFarAboveBest(status.head()))
-        return "Heed the warning above before you export the model.";
+      if (HasWarning(status.detail())) return "Heed the warning above before you export the model.";
       return "Run `lockstep export` for the model, or raise `steps` and start the run again.";
     case v1::STATE_STOPPED:
     case v1::STATE_NOT_RUNNING:

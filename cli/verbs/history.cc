@@ -136,13 +136,16 @@ struct HistoryFlags {
 
 absl::StatusOr<int> HistoryVerb(CommandLine& line) {
   HistoryFlags flags;
-  line.AddArguments("DIR", &flags.run_dirs);
+  std::string first;
+  line.AddArgument("DIR", &first);
+  line.AddMoreArguments("OTHER", &flags.run_dirs);
   line.AddSwitch("json", &flags.json, "one JSON object a line");
   line.AddSwitch("events", &flags.events,
                  "joins, losses, recoveries and checkpoints, in place of steps");
   line.AddText("plot", "FILE.svg", &flags.plot,
                "draw the losses, the scale, the norm and the learning rate, of one run or several");
   RETURN_IF_ERROR(line.Parse());
+  flags.run_dirs.insert(flags.run_dirs.begin(), first);
 
   if (!flags.plot.empty()) return WritePlot(flags.run_dirs, flags.plot, flags.json);
   if (flags.run_dirs.size() > 1)

@@ -188,8 +188,18 @@ void CheckpointTracker::Supersede(int64_t step, Effects& effects) {
   const auto& all = committed_.checkpoints();
   ReplaceCommitted({all.begin(), std::ranges::lower_bound(all, step, {}, &v1::Checkpoint::step)},
                    effects);
-  const auto& kept = committed_.checkpoints();
+  Unlist(step);
+}
+
+void CheckpointTracker::Unlist(int64_t step) {
+  auto& kept = *committed_.mutable_checkpoints();
+  kept.erase(std::ranges::lower_bound(kept, step, {}, &v1::Checkpoint::step), kept.end());
   if (last_commit_step_ >= step) last_commit_step_ = kept.empty() ? 0 : kept.rbegin()->step();
+}
+
+void CheckpointTracker::PruneUnlisted(uint64_t generation, Effects& effects) {
+  PruneOthers(effects);
+  effects.prune->spare_from = {generation, 0};
 }
 
 void CheckpointTracker::BackOff(std::string failure, absl::Time now) {

@@ -87,6 +87,9 @@ class CheckpointTracker {
 
   // Drops the committed checkpoints of `step` and later, which no longer fit the history.
   void Supersede(int64_t step, Effects& effects);
+  // The same in two halves. The folders stay until the second, or until any other prune.
+  void Unlist(int64_t step);
+  void PruneUnlisted(uint64_t generation, Effects& effects);
 
   // Idle ranks wait for their checkpoint, so one that fails is tried again, with a growing pause.
   // The failure is remembered until the ranks have moved on to another state.

@@ -31,6 +31,13 @@ double SaferRate(double rate, const StepLog& steps) {
   return std::min(rate / 3, row->decision().learning_rate() / 2);
 }
 
+// Whether the last gradient overflowed at a scale above 1 that the job keeps from falling.
+bool IsHeldTooHigh(const StepLog& steps) {
+  const v1::Decision& last = steps.head().decision();
+  return IsOverflow(last.reason()) && last.loss_scale() > 1 &&
+         !steps.scaler().CanFall(last.loss_scale());
+}
+
 }  // namespace
 
 std::string ReasonNotDone(const v1::JobSpec& spec, const StepLog& steps) {
@@ -44,8 +51,9 @@ std::string ReasonNotDone(const v1::JobSpec& spec, const StepLog& steps) {
         " steps were skipped, so nothing was trained. The last was ", DescribeSkip(last),
         reason == v1::SKIP_REASON_NO_TOKENS ? ". Raise steps or batch.global."
         : !fp16                             ? ". Check the model's weights."
-        : IsOverflow(reason) ? ". Raise steps, so that the loss scale has time to fall."
-                             : ". Try precision bf16, with a new --run-dir.");
+        : IsHeldTooHigh(steps) ? ". Raise steps, and lower the loss scale or let it fall."
+        : IsOverflow(reason)   ? ". Raise steps, so that the loss scale has time to fall."
+                               : ". Try precision bf16, with a new --run-dir.");
   }
   const v1::Validation& validation = steps.validation();
   if (!std::isfinite(last.trend().loss()))
@@ -57,33 +65,49 @@ std::string ReasonNotDone(const v1::JobSpec& spec, const StepLog& steps) {
   return "";
 }
 
-bool EndsFarAboveBest(const v1::StepRecord& last) {
+std::string WarningAtTheEnd(const StepLog& steps) {
+  const v1::StepRecord& last = steps.head();
   const v1::Trend& trend = last.trend();
-  return IsFarAboveBest(trend.level(), trend) ||
-         (last.outlier() && last.decision().apply() && IsFarAboveBest(last.loss(), trend));
+  if (IsFarAboveBest(trend.level(), trend) ||
+      (last.outlier() && last.decision().apply() && IsFarAboveBest(last.loss(), trend))) {
+    return absl::StrFormat(
+        ". Warning: the loss ends at %.4f, far above its best of %.4f around step %d. Unless the "
+        "data has changed, the run has diverged.",
+        std::max(trend.level(), trend.loss()), trend.best(), trend.best_step());
+  }
+  if (!HasWildUpdate(last.decision().step(), steps.reader()).value_or(false)) return "";
+  return ". Warning: the last update was far larger than the one before, and may have damaged the "
+         "weights.";
+}
+
+bool HasWarning(const std::string& last_line) {
+  return absl::StrContains(last_line, ". Warning: ");
 }
 
 std::string DescribeCompletion(const v1::JobSpec& spec, const v1::StepRecord& last) {
   if (spec.steps() == 0) return "done";
   const v1::Decision& decision = last.decision();
-  std::string text = absl::StrCat("done: ", decision.step(), " steps, ",
-                                  decision.step() - decision.adam_count(), " skipped");
-  if (!EndsFarAboveBest(last)) return text;
-  return absl::StrFormat(
-      "%s. Warning: the loss ends at %.4f, far above its best of %.4f around step %d. Unless the "
-      "data has changed, the run has diverged.",
-      text, std::max(last.trend().level(), last.trend().loss()), last.trend().best(),
-      last.trend().best_step());
+  return absl::StrCat("done: ", decision.step(), " steps, ",
+                      decision.step() - decision.adam_count(), " skipped");
 }
 
-std::string DescribeDivergence(const v1::JobSpec& spec, const v1::StepRecord& last) {
-  const bool fp16 = spec.precision() == v1::PRECISION_FP16;
+std::string DescribeDivergence(const v1::JobSpec& spec, const StepLog& steps,
+                               const std::string& run_dir) {
+  const v1::StepRecord& last = steps.head();
+  std::string advice = spec.precision() == v1::PRECISION_FP16
+                           ? ". Try precision bf16, or a lower optimizer.lr."
+                           : ". Try a lower optimizer.lr, and check the weights.";
+  if (IsHeldTooHigh(steps)) {
+    advice = absl::StrCat(
+        ". To let the scale fall, run `lockstep rollback ",
+        last.decision().step() - last.scaler().stuck_skips(), " --run-dir ",
+        QuotedForShell(run_dir),
+        " --set loss_scale.policy=dynamic --set loss_scale.min=1`, and start the run again.");
+  }
   return absl::StrCat("diverged at step ", last.decision().step(), ": ",
                       last.scaler().stuck_skips(),
                       " steps in a row were skipped at a loss scale of ", last.scaler().scale(),
-                      ", which cannot fall. The last was ", DescribeSkip(last),
-                      fp16 ? ". Try precision bf16, or a lower optimizer.lr."
-                           : ". Try a lower optimizer.lr, and check the weights.");
+                      ", which cannot fall. The last was ", DescribeSkip(last), advice);
 }
 
 std::string AdviseRollback(const v1::JobSpec& spec, const StepLog& steps, int64_t step,

@@ -24,7 +24,7 @@ std::string DescribeMismatch(const v1::JobSpec& spec, const ReplayMismatched& mi
       "step ", mismatch.step, " did not repeat its recorded loss and norm, as is usual ",
       nondeterministic ? "with deterministic: false" : "on other hardware or in another layout",
       ". Steps ", mismatch.step, " to ", mismatch.last_superseded,
-      " are superseded, and computed anew with the newest loss scale.");
+      " are superseded, and computed anew with the newest loss scale and job.");
 }
 
 v1::Source SourceOf(const v1::Membership& generation) {
@@ -168,10 +168,13 @@ void EventLog::AddRollback(std::string_view by_whom, int64_t last_superseded,
                            const v1::BatchRange& passed_over) {
   const int64_t step = steps_.head().decision().step();
   std::string message = absl::StrCat(by_whom, " rolled the run back to step ", step, ".");
-  if (last_superseded > step)
+  if (last_superseded == step + 1) absl::StrAppend(&message, " Step ", step + 1, " is superseded.");
+  if (last_superseded > step + 1)
     absl::StrAppend(&message, " Steps ", step + 1, " to ", last_superseded, " are superseded.");
   const bool passes = passed_over.last() > 0;
-  if (passes) {
+  if (passes && passed_over.first() == passed_over.last()) {
+    absl::StrAppend(&message, " Batch ", passed_over.last(), " is passed over.");
+  } else if (passes) {
     absl::StrAppend(&message, " Batches ", passed_over.first(), " to ", passed_over.last(),
                     " are passed over.");
   }

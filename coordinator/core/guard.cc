@@ -37,8 +37,14 @@ void Guard::Reset() {
   window_.reset();
 }
 
+void Guard::OnUpdateMeasured(int64_t step, double norm) {
+  measured_step_ = step;
+  readings_.set_update_norm(norm);
+}
+
 void Guard::OnRolledBack(int64_t step, bool by_guard) {
   state_.set_rolled_back_to(step);
+  measured_step_ = 0;
   state_.set_verified_step(std::min(verified_step(), step));
   if (by_guard) return;
   state_.clear_findings();
@@ -80,13 +86,14 @@ absl::StatusOr<Ruling> Guard::Review(Votes votes) {
   if (!window_) {
     ASSIGN_OR_RETURN(window_, Window::Read(job_, steps_.reader(), steps_.position()));
   }
+  window_->SetUpdateNorm(measured_step_, readings_.update_norm());
   v1::DrillState& drills = *state_.mutable_drills();
   drills.set_computed_step(std::max(drills.computed_step(), order().step()));
   inquiry().set_replicas(members_.layout().data());
 
   Ruling ruling;
   if (order().purpose() == v1::StepOrder::PURPOSE_CONTROL) {
-    RETURN_IF_ERROR(ReviewControl(votes, ruling));
+    ReviewControl(votes, ruling);
   } else if (spec().action() == Spec::ACTION_PROTECT) {
     RETURN_IF_ERROR(Protect(votes, ruling));
   } else {
@@ -112,7 +119,7 @@ v1::StepRecord Guard::Propose(Votes votes) {
                         row.decision().apply() && HasRunAway(after.level(), after) &&
                         HasRunAway(row.loss(), after));
   v1::Findings& findings = *state_.mutable_findings();
-  const bool suspicious = row.outlier() || inquiry().drifted();
+  const bool suspicious = row.outlier() || inquiry().drifted() || FollowsWildUpdate(row);
   if (findings.step() != order().step() && (suspicious || findings.step() < order().step())) {
     findings.Clear();
     findings.set_step(order().step());
@@ -133,15 +140,27 @@ bool Guard::IsOutlier(const v1::StepRecord& row) const {
     return false;
   if (decision.reason() == v1::SKIP_REASON_NONFINITE_LOSS) return true;
   if (!decision.apply() && !steps_.scaler().CanFall(decision.loss_scale())) return true;
-  if (!window_->ready()) return false;
+  if (!window_->ready())
+    return spec().action() == Spec::ACTION_PROTECT && decision.apply() &&
+           window_->Dwarfs(row.grad_norm());
   return window_->loss().DeviationsAbove(row.loss()) > spec().sigma() ||
          (decision.apply() &&
           window_->log_norm().DeviationsAbove(Window::LogOf(row.grad_norm())) > spec().sigma());
 }
 
+bool Guard::FollowsWildUpdate(const v1::StepRecord& row) const {
+  return spec().action() == Spec::ACTION_PROTECT &&
+         window_->LastIsWildFor(row.decision().learning_rate()) &&
+         window_->updates().back().step == steps_.position();
+}
+
 // Continues "step 7 has ...".
 std::string Guard::DescribeSuspicion(const v1::StepRecord& row) const {
   if (!std::isfinite(row.loss())) return "a loss that is not finite";
+  if (!row.outlier() && !state_.inquiry().drifted()) {
+    return absl::StrFormat("a loss of %.4f, after an update that was far larger than usual",
+                           row.loss());
+  }
   if (!row.outlier()) {
     return absl::StrFormat("a loss of %.4f, which has crept far above the %.4f around step %d",
                            row.loss(), trend().best(), trend().best_step());
@@ -163,14 +182,16 @@ bool Guard::WantsProbe(const v1::StepRecord& row) const {
 
 void Guard::Watch(v1::StepRecord row, Ruling& ruling) {
   if (WantsProbe(row)) return ComputeAgain(0);
-  if (row.outlier() && row.decision().apply()) {
+  if (row.outlier() && row.decision().apply())
     row.set_begins_window(trend().outliers() >= spec().patience());
-    if (trend().outliers() == 0) {
-      ruling.findings.push_back(
-          {.message = absl::StrCat("step ", order().step(), " is suspicious: it has ",
-                                   DescribeSuspicion(row), ". See `lockstep explain ",
-                                   order().step(), "`, or set guard.action to protect.")});
-    }
+  // A skip at a scale that cannot fall, and a loss that is not finite, have lines of their own.
+  const bool spike = row.decision().apply() ||
+                     (std::isfinite(row.loss()) && steps_.scaler().CanFall(order().loss_scale()));
+  if (row.outlier() && spike && trend().outliers() == 0) {
+    ruling.findings.push_back(
+        {.message = absl::StrCat("step ", order().step(), " is suspicious: it has ",
+                                 DescribeSuspicion(row), ". See `lockstep explain ", order().step(),
+                                 "`, or set guard.action to protect.")});
   }
   Conclude(std::move(row), ruling);
 }

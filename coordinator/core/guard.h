@@ -67,7 +67,7 @@ class Guard {
   // Call it after Reset(). `by_guard` is false for an operator's rollback.
   void OnRolledBack(int64_t step, bool by_guard);
   void OnResumed() { state_.clear_undecided(); }
-  void OnUpdateMeasured(double norm) { readings_.set_update_norm(norm); }
+  void OnUpdateMeasured(int64_t step, double norm);
 
   bool inquiring() const { return state_.has_inquiry(); }
   uint64_t benched() const { return state_.inquiry().benched(); }
@@ -80,6 +80,7 @@ class Guard {
   // These are in guard.cc.
   v1::StepRecord Propose(Votes votes);
   bool IsOutlier(const v1::StepRecord& row) const;
+  bool FollowsWildUpdate(const v1::StepRecord& row) const;
   std::string DescribeSuspicion(const v1::StepRecord& row) const;
   bool WantsProbe(const v1::StepRecord& row) const;
   void Watch(v1::StepRecord row, Ruling& ruling);
@@ -99,11 +100,13 @@ class Guard {
   void AskStandbyOrPause(const std::string& doubt, const Suspect& to_replace, Ruling& ruling);
   void Pause(const std::string& message, Ruling& ruling);
   absl::Status OrderControl(Ruling& ruling);
-  absl::Status ReviewControl(Votes votes, Ruling& ruling);
+  void ReviewControl(Votes votes, Ruling& ruling);
+  const Window::Update& ControlUpdate() const;
   bool ControlLossIsHigh(double loss) const;
   void BlameData(const std::string& evidence, Ruling& ruling);
+  void ClearWeights();
   void AcceptNewLevel(Ruling& ruling);
-  absl::Status BlameWeights(const std::string& evidence, Ruling& ruling);
+  void BlameWeights(const std::string& evidence, Ruling& ruling);
   v1::StepRecord SkippedAsSpike() const;
   void Report(v1::Diagnosis diagnosis, const std::string& message, Ruling& ruling,
               std::optional<int> rank = std::nullopt);
@@ -119,6 +122,7 @@ class Guard {
   v1::GuardState state_;
   v1::Readings readings_;
   int64_t suspicious_steps_;
+  int64_t measured_step_ = 0;  // Whose update's norm is in `readings_`, and maybe not yet stored.
   std::optional<Window> window_;  // It is read from the record when it is first needed.
 };
 

@@ -16,25 +16,12 @@ namespace {
 // No ordinary batch has a gradient norm so many times the usual one, on sound weights and devices.
 constexpr double kGrossNorm = 100;
 
-// Returns the first update that may have done the damage: a wild one among the last `recent`, or
-// else the last of all. Requires that the window has one.
-int64_t FirstHarmfulStep(const Window& window, int recent) {
-  std::vector<double> norms;
-  for (const Window::Update& update : window.updates()) norms.push_back(update.update_norm);
-  const auto median = norms.begin() + (std::ssize(norms) - 1) / 2;
-  std::ranges::nth_element(norms, median);
-  const auto& updates = window.updates();
-  const auto wild = std::find_if(
-      updates.end() - std::min<int64_t>(recent, std::ssize(updates)), updates.end(),
-      [&](const auto& one) { return *median > 0 && one.update_norm > kWildUpdate * *median; });
-  return wild != updates.end() ? wild->step : updates.back().step;
-}
-
 }  // namespace
 
 absl::Status Guard::Protect(Votes votes, Ruling& ruling) {
   if (order().rotation() == 0) *inquiry().mutable_row() = Propose(votes);
-  const bool suspicious = inquiry().row().outlier() || inquiry().drifted();
+  const bool spike = inquiry().row().outlier() || inquiry().drifted();
+  const bool suspicious = spike || FollowsWildUpdate(inquiry().row());
   const bool tried = suspicious || IsSampled(order().step()) || !inquiry().trials().empty();
   if (tried && IsDeterministic(job_.spec()) && !DevicesAreSound(votes, ruling))
     return absl::OkStatus();
@@ -44,7 +31,7 @@ absl::Status Guard::Protect(Votes votes, Ruling& ruling) {
     return absl::OkStatus();
   }
   if (suspicious && !inquiry().cleared()) return OrderControl(ruling);
-  if (suspicious) {
+  if (spike) {
     AcceptNewLevel(ruling);
   } else {
     Conclude(inquiry().row(), ruling);
@@ -154,7 +141,7 @@ absl::Status Guard::OrderControl(Ruling& ruling) {
     ASSIGN_OR_RETURN(const auto best, steps_.reader()(trend().best_step()));
     inquiry().set_control_batch(BatchOf(best.value_or(steps_.head())));
   } else if (!window_->updates().empty()) {
-    inquiry().set_control_batch(window_->updates().back().batch);
+    inquiry().set_control_batch(ControlUpdate().batch);
   } else {
     // No batch is known to be ordinary, so nothing more can be found out.
     Conclude(inquiry().row(), ruling);
@@ -165,21 +152,24 @@ absl::Status Guard::OrderControl(Ruling& ruling) {
   return absl::OkStatus();
 }
 
-bool Guard::ControlLossIsHigh(double loss) const {
-  if (!std::isfinite(loss)) return true;
-  if (state_.inquiry().drifted() || !window_->ready()) return HasRunAway(loss, trend());
-  // Against the batch's own earlier loss, the noise from batch to batch drops out.
-  const Window::Spread usual = window_->loss();
-  return usual.DeviationsAbove(loss) > spec().sigma() ||
-         loss - window_->updates().back().loss > spec().sigma() / 2 * usual.deviation;
+// A harmful update spares its own batch the most, so this is the one before.
+const Window::Update& Guard::ControlUpdate() const {
+  return window_->updates()[std::max(window_->FirstHarmful(spec().patience()) - 1, 0)];
 }
 
-absl::Status Guard::ReviewControl(Votes votes, Ruling& ruling) {
+bool Guard::ControlLossIsHigh(double loss) const {
+  if (!std::isfinite(loss)) return true;
+  if (!state_.inquiry().drifted() && FollowsWildUpdate(state_.inquiry().row()))
+    return loss > ControlUpdate().loss;
+  if (state_.inquiry().drifted() || !window_->ready()) return HasRunAway(loss, trend());
+  // Against the batch's own earlier loss, the noise from batch to batch drops out.
+  return window_->loss().DeviationsAbove(loss) > spec().sigma() ||
+         loss - ControlUpdate().loss > spec().sigma() / 2 * window_->loss_noise();
+}
+
+void Guard::ReviewControl(Votes votes, Ruling& ruling) {
   // A control tells nothing of the result of a worker that has gone since.
-  if (!SameWorkersAsLastTrial()) {
-    ComputeAgain(0);
-    return absl::OkStatus();
-  }
+  if (!SameWorkersAsLastTrial()) return ComputeAgain(0);
   const Tally control(votes);
   const std::string step = absl::StrCat("It has ", DescribeSuspicion(inquiry().row()));
   const std::string batch = absl::StrCat("the ordinary batch ", inquiry().control_batch());
@@ -212,10 +202,11 @@ absl::Status Guard::ReviewControl(Votes votes, Ruling& ruling) {
   } else if (scale_too_high && IsOverflow(inquiry().row().decision().reason()) &&
              !steps_.scaler().CanFall(order().loss_scale())) {
     Conclude(inquiry().row(), ruling);
-  } else {
+  } else if (inquiry().row().outlier() || inquiry().drifted()) {
     BlameData(evidence, ruling);
+  } else {
+    ClearWeights();  // The wild update has done no harm.
   }
-  return absl::OkStatus();
 }
 
 void Guard::BlameData(const std::string& evidence, Ruling& ruling) {
@@ -231,7 +222,11 @@ void Guard::BlameData(const std::string& evidence, Ruling& ruling) {
                       consequence),
          ruling);
   if (!lasting) return Conclude(SkippedAsSpike(), ruling);
-  // The control round has overwritten the step's gradients.
+  ClearWeights();
+}
+
+// The control round has overwritten the step's gradients, so it is computed once more.
+void Guard::ClearWeights() {
   inquiry().set_cleared(true);
   ComputeAgain(0);
 }
@@ -242,22 +237,19 @@ void Guard::AcceptNewLevel(Ruling& ruling) {
   Conclude(std::move(row), ruling);
 }
 
-absl::Status Guard::BlameWeights(const std::string& evidence, Ruling& ruling) {
+void Guard::BlameWeights(const std::string& evidence, Ruling& ruling) {
   Report(v1::DIAGNOSIS_WEIGHTS, absl::StrCat("damaged weights. ", evidence, "."), ruling);
-  // The rows have the norms of their updates by now.
-  ASSIGN_OR_RETURN(window_, Window::Read(job_, steps_.reader(), steps_.position()));
   const bool crept = inquiry().drifted() || HasRunAway(trend().level(), trend());
-  ruling.sound_step =
-      (crept ? trend().best_step() : FirstHarmfulStep(*window_, spec().patience())) - 1;
+  ruling.sound_step = (crept ? trend().best_step()
+                             : window_->updates()[window_->FirstHarmful(spec().patience())].step) -
+                      1;
   if (state_.rollbacks() >= spec().max_rollbacks()) {
     ruling.action = Ruling::kGiveUp;
-    Conclude(SkippedAsSpike(), ruling);
-    return absl::OkStatus();
+    return Conclude(SkippedAsSpike(), ruling);
   }
   ruling.action = Ruling::kRollBack;
   state_.set_rollbacks(state_.rollbacks() + 1);
   state_.clear_findings();
-  return absl::OkStatus();
 }
 
 v1::StepRecord Guard::SkippedAsSpike() const {

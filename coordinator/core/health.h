@@ -19,6 +19,9 @@ v1::Trend TrendAfter(v1::Trend trend, const v1::StepRecord& row);
 bool IsFarAboveBest(double loss, const v1::Trend& trend);
 bool HasRunAway(double loss, const v1::Trend& trend);
 
+// Whether the update of `step` is wild beside that of the step before.
+absl::StatusOr<bool> HasWildUpdate(int64_t step, const StepReader& read);
+
 // Whether the weights after `step` are sound, as far as the history shows. The next step's loss is
 // the test of that. Until there is one, the step's own loss and the size of its update have to do.
 absl::StatusOr<bool> IsHealthy(int64_t step, const StepReader& read);

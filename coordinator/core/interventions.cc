@@ -79,6 +79,14 @@ absl::StatusOr<v1::Intervention> ParseIntervention(const v1::CommandRequest& req
     intervention.set_skip(request.skip());
   }
 
+  const bool halted = state.finish().outcome() == v1::OUTCOME_DIVERGED &&
+                      state.interventions().empty() && last_step < job.spec().steps();
+  if (halted && !intervention.has_rollback_step()) {
+    return BadInput(
+        "the run diverged at step ", last_step,
+        ", and only a rollback revives it. Use `lockstep rollback STEP --set KEY=VALUE`.");
+  }
+
   std::vector<std::string> assignments;
   for (const std::string& one : request.assignments()) {
     if (!absl::StartsWithIgnoreCase(one, kCurrentScale)) {

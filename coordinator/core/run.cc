@@ -185,6 +185,11 @@ void Run::BecomeLoading(Opening opening) {
 }
 
 absl::Status Run::PrepareToLoad(Opening& opening) {
+  if (const absl::Status chosen = checkpoints_.ChooseToLoad().status();
+      !chosen.ok() && HasJustRolledBack()) {
+    return BadInput(chosen.message(), " Those from after the rollback's step are still in ",
+                    checkpoints_.FolderOf(""), ", and `lockstep export` takes such a folder.");
+  }
   ASSIGN_OR_RETURN(opening.checkpoint, checkpoints_.ChooseToLoad());
   opening.state.set_lineage(members_.generation() + 1);
   opening.state.set_updates(opening.checkpoint ? opening.checkpoint->adam_count() : 0);
@@ -373,7 +378,7 @@ void Run::OnUpdateSize(const Position& reporter, const v1::UpdateSize& size) {
   const std::optional<double> norm = update_norms_.Add(reporter.part(), size);
   if (!norm) return;
   effects_.writes.update_norm = {.step = steps_.applied_step(), .norm = *norm};
-  guard_.OnUpdateMeasured(*norm);
+  guard_.OnUpdateMeasured(steps_.applied_step(), *norm);
 }
 
 void Run::SettleRound() {
@@ -416,7 +421,7 @@ void Run::SettleRound() {
   if (!CarryOut(*ruling, round)) return;
   if (ruling->row && steps_.diverged()) {
     return BecomeEnded(v1::OUTCOME_DIVERGED,
-                       DescribeDivergence(spec(), steps_.head()) + AdviseGoingBack());
+                       DescribeDivergence(spec(), steps_, run_dir_) + AdviseGoingBack());
   }
 
   if (round.validate() && spec().checkpoint().keep_best() > 0)

@@ -194,6 +194,7 @@ class Run {
   // Returns false, having ended the run, if the record cannot be read.
   bool RollBack(int64_t step, bool by_guard);
   int64_t EarliestStep() const;  // That any rollback can reach.
+  bool HasJustRolledBack() const;
   void NoteShiftedBatches();
   absl::Status Follow(const v1::Intervention& intervention);
   absl::Status RequireWorkersToKnow(const v1::Intervention& intervention) const;

@@ -93,13 +93,18 @@ bool Run::RollBack(int64_t step, bool by_guard) {
     if (recovery_.cause() != v1::CAUSE_FAULTY_DEVICE) recovery_.Begin(v1::CAUSE_ROLLBACK);
     survivors_.Distrust("");
     checkpoints_.CutShort();
-    checkpoints_.Supersede(step + 1, effects_);
+    checkpoints_.Unlist(step + 1);  // They may be all that is whole. See FinishLoading().
   } else if (by_guard && ranks_have_state()) {
     BecomeWaitingForWorkers(v1::CAUSE_ROLLBACK);
   }
   guard_.Reset();
   guard_.OnRolledBack(step, by_guard);
   return true;
+}
+
+bool Run::HasJustRolledBack() const {
+  return guard_.rolled_back_to() == steps_.head().decision().step() &&
+         CountOf(v1::Event::KIND_ROLLBACK, State().totals()) > 0;
 }
 
 void Run::NoteShiftedBatches() {
@@ -111,8 +116,9 @@ void Run::NoteShiftedBatches() {
 void Run::Complete() {
   if (const std::string why = ReasonNotDone(spec(), steps_); !why.empty())
     return BecomeEnded(v1::OUTCOME_DIVERGED, why + AdviseGoingBack());
+  const std::string warning = WarningAtTheEnd(steps_);
   BecomeEnded(v1::OUTCOME_DONE, DescribeCompletion(spec(), steps_.head()) +
-                                    (EndsFarAboveBest(steps_.head()) ? AdviseGoingBack() : ""));
+                                    (warning.empty() ? "" : warning + AdviseGoingBack()));
 }
 
 std::string Run::AdviseGoingBack() const {

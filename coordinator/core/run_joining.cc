@@ -138,6 +138,7 @@ void Run::FinishLoading() {
   steps_.MarkStarted(ready);
   survivors_.Trust(members_.stored().state());
   bad_copies_ = 0;
+  if (HasJustRolledBack()) checkpoints_.PruneUnlisted(members_.generation(), effects_);
   events_.AddRanksReady(ready.device(), recovery_.Finish());
   BecomeIdle();
   partitions_.Calibrate();

@@ -2,11 +2,22 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "base/status_macros.h"
+#include "coordinator/core/health.h"
 
 namespace lockstep {
 namespace {
+
+constexpr int kFewestToCompare = 4;
+constexpr double kDwarfing = 1000;
+
+double MedianOf(std::vector<double> values) {
+  const auto median = values.begin() + (std::ssize(values) - 1) / 2;
+  std::ranges::nth_element(values, median);
+  return *median;
+}
 
 bool IsOrdinaryUpdate(const v1::StepRecord& row) {
   return row.decision().apply() && (!row.outlier() || row.begins_window());
@@ -17,6 +28,7 @@ Window::Update UpdateOf(const v1::StepRecord& row) {
           .batch = BatchOf(row),
           .loss = row.loss(),
           .log_norm = Window::LogOf(row.grad_norm()),
+          .learning_rate = row.decision().learning_rate(),
           .update_norm = row.update_norm()};
 }
 
@@ -42,6 +54,47 @@ void Window::Add(const v1::StepRecord& row) {
   if (row.begins_window()) updates_.clear();
   if (IsOrdinaryUpdate(row)) updates_.push_back(UpdateOf(row));
   if (std::ssize(updates_) > size_) updates_.pop_front();
+}
+
+void Window::SetUpdateNorm(int64_t step, double norm) {
+  if (!updates_.empty() && updates_.back().step == step && updates_.back().update_norm == 0)
+    updates_.back().update_norm = norm;
+}
+
+double Window::loss_noise() const {
+  double squares = 0;
+  for (size_t i = 1; i < updates_.size(); ++i)
+    squares += std::pow(updates_[i].loss - updates_[i - 1].loss, 2);
+  return std::sqrt(squares / 2 / std::max<double>(std::ssize(updates_) - 1, 1));
+}
+
+int Window::FirstHarmful(int recent) const {
+  std::vector<double> norms;
+  for (const Update& update : updates_) norms.push_back(update.update_norm);
+  const double usual = MedianOf(norms);
+  const auto count = static_cast<int>(norms.size());
+  for (int i = std::max(count - recent, 0); i < count; ++i) {
+    if (usual > 0 && norms[i] > kWildUpdate * usual) return i;
+  }
+  return count - 1;
+}
+
+bool Window::LastIsWildFor(double learning_rate) const {
+  std::vector<double> moves;  // For each unit of the learning rate.
+  for (const Update& update : updates_) {
+    if (update.learning_rate > 0 && update.update_norm > 0)
+      moves.push_back(update.update_norm / update.learning_rate);
+  }
+  if (std::ssize(moves) < kFewestToCompare) return false;
+  // A rate that has just been lowered does not make the update before it wild.
+  const double rate = std::max(learning_rate, updates_[updates_.size() - 2].learning_rate);
+  return updates_.back().update_norm > kWildUpdate * rate * MedianOf(std::move(moves));
+}
+
+bool Window::Dwarfs(double norm) const {
+  return std::ssize(updates_) >= kFewestToCompare &&
+         LogOf(norm) >
+             std::ranges::max(updates_, {}, &Update::log_norm).log_norm + std::log(kDwarfing);
 }
 
 // The sums are taken anew each time, so that they do not depend on when the window was read.

@@ -18,7 +18,8 @@ class Window {
     int64_t batch = 0;
     double loss = 0;
     double log_norm = 0;
-    double update_norm = 0;  // 0 if it was not yet known.
+    double learning_rate = 0;
+    double update_norm = 0;  // 0 until it is known.
   };
   struct Spread {
     double mean = 0;
@@ -33,6 +34,7 @@ class Window {
 
   // Takes in the next row, if that is an ordinary update.
   void Add(const v1::StepRecord& row);
+  void SetUpdateNorm(int64_t step, double norm);
 
   const std::deque<Update>& updates() const { return updates_; }  // The oldest is first.
   // It judges no step until it is half full.
@@ -40,6 +42,17 @@ class Window {
   // Both require an update.
   Spread loss() const { return SpreadOf(&Update::loss); }
   Spread log_norm() const { return SpreadOf(&Update::log_norm); }
+
+  // The deviation of the loss from one batch to the next, which a steady fall adds little to.
+  double loss_noise() const;
+
+  // Returns the index of the first update that may have done damage: a wild one among the last
+  // `recent`, or else the last of all. Requires an update.
+  int FirstHarmful(int recent) const;
+  // Whether the last update moved the weights far more than updates at this learning rate do.
+  bool LastIsWildFor(double learning_rate) const;
+  // Whether a gradient norm is beyond any doubt, even while the window is not ready.
+  bool Dwarfs(double norm) const;
 
   static double LogOf(double norm);
 

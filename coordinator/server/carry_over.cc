@@ -50,7 +50,12 @@ absl::StatusOr<std::vector<std::string>> CarryOver(Record::Header& stored, v1::R
                     state.head().decision().step(),
                     ". Take it back with `lockstep rollback` first. `lockstep status` says how.");
   }
-  if (job.fork().foreign_step() != stored.job.fork().foreign_step()) state.clear_passed_over();
+  if (job.fork().foreign_step() != stored.job.fork().foreign_step()) {
+    // The parent's numbers of batches mean other samples now.
+    state.clear_passed_over();
+    ASSIGN_OR_RETURN(const bool withdrawn, Withdraw("data.skip", job));
+    if (withdrawn) changes.emplace_back("the data.skip that was set in the parent no longer holds");
+  }
   CarryGpuArithmetic(stored.job, job, *state.mutable_gpu_choices());
   FitScaler(stored.job.spec(), job.spec(), *state.mutable_head()->mutable_scaler());
   return changes;

@@ -73,6 +73,17 @@ def test_the_pods_train_with_tls_through_kills_and_free_the_workers_at_the_end(r
     assert list((release.folder / "trial-shared/checkpoints").glob(f"step-{steps:08}-*/manifest*"))
 
 
+def test_a_rollback_starts_a_run_that_is_done_again(release):
+    release.upgrade({"steps": 6})
+    head = release.start("coordinator")
+    release.start("workers")
+    release.wait_for("done", worker_pods=0)
+
+    execute(head, "rollback", "3", "--skip", "2", "--set", "steps=7")
+    wait_until(lambda: release.report()["message"].startswith("done: 7 steps"))
+    assert [row["batch"] for row in release.run.history()] == [1, 2, 3, 6, 7, 8, 9]
+
+
 def test_a_refused_change_leaves_the_run_going_also_in_a_new_pod(release):
     head, _ = begin(release)
     coordinator = release.run.endpoints()["pid"]

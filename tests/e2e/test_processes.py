@@ -96,6 +96,7 @@ def test_metrics_show_the_run_and_every_label_from_the_start(run):
         "nonfinite_loss": 0,
         "reduction_overflow": 0,
         "no_tokens": 0,
+        "spike": 0,
     }
     assert labelled("nonfinite_origin_total") == {"0": 1, "1": 0, "2": 0, "3": 0}
     assert set(labelled("recoveries_total").values()) == {0}

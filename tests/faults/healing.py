@@ -197,6 +197,14 @@ def assert_within_rounding(cluster):
     return calm
 
 
+def assert_rows_stand(run, rows):
+    """The rows have their times in them, so one that was superseded would differ."""
+    now = run.history()[: len(rows)]
+    if rows[-1]["update_norm"] is None:  # The ranks had yet to report it.
+        now[-1]["update_norm"] = None
+    assert now == rows
+
+
 def shrink_and_grow_back(cluster, full, shrunk):
     """Takes a run that has begun from `full` replicas to `shrunk` and back, and stops it."""
     run = cluster.run
@@ -218,6 +226,5 @@ def shrink_and_grow_back(cluster, full, shrunk):
     assert run.events("recovery") == recoveries
     assert [event["data"] for event in run.events("resize")[resizes:]] == [shrunk, full]
     assert sizes_of(run.history()[first - 1 :]) == [full, shrunk, full]
-    # The rows have their times in them, so one that was superseded would differ.
-    assert run.history()[: len(rows)] == rows
+    assert_rows_stand(run, rows)
     return step

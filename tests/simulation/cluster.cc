@@ -221,8 +221,11 @@ bool Cluster::SurvivesToNextEffect() {
 absl::Status Cluster::Write(const Writes& writes) {
   if (!SurvivesToNextEffect()) return HostError("the coordinator crashed");
   CheckBeforeStoring(writes);
-  const bool rolls_back = world_.guarded && writes.supersede_from;
-  if (writes.membership && !rolls_back) CheckBeforeLoading(*writes.membership);
+  // The guard gives up on a state that it has rolled back, and on a faulty worker's part of one.
+  const v1::RunState& state = writes.state ? *writes.state : world_.record.stored().state;
+  const bool discards =
+      (world_.guarded && writes.supersede_from) || state.recovering() == v1::CAUSE_FAULTY_DEVICE;
+  if (writes.membership && !discards) CheckBeforeLoading(*writes.membership);
   if (writes.membership) CheckPlacement(*writes.membership);
   if (writes.state) CheckBeforeGivingUp(writes);
   CountRareEvents(writes);

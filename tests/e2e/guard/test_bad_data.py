@@ -12,6 +12,7 @@ from tests.guarded import (
     LENGTH,
     PROTECT,
     SAMPLES,
+    TEXT,
     ask,
     course,
     diagnoses,
@@ -58,6 +59,14 @@ def test_a_lasting_change_of_data_is_accepted_after_patience(lab):
     assert "Warning" not in run.result.stderr
 
 
+def test_ordinary_data_after_an_easy_stretch_is_no_divergence(lab):
+    easy = b"0,0,0,1\n" * (60 * BATCH // 8)
+    (lab.folder / "easy.txt").write_bytes(TEXT[: 300 * BATCH] + easy + TEXT[300 * BATCH :])
+    run = lab.run().train(PROTECT, "data.train=easy.txt", "guard.window=128", "steps=480")
+    assert run.events("rollback") == []
+    assert "Warning" not in run.result.stderr
+
+
 def test_watching_flags_what_the_rule_flags_and_changes_no_bit(lab):
     settings = [
         lab.with_garbage(100, 3),
@@ -77,7 +86,7 @@ def test_watching_flags_what_the_rule_flags_and_changes_no_bit(lab):
             window.append(values)
     assert {101, 102, 103} < set(flagged)
     assert [row["step"] for row in run.history() if row.get("suspicious")] == flagged
-    assert "step 101 is suspicious" in run.result.stderr
+    assert f"step {flagged[0]} is suspicious" in run.result.stderr
 
     unwatched = lab.run("off").train(*settings, "guard.action=off")
     assert not any("suspicious" in row for row in unwatched.history())

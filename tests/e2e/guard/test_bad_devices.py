@@ -44,6 +44,12 @@ def test_a_glitch_is_named_and_changes_no_bit(lab, rank, settings):
     assert_undisturbed(lab, run, *settings)
 
 
+def test_a_gross_fault_is_found_before_the_window_is_half_full(lab):
+    run = lab.run().train(*SHORT, drill("faulty", 10, rank=1), "parallel.data=3")
+    assert diagnoses(run) == [(10, "faulty_device", 1)]
+    assert_undisturbed(lab, run, "parallel.data=3")
+
+
 @pytest.mark.parametrize(
     ("rank", "layout", "source"),
     [

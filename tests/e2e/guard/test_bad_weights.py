@@ -34,6 +34,36 @@ def test_a_kick_is_rolled_back(lab, settings):
     )
 
 
+def test_a_kick_too_mild_for_a_spike_is_rolled_back_too(lab):
+    settings = [PROTECT, "data.shuffle=true", "guard.sigma=1e9"]
+    run = lab.run().train(*settings, "steps=100")
+    run.train(*settings, "optimizer.lr=2e-5", drill("kick", 120))
+    assert diagnoses(run) == [(121, "weights", None)]
+    assert [one["step"] for one in run.events("rollback")] == [119]
+
+
+def test_a_change_of_learning_rate_makes_no_update_wild(lab):
+    run = lab.run()
+    for steps, rate in ((60, 1e-5), (70, 3e-3), (80, 1e-5)):
+        run.train(PROTECT, "guard.sigma=1e9", f"steps={steps}", f"optimizer.lr={rate}")
+    assert not any(row.get("suspicious") for row in run.history())
+
+
+def test_a_wild_last_update_gets_a_warning(lab):
+    run = lab.run().train(drill("kick", 60), "steps=60")
+    assert "Warning: the last update" in run.result.stderr
+    follow_advice(run)
+    assert "Warning" not in run.train(drill("kick", 60), "steps=60").result.stderr
+
+
+def test_a_static_scale_that_is_too_high_gets_advice_that_works(lab):
+    settings = ["precision=fp16", "loss_scale={policy: static, initial: 16777216}", "steps=40"]
+    run = lab.run().train(*settings, expect=3)
+    assert "only a rollback" in ask(run, "set", "loss_scale.current=1024", expect=2)
+    follow_advice(run)
+    assert run.train(*settings).history()[-1]["applied"]
+
+
 def test_a_learning_rate_that_is_too_high_ends_with_3_and_advice_that_works(lab):
     run = lab.run("a run's folder").train(PROTECT, "steps=100")
     healthy = last_losses(run)

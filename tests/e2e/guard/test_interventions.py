@@ -111,6 +111,21 @@ def test_a_rollback_revives_a_diverged_run(lab):
     assert bits(run.train(*settings)) == bits(calm)
 
 
+def test_a_rollback_deletes_no_checkpoint_until_its_own_has_loaded(lab):
+    settings = ["steps=60", "checkpoint.every_steps=40"]
+    run = lab.run().train(*settings)
+    base, last = run.checkpoints()
+    (shard,) = base.glob("*.safetensors")
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:-4] + b"junk")
+    ask(run, "rollback", 40, "--set", "steps=40")
+    assert "are still in" in run.train(*settings, expect=2).result.stderr
+    lockstep("export", last, lab.folder / "saved")
+
+    shard.write_bytes(whole)
+    assert saved_steps(run.train(*settings)) == [40]
+
+
 @pytest.mark.parametrize("shared", [False, True], ids=["own-folder", "shared-folder"])
 def test_a_fork_with_the_same_job_gives_its_parents_bits(lab, shared):
     settings = [*FP16, "guard.sigma=1.5", "data.shuffle=true"]
@@ -148,6 +163,15 @@ def test_a_fork_with_another_corpus_batch_and_precision_keeps_the_moments(lab):
     np.testing.assert_allclose(moments(fork, "m/"), 0.9 * moments(parent, "m/"), 1e-6, 1e-15)
     np.testing.assert_allclose(moments(fork, "v/"), 0.95 * moments(parent, "v/"), 1e-6, 1e-30)
     assert "batch.global" in fork.train(*changes, "batch.global=6", expect=2).result.stderr
+
+
+def test_a_fork_onto_another_corpus_drops_the_skip_that_was_set_in_its_parent(lab):
+    parent, fork = lab.run().train("steps=2"), lab.run("fork")
+    ask(parent, "set", "data.skip=[[3, 4]]", "steps=3")
+    lockstep("fork", parent.train("steps=2").folder, fork.folder)
+    (lab.folder / "other.txt").write_bytes(TEXT[::-1])
+    rows = fork.train("data.train=other.txt", "steps=7").history()
+    assert [row["batch"] for row in rows] == [1, 2, 5, 1, 2, 3, 4]
 
 
 def test_a_fork_keeps_its_place_in_the_same_data_and_its_models_shape(lab):

@@ -12,6 +12,7 @@ from tests.faults.healing import (
     LAYOUTS,
     RESIZABLE,
     assert_healed,
+    assert_rows_stand,
     assert_within_rounding,
     await_replicas,
     shrink_and_grow_back,
@@ -106,7 +107,7 @@ def test_a_shrunk_run_resumes_after_all_die(tmp_path, returning):
             await_replicas(cluster, 4)
             cluster.stop()
         assert run.recoveries()[-1][1] == len(rows) - saved
-        assert run.history()[: len(rows)] == rows
+        assert_rows_stand(run, rows)
         assert sizes_of(run.history())[-3:] == [4, 3, 4]
         assert_within_rounding(cluster)
 
