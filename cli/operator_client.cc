@@ -27,7 +27,7 @@ void OperatorFlags::AddTo(CommandLine& line) {
   credentials.AddTo(line);
 }
 
-void ControlFlags::AddTo(CommandLine& line) {
+void ControlFlags::AddWithWaitTo(CommandLine& line) {
   line.AddDuration("wait", &wait, "how long to wait for it to take effect (10m; 0s does not)");
   OperatorFlags::AddTo(line);
 }

@@ -29,7 +29,7 @@ struct OperatorFlags {
 struct ControlFlags : OperatorFlags {
   absl::Duration wait = absl::Minutes(10);
 
-  void AddTo(CommandLine& line);
+  void AddWithWaitTo(CommandLine& line);
 };
 
 // Each call makes a connection of its own, so it finds a coordinator that has restarted. A call

@@ -55,7 +55,7 @@ TEST(Amendments, AFileThatClashesWithOneIsRefusedWithBoth) {
 }
 
 TEST(BatchAfter, CountsTheBatchesThatNoRangeHas) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int round = 0; round < 2000; ++round) {
     BatchRanges ranges[2];
     std::set<int64_t> covered;

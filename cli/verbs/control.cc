@@ -45,7 +45,7 @@ absl::StatusOr<bool> HasTakenEffect(Kind kind, const v1::RunStatus& before,
 
 absl::StatusOr<int> SendCommand(Kind kind, CommandLine& line) {
   ControlFlags flags;
-  flags.AddTo(line);
+  flags.AddWithWaitTo(line);
   RETURN_IF_ERROR(line.Parse());
 
   const bool waits = flags.wait > absl::ZeroDuration();

@@ -58,7 +58,7 @@ absl::StatusOr<int> SetVerb(CommandLine& line) {
   ControlFlags flags;
   std::vector<std::string> assignments;
   line.AddArguments("KEY=VALUE", &assignments);
-  flags.AddTo(line);
+  flags.AddWithWaitTo(line);
   RETURN_IF_ERROR(line.Parse());
 
   v1::CommandRequest request;
@@ -76,7 +76,7 @@ absl::StatusOr<int> RollbackVerb(CommandLine& line) {
                  "pass over so many of the batches that follow that step (0)");
   line.AddList("set", "KEY=VALUE", &assignments,
                "change a key, as `lockstep set` does; may be repeated");
-  flags.AddTo(line);
+  flags.AddWithWaitTo(line);
   RETURN_IF_ERROR(line.Parse());
 
   int64_t step = 0;

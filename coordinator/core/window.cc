@@ -70,6 +70,7 @@ double Window::loss_noise() const {
 
 int Window::FirstHarmful(int recent) const {
   std::vector<double> norms;
+  norms.reserve(updates_.size());
   for (const Update& update : updates_) norms.push_back(update.update_norm);
   const double usual = MedianOf(norms);
   const auto count = static_cast<int>(norms.size());
