@@ -21,6 +21,13 @@ std::string QuotedForShell(const std::string& word) {
   return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
 }
 
+// Returns a sentence with a rollback command. `flags` follow its --run-dir.
+std::string RollbackSentence(std::string_view purpose, int64_t step, const std::string& run_dir,
+                             std::string_view flags) {
+  return absl::StrCat(" To ", purpose, ", run `lockstep rollback ", step, " --run-dir ",
+                      QuotedForShell(run_dir), " ", flags, "`, and start the run again.");
+}
+
 // Half of the rate from a little before the run's best loss. A run that has not learnt for long has
 // shown no such rate, and gets the default one at most.
 double SaferRate(double rate, const StepLog& steps) {
@@ -98,11 +105,9 @@ std::string DescribeDivergence(const v1::JobSpec& spec, const StepLog& steps,
                            ? ". Try precision bf16, or a lower optimizer.lr."
                            : ". Try a lower optimizer.lr, and check the weights.";
   if (IsHeldTooHigh(steps)) {
-    advice = absl::StrCat(
-        ". To let the scale fall, run `lockstep rollback ",
-        last.decision().step() - last.scaler().stuck_skips(), " --run-dir ",
-        QuotedForShell(run_dir),
-        " --set loss_scale.policy=dynamic --set loss_scale.min=1`, and start the run again.");
+    advice = "." + RollbackSentence("let the scale fall",
+                                    last.decision().step() - last.scaler().stuck_skips(), run_dir,
+                                    "--set loss_scale.policy=dynamic --set loss_scale.min=1");
   }
   return absl::StrCat("diverged at step ", last.decision().step(), ": ",
                       last.scaler().stuck_skips(),
@@ -114,12 +119,10 @@ std::string AdviseRollback(const v1::JobSpec& spec, const StepLog& steps, int64_
                            const std::string& run_dir) {
   const v1::OptimizerSpec& optimizer = spec.optimizer();
   const double rate = SaferRate(optimizer.lr(), steps);
-  std::string command = absl::StrFormat("lockstep rollback %d --run-dir %s --set optimizer.lr=%.2g",
-                                        step, QuotedForShell(run_dir), rate);
+  std::string flags = absl::StrFormat("--set optimizer.lr=%.2g", rate);
   if (optimizer.min_lr() > rate / 2)
-    absl::StrAppendFormat(&command, " --set optimizer.min_lr=%.2g", rate / 10);
-  return absl::StrCat(" To go on with a lower learning rate, run `", command,
-                      "`, and start the run again.");
+    absl::StrAppendFormat(&flags, " --set optimizer.min_lr=%.2g", rate / 10);
+  return RollbackSentence("go on with a lower learning rate", step, run_dir, flags);
 }
 
 }  // namespace lockstep

@@ -185,12 +185,13 @@ void Run::BecomeLoading(Opening opening) {
 }
 
 absl::Status Run::PrepareToLoad(Opening& opening) {
-  if (const absl::Status chosen = checkpoints_.ChooseToLoad().status();
-      !chosen.ok() && HasJustRolledBack()) {
-    return BadInput(chosen.message(), " Those from after the rollback's step are still in ",
+  const absl::StatusOr<std::optional<v1::Checkpoint>> chosen = checkpoints_.ChooseToLoad();
+  if (!chosen.ok() && HasJustRolledBack()) {
+    return BadInput(chosen.status().message(),
+                    " Those from after the rollback's step are still in ",
                     checkpoints_.FolderOf(""), ", and `lockstep export` takes such a folder.");
   }
-  ASSIGN_OR_RETURN(opening.checkpoint, checkpoints_.ChooseToLoad());
+  ASSIGN_OR_RETURN(opening.checkpoint, chosen);
   opening.state.set_lineage(members_.generation() + 1);
   opening.state.set_updates(opening.checkpoint ? opening.checkpoint->adam_count() : 0);
   survivors_.Distrust(opening.why_not_healed);
