@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <utility>
 
 #include "base/status_macros.h"
 #include "job/batch_order.h"
@@ -37,6 +36,7 @@ Batches::Batches(const v1::ResolvedJob& job, Kind kind, Axis data, MemoryPlan& p
 absl::Status Batches::Open(const v1::ResolvedJob& job) {
   const auto open = [&] { return Corpus::Open(FilesOf(job), job.model().vocabulary()); };
   ASSIGN_OR_RETURN(corpus_, ReadInput(patience_, open));
+  next_of_id_.resize(job.model().vocabulary() + 1);
   return absl::OkStatus();
 }
 
@@ -59,16 +59,25 @@ absl::Status Batches::Load(int64_t batch, int rotation, double loss_scale, Strea
   }
   std::ranges::replace_copy(row(kIds), row(kLearningIds).begin(), padding_token_, -1);
   for (int64_t first = 0; first < losses_.size(); first += micro_tokens_) {
-    const std::span<int32_t> ids = row(kLearningIds).subspan(first, micro_tokens_);
-    const std::span<int32_t> order = row(kOrder).subspan(first, micro_tokens_);
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, {}, [&](int32_t token) { return std::pair(ids[token], token); });
+    SortById(row(kLearningIds).subspan(first, micro_tokens_),
+             row(kOrder).subspan(first, micro_tokens_));
   }
   stream.Run(op::Copy{host_tokens_, tokens_});
   // The mean is over the global batch, so gradients only ever need adding.
   ASSIGN_OR_RETURN(const int64_t all, CountSupervised(batch));
   gradient_scale_ = static_cast<float>(loss_scale / std::max<int64_t>(all, 1));
   return absl::OkStatus();
+}
+
+// A counting sort. The device is idle meanwhile, and sorting by comparisons would cost a tenth of
+// a small model's step on a GPU.
+void Batches::SortById(std::span<const int32_t> ids, std::span<int32_t> order) {
+  // The padding token's id is -1, so each id's place is one further on.
+  std::ranges::fill(next_of_id_, 0);
+  for (const int32_t id : ids) ++next_of_id_[id + 1];
+  std::exclusive_scan(next_of_id_.begin(), next_of_id_.end(), next_of_id_.begin(), 0);
+  for (int32_t token = 0; token < std::ssize(ids); ++token)
+    order[next_of_id_[ids[token] + 1]++] = token;
 }
 
 // Each rank reads the others' masks too, a byte a token, which spares a collective before the

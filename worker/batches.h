@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "data/corpus.h"
@@ -47,6 +48,8 @@ class Batches {
   const DataFiles& FilesOf(const v1::ResolvedJob& job) const {
     return kind_ == Kind::kTraining ? job.train_files() : job.validation_files();
   }
+  // Writes op::EmbeddingBackward's `order`.
+  void SortById(std::span<const int32_t> ids, std::span<int32_t> order);
   // Counts over the whole global batch.
   absl::StatusOr<int64_t> CountSupervised(int64_t batch);
   absl::Status ReadMask(int64_t first);  // Into `mask_`.
@@ -69,7 +72,8 @@ class Batches {
 
   std::vector<int32_t> sample_;
   std::vector<uint8_t> mask_;
-  Tensor host_tokens_, tokens_;  // [kRows, this rank's tokens]
+  std::vector<int32_t> next_of_id_;  // Where in the order the next token with each id goes.
+  Tensor host_tokens_, tokens_;      // [kRows, this rank's tokens]
   Tensor host_losses_, losses_;
 };
 
