@@ -19,7 +19,7 @@ class ObservedRank {
   static absl::StatusOr<std::unique_ptr<ObservedRank>> Create(const v1::ResolvedJob& job,
                                                               Device& device);
 
-  absl::Status LoadInitialWeights() { return trainer_->LoadInitialWeights(); }
+  absl::Status LoadInitialWeights(int threads = 1) { return trainer_->LoadInitialWeights(threads); }
 
   // The passes, the scan and the update.
   absl::Status Step(Observer observer);

@@ -47,7 +47,7 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   Backend backend;
   RETURN_IF_ERROR(SettleBackend(assignment, rendezvous, /*release_memory=*/[] {}, backend));
   ASSIGN_OR_RETURN(const auto rank, ObservedRank::Create(backend.job, *backend.device));
-  RETURN_IF_ERROR(rank->LoadInitialWeights());
+  RETURN_IF_ERROR(rank->LoadInitialWeights(ThreadsOf(assignment)));
 
   std::map<std::string, double> seconds;
   for (int step = 0; step < kSteps; ++step) {

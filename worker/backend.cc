@@ -37,9 +37,7 @@ class BackendChooser {
   // `why` says why there is no GPU. It is empty if the job asks for the CPU.
   absl::Status ChooseCpu(std::string_view why) {
     RETURN_IF_ERROR(RefuseCpu(spec_, why));
-    const int threads = spec_.threads() > 0
-                            ? spec_.threads()
-                            : std::max(1, cpu::UsableCores() / assignment_.local_workers());
+    const int threads = ThreadsOf(assignment_);
     if (threads != backend_.cpu_threads) {
       CloseDevice();
       backend_.device = cpu::NewDevice(threads, assignment_.local_workers());
@@ -125,6 +123,11 @@ absl::Status RefuseCpu(const v1::JobSpec& spec, std::string_view why) {
     return BadInput("attention is fused, which only GPUs have, but ", why,
                     ". Set attention to auto.");
   return absl::OkStatus();
+}
+
+int ThreadsOf(const v1::Assignment& assignment) {
+  const int wanted = assignment.job().spec().threads();
+  return wanted > 0 ? wanted : std::max(1, cpu::UsableCores() / assignment.local_workers());
 }
 
 absl::Status SettleBackend(const v1::Assignment& assignment, Rendezvous& rendezvous,

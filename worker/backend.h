@@ -24,6 +24,9 @@ struct Backend {
   std::string description;  // For the log: what was chosen, and why if that is not obvious.
 };
 
+// The job's `threads`, or else this worker's share of its host's cores.
+int ThreadsOf(const v1::Assignment& assignment);
+
 // Agrees with the other ranks on devices, the micro-batch and fast paths, and opens this rank's
 // device into `backend`.
 //

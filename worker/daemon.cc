@@ -181,7 +181,7 @@ class Worker final : public StateKeeper {
   // Every rank goes back to the same checkpoint, and the coordinator repeats the steps since.
   absl::Status LoadState() {
     if (assignment_.checkpoint().empty()) {
-      RETURN_IF_ERROR(trainer_->LoadInitialWeights());
+      RETURN_IF_ERROR(trainer_->LoadInitialWeights(ThreadsOf(assignment_)));
     } else {
       kind_of_corruption_ = v1::Failure::KIND_DAMAGED_CHECKPOINT;
       RETURN_IF_ERROR(trainer_->LoadCheckpoint(*storage_, assignment_.checkpoint(), step_,

@@ -135,9 +135,10 @@ absl::Status Trainer::Heal(const v1::Healing& healing) {
 }
 
 // A failed stream stays failed, so its error is not worth another try.
-absl::Status Trainer::LoadFromModel(absl::FunctionRef<absl::Status(const TensorSource&)> load) {
+absl::Status Trainer::LoadFromModel(int threads,
+                                    absl::FunctionRef<absl::Status(const TensorSource&)> load) {
   RETURN_IF_ERROR(ReadInput(RetryPatience(spec_.faults()), [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_));
+    ASSIGN_OR_RETURN(const TensorSource weights, InitialWeights(job_, threads));
     const absl::Status loaded = load(weights);
     return stream_->status().ok() ? loaded : absl::OkStatus();
   }));
@@ -146,15 +147,15 @@ absl::Status Trainer::LoadFromModel(absl::FunctionRef<absl::Status(const TensorS
   return ReadInput(absl::ZeroDuration(), [&] { return InitialWeights(job_).status(); });
 }
 
-absl::Status Trainer::LoadInitialWeights() {
+absl::Status Trainer::LoadInitialWeights(int threads) {
   return LoadFromModel(
-      [&](const TensorSource& weights) { return loader_.LoadInitial(weights, *stream_); });
+      threads, [&](const TensorSource& weights) { return loader_.LoadInitial(weights, *stream_); });
 }
 
 absl::Status Trainer::LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step,
                                      const std::string& mark) {
   if (state_.has_frozen_weights()) {  // Checkpoints leave them out.
-    RETURN_IF_ERROR(LoadFromModel([&](const TensorSource& weights) {
+    RETURN_IF_ERROR(LoadFromModel(/*threads=*/1, [&](const TensorSource& weights) {
       return loader_.Load(Role::kFrozenWeights, weights, *stream_);
     }));
   }

@@ -51,7 +51,7 @@ class Trainer {
   absl::Status Heal(const v1::Healing& healing);
   // Otherwise one of these two comes before the first step. Both retry errors that may pass. A
   // damaged checkpoint is a corruption error. For `mark`, see checkpoint/mark.h.
-  absl::Status LoadInitialWeights();
+  absl::Status LoadInitialWeights(int threads = 1);  // The threads draw random weights.
   absl::Status LoadCheckpoint(Storage& storage, const std::string& folder, int64_t step,
                               const std::string& mark = "");
 
@@ -88,7 +88,8 @@ class Trainer {
  private:
   Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank, bool on_host);
 
-  absl::Status LoadFromModel(absl::FunctionRef<absl::Status(const TensorSource&)> load);
+  absl::Status LoadFromModel(int threads,
+                             absl::FunctionRef<absl::Status(const TensorSource&)> load);
   // Returns how long the passes took, less the time that the rank waited for others.
   absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order);
   // Waits for the reduced gradients, and returns the scan that covers them.

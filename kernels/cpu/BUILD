@@ -57,7 +57,7 @@ cc_library(
     ],
     visibility = [
         "//bench:__pkg__",
-        "//worker:__pkg__",
+        "//worker:__subpackages__",
     ],
     deps = ["//kernels:device"],
 )

@@ -24,6 +24,8 @@ cc_library(
         "//base:random",
         "//base:status_macros",
         "//checkpoint:model_weights",
+        "//kernels/cpu",
+        "//kernels/cpu:workspace",
         "//proto:job",
         "//storage:fingerprint",
     ],

@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "base/status_macros.h"
 #include "checkpoint/model_weights.h"
+#include "kernels/cpu/team.h"
 #include "storage/fingerprint.h"
 
 namespace lockstep {
@@ -18,24 +19,31 @@ float Normal(uint64_t bits) {
   return std::sqrt(-2 * std::log(radius)) * std::cos(2 * std::numbers::pi_v<float> * turn);
 }
 
-TensorSource RandomWeights(uint64_t seed) {
-  return [seed](const Parameter& parameter, const Box& box, float* out, int64_t stride) {
+// One thread makes about 40 million a second, which would leave a GPU waiting for minutes.
+TensorSource RandomWeights(uint64_t seed, int threads) {
+  constexpr int64_t kValuesPerTask = 4096;
+  return [seed, team = cpu::Team(threads, /*workspace=*/Tensor())](
+             const Parameter& parameter, const Box& box, float* out, int64_t stride) {
     const RandomKey key = RandomKey(seed).For("weights").For(parameter.name);
-    for (int64_t row = 0; row < box.rows.count; ++row) {
+    const auto fill_row = [&](int64_t row) {
       const int64_t first = (box.rows.first + row) * parameter.shape.back() + box.cols.first;
       for (int64_t col = 0; col < box.cols.count; ++col) {
         out[row * stride + col] = static_cast<float>(
             parameter.mean + parameter.deviation * Normal(key.Bits(first + col)));
       }
-    }
+    };
+    team.ForEachRange(box.rows.count, cpu::CeilDiv(kValuesPerTask, box.cols.count),
+                      [&](int64_t first, int64_t count) {
+                        for (int64_t row = first; row < first + count; ++row) fill_row(row);
+                      });
     return absl::OkStatus();
   };
 }
 
 }  // namespace
 
-absl::StatusOr<TensorSource> InitialWeights(const v1::ResolvedJob& job) {
-  if (job.weight_files().empty()) return RandomWeights(job.spec().seed());
+absl::StatusOr<TensorSource> InitialWeights(const v1::ResolvedJob& job, int threads) {
+  if (job.weight_files().empty()) return RandomWeights(job.spec().seed(), threads);
   std::vector<std::filesystem::path> files;
   for (const v1::Fingerprint& file : job.weight_files()) {
     RETURN_IF_ERROR(OpenUnchanged(file).status());

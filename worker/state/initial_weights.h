@@ -9,6 +9,6 @@ namespace lockstep {
 
 // The model folder's weights, or else random ones. A random value depends only on the seed, its
 // tensor's name and its place in that tensor, so every layout starts from the same model.
-absl::StatusOr<TensorSource> InitialWeights(const v1::ResolvedJob& job);
+absl::StatusOr<TensorSource> InitialWeights(const v1::ResolvedJob& job, int threads = 1);
 
 }  // namespace lockstep
