@@ -3,10 +3,7 @@
 import contextlib
 import json
 import math
-import os
 import shutil
-import signal
-import socket
 from dataclasses import replace
 from pathlib import Path
 
@@ -108,89 +105,7 @@ def same_bits(runner: Runner, shape: Shape, precision: str) -> str:
     return f"{SHORT_STEPS} steps have the same losses and norms, on {device}"
 
 
-def kill_and_recover(runner: Runner, precision: str, steps: int, replicas: int) -> str:
-    job = REFERENCE / "llama/job.json"
-    settings = [
-        f"precision={precision}",
-        f"steps={steps}",
-        f"checkpoint.every_steps={steps // 8}",
-        f"parallel.data={replicas}",
-        *CASE_SETTINGS,
-    ]
-    with runner.train(job, *settings) as calm:
-        runner.finish(calm.process)
-    with runner.train(job, *settings) as killed:
-        runner.await_steps(killed, steps // 4)
-        events = runner.history(killed.folder, "--events")
-        os.kill(
-            next(event["worker"]["pid"] for event in events if event["kind"] == "join"),
-            signal.SIGKILL,
-        )
-        runner.finish(killed.process)
-    recoveries = [
-        event for event in runner.history(killed.folder, "--events") if event["kind"] == "recovery"
-    ]
-    if not recoveries:
-        raise Failure("the run had ended before the kill")
-    if replicas > 1 and recoveries[0]["source"] != "peer":
-        raise Failure(f"it did not heal: {recoveries[0]['message']}")
-    require_same_rows(runner.history(calm.folder), runner.history(killed.folder))
-    if (
-        len(
-            {
-                (runner.export(run.folder) / "model.safetensors").read_bytes()
-                for run in (calm, killed)
-            }
-        )
-        > 1
-    ):
+def require_same_weights(runner: Runner, first: Path, second: Path) -> None:
+    one, other = (runner.export(run) / "model.safetensors" for run in (first, second))
+    if one.read_bytes() != other.read_bytes():
         raise Failure("the weights differ")
-    return f"the same bits, with {recoveries[0]['steps_redone']} steps redone"
-
-
-def nccl_on_one_card(runner: Runner, precision: str, layout: str) -> str:
-    """NCCL refuses two ranks on one GPU of one host, so each worker claims a host of its own.
-
-    They then talk over loopback sockets. NVIDIA does not support that.
-    """
-    runner.require_gpu()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    folder = runner.new_folder()
-    flags = runner.flags(
-        f"precision={precision}", f"parallel={layout}", "faults.max_restarts=0", *CASE_SETTINGS
-    )
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    with contextlib.ExitStack() as stack:
-        coordinator = stack.enter_context(
-            runner.start(
-                runner.programs / "lockstep-coordinator",
-                "--job",
-                REFERENCE / "gpt2/job.json",
-                "--run-dir",
-                folder,
-                "--listen",
-                address,
-                "--metrics-listen",
-                "127.0.0.1:0",
-                *flags,
-            )
-        )
-        for host in ("first", "second"):
-            stack.enter_context(
-                runner.start(
-                    runner.programs / "lockstep-worker",
-                    "--coordinator",
-                    address,
-                    CUDA_VISIBLE_DEVICES=card,
-                    NCCL_HOSTID=host,
-                    NCCL_SOCKET_IFNAME="lo",
-                    NCCL_IB_DISABLE="1",
-                )
-            )
-        runner.finish(coordinator)
-    start = next(event for event in runner.history(folder, "--events") if event["kind"] == "start")
-    if "staged" in start["message"]:
-        raise Failure(f"NCCL was not used: {start['message']}")
-    compare_with_case(runner, folder, "gpt2", precision)
-    return "matches, over NCCL"

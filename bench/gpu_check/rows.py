@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench.gpu_check import correctness, speed
+from bench.gpu_check import correctness, faults, nccl, speed
 from bench.gpu_check.runs import Runner
 from bench.gpu_check.shapes import Shape
 
@@ -33,9 +33,11 @@ def all_rows(shapes: dict[str, Shape], race: speed.Race, half: str, tiny: bool) 
         row("torch-gpt2-124m", 180, race.torch, gpt2, half, "compiled"),
         row("profile-gpt2-124m", 60, speed.profile, gpt2, half),
         row("speed-qwen2.5-1.5b", 150, race.lockstep, large, half),
-        row("kill-and-recover", 120, correctness.kill_and_recover, half, 40 if tiny else 800, 1),
-        row("kill-and-heal", 120, correctness.kill_and_recover, half, 40 if tiny else 800, 2),
-        row("nccl-data-2", 60, correctness.nccl_on_one_card, half, "{data: 2, zero: 1}"),
+        row("kill-and-recover", 120, faults.kill_and_recover, half, 40 if tiny else 800, 1),
+        row("kill-and-heal", 120, faults.kill_and_recover, half, 40 if tiny else 800, 2),
+        row("nccl-data-2", 60, nccl.reference_case, half, {"data": 2, "zero": 1}),
+        row("nccl-kill-and-heal", 120, nccl.kill_and_heal, half, 40 if tiny else 160),
+        row("guard-diagnoses", 90, faults.guard_diagnoses, half),
         row("torch-qwen2.5-1.5b", 300, race.torch, large, half, "compiled"),
         row("profile-qwen2.5-1.5b", 120, speed.profile, large, half),
         row("speed-qwen2.5-0.5b", 90, race.lockstep, small, half),
@@ -43,7 +45,10 @@ def all_rows(shapes: dict[str, Shape], race: speed.Race, half: str, tiny: bool) 
         row("profile-qwen2.5-0.5b", 90, speed.profile, small, half),
         row("sanitizer-memcheck", 240, correctness.sanitized_op_tests, "memcheck"),
         row("sanitizer-racecheck", 240, correctness.sanitized_op_tests, "racecheck"),
-        row("nccl-tensor-2", 60, correctness.nccl_on_one_card, half, "{tensor: 2}"),
+        row("nccl-tensor-2", 60, nccl.reference_case, half, {"tensor": 2}),
+        row("nccl-pipeline-2", 60, nccl.reference_case, half, {"pipeline": 2}),
+        row("nccl-zero-3", 90, nccl.reference_case, half, {"data": 4, "zero": 3}),
+        row("case-qwen3", 60, case, "qwen3", half),
         row("case-gpt2-fp16", 60, case, "gpt2", "fp16"),
         row("case-llama-fp16", 60, case, "llama", "fp16"),
         row("case-gpt2-fp32", 60, case, "gpt2", "fp32"),

@@ -112,6 +112,9 @@ class Runner:
         lines = self.call(self.programs / "lockstep", "history", folder, "--json", *flags)
         return [json.loads(line) for line in lines.splitlines()]
 
+    def events(self, folder: Path, kind: str) -> Rows:
+        return [event for event in self.history(folder, "--events") if event["kind"] == kind]
+
     def export(self, folder: Path) -> Path:
         self.call(self.programs / "lockstep", "export", folder, folder / "export")
         return folder / "export"

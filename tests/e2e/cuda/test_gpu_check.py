@@ -31,6 +31,8 @@ def test_rows_are_picked_by_name_and_written_as_they_end(doubled, tmp_path):
         "kill-and-recover",
         "kill-and-heal",
         "nccl-data-2",
+        "nccl-kill-and-heal",
+        "guard-diagnoses",
     ]
     out = tmp_path / "results.jsonl"
     done = check(doubled, *reversed(names), "--out", out, DOUBLE_GPUS="1", PYTHONPATH=str(tmp_path))
