@@ -29,6 +29,8 @@ def compare_after_kill(runner: Runner, calm: Path, killed: Path, replicas: int) 
     recoveries = runner.events(killed, "recovery")
     if not recoveries:
         raise Failure("the run had ended before the kill")
+    if others := recoveries[1:] + runner.events(calm, "recovery"):
+        raise Failure(f"something else failed: {others[0]['message']}")
     if replicas > 1 and recoveries[0]["source"] != "peer":
         raise Failure(f"it did not heal: {recoveries[0]['message']}")
     require_same_rows(runner.history(calm), runner.history(killed))

@@ -49,15 +49,14 @@ class Hosts(contextlib.ExitStack):
     def finish(self) -> Path:
         """Waits for the run to end, and returns its folder."""
         self.runner.finish(self.training.process)
-        for start in self.runner.events(self.training.folder, "start"):
-            if "staged" in start["message"]:
-                raise Failure(f"NCCL was not used: {start['message']}")
+        if "staged" in self.training.process.log.read_text():
+            raise Failure(f"NCCL was not used\n{self.training.process.tail()}")
         return self.training.folder
 
 
 def reference_case(runner: Runner, precision: str, layout: dict[str, int]) -> str:
     settings = [f"precision={precision}", f"parallel={json.dumps(layout)}", "faults.max_restarts=0"]
-    settings += [*CASE_SETTINGS, "batch.micro=2"]
+    settings += [*CASE_SETTINGS, "batch.micro=2"]  # Four replicas get two samples each.
     with Hosts(runner, REFERENCE / "gpt2/job.json", *settings) as hosts:
         hosts.add_workers(math.prod(layout.get(axis, 1) for axis in ("tensor", "pipeline", "data")))
         folder = hosts.finish()
