@@ -62,7 +62,7 @@ absl::StatusOr<FastPathChoice> ChooseFastPaths(const v1::Assignment& assignment,
                     ". Set attention to auto, to train without it.");
   if (!fused) gpu.ChunkAttention();
   if (!epilogues) gpu.Use(cuda::GeluEpilogues::kNever);
-  if (assignment.job().first_gpu_arithmetic()) gpu.UseTwoPassNorms();
+  if (assignment.job().first_gpu_arithmetic()) gpu.UseFirstArithmetic();
 
   FastPathChoice choice;
   choice.choices.set_micro(fused ? plan.fused_micro() : plan.micro());

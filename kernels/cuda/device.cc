@@ -160,7 +160,7 @@ class CudaDevice final : public Gpu {
   void ChunkAttention() override { fast_paths_.attention.clear(); }
   void Use(GeluEpilogues epilogues) override { fast_paths_.gelu = epilogues; }
 
-  void UseTwoPassNorms() override { fast_paths_.one_pass_norms = false; }
+  void UseFirstArithmetic() override { fast_paths_.first_arithmetic = true; }
 
   absl::StatusOr<int64_t> FreeMemoryBytes() const override {
     size_t free = 0;

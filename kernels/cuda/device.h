@@ -60,9 +60,9 @@ class Gpu : public Device {
   virtual void ChunkAttention() = 0;  // Undoes FuseAttention, for every shape.
   virtual void Use(GeluEpilogues epilogues) = 0;
 
-  // From now on the backward pass of every norm takes two passes, which add in another order. Runs
-  // that began with those kernels need them to keep their bits.
-  virtual void UseTwoPassNorms() = 0;
+  // For a run that the first release began, which must keep its bits. From now on the backward pass
+  // of every norm takes two passes, and a 16-bit weight gradient may be rounded twice.
+  virtual void UseFirstArithmetic() = 0;
 
   // Returns MemoryBytes(), less what other processes hold just now.
   virtual absl::StatusOr<int64_t> FreeMemoryBytes() const = 0;

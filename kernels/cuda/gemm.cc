@@ -119,15 +119,16 @@ Gemm::Gemm(cublasLtHandle_t handle, Queue& queue, Tensor workspace)
 Gemm::~Gemm() { cublasLtDestroy(handle_); }
 
 absl::Status Gemm::Run(const Product& product) {
-  const auto& [a, b, c, m, n, k, batch, alpha, beta, epilogue, bias, gelu_input] = product;
+  const auto& [a, b, c, m, n, k, batch, alpha, beta, epilogue, bias, gelu_input, hidden] = product;
+  CHECK(hidden == nullptr || (alpha == 1 && beta == 1));
   if (!SuitsEpilogue(product)) return UnsupportedError("the epilogue's tensors are not aligned");
   const auto kind = [](const Operand& operand) {
     return static_cast<int64_t>(operand.dtype) * 2 + (operand.transposed ? 1 : 0);
   };
-  std::unique_ptr<Plan>& plan =
-      plans_[{m, n, k, batch, static_cast<int64_t>(epilogue), kind(a), kind(b), kind(c),
-              a.row_stride, b.row_stride, c.row_stride, a.batch_stride, b.batch_stride,
-              c.batch_stride, AlignmentOf(a), AlignmentOf(b), AlignmentOf(c)}];
+  std::unique_ptr<Plan>& plan = plans_[{
+      m, n, k, batch, static_cast<int64_t>(epilogue), kind(a), kind(b), kind(c), a.row_stride,
+      b.row_stride, c.row_stride, a.batch_stride, b.batch_stride, c.batch_stride, AlignmentOf(a),
+      AlignmentOf(b), AlignmentOf(c), hidden != nullptr ? 1 : 0}];
   if (plan == nullptr) {
     auto made = std::make_unique<Plan>();
     RETURN_IF_ERROR(MakePlan(product, *made));
@@ -143,10 +144,10 @@ absl::Status Gemm::Run(const Product& product) {
                      k, " x ", n, ". Use model sizes that are multiples of 8 on each rank."));
   }
   RETURN_IF_ERROR(DescribeEpilogue(product, plan->operation));
-  const cublasStatus_t status =
-      cublasLtMatmul(handle_, plan->operation.get(), &alpha, b.data, plan->b.get(), a.data,
-                     plan->a.get(), &beta, c.data, plan->c.get(), c.data, plan->c.get(),
-                     &plan->choice.algo, workspace_.data(), workspace_.bytes(), queue_.stream);
+  const cublasStatus_t status = cublasLtMatmul(
+      handle_, plan->operation.get(), hidden != nullptr ? hidden : &alpha, b.data, plan->b.get(),
+      a.data, plan->a.get(), hidden != nullptr ? hidden : &beta, c.data, plan->c.get(), c.data,
+      plan->c.get(), &plan->choice.algo, workspace_.data(), workspace_.bytes(), queue_.stream);
   if (epilogue == Epilogue::kNone || !IsRefusal(status)) return Check(status);
   plan->choices = 0;
   return UnsupportedError("cuBLASLt will not run the epilogue that it chose an algorithm for");
@@ -164,6 +165,8 @@ absl::Status Gemm::MakePlan(const Product& product, Plan& plan) const {
       describe(CUBLASLT_MATMUL_DESC_TRANSA, product.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
   RETURN_IF_ERROR(
       describe(CUBLASLT_MATMUL_DESC_TRANSB, product.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
+  if (product.hidden_one != nullptr)
+    RETURN_IF_ERROR(describe(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE));
   RETURN_IF_ERROR(DescribeEpilogue(product, plan.operation));
   ASSIGN_OR_RETURN(plan.a, Describe(product.a, product.m, product.k, product.batch));
   ASSIGN_OR_RETURN(plan.b, Describe(product.b, product.k, product.n, product.batch));

@@ -28,7 +28,7 @@ class Gemm {
 
  private:
   struct Plan;
-  using Key = std::array<int64_t, 17>;
+  using Key = std::array<int64_t, 18>;
 
   Gemm(cublasLtHandle_t handle, Queue& queue, Tensor workspace);
   absl::Status MakePlan(const Product& product, Plan& plan) const;

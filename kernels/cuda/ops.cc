@@ -68,13 +68,22 @@ absl::Status EnqueueParameterGradients(const op::LinearBackward& op, Context& co
   const bool in_out = op.layout == op::WeightLayout::kInOut;
   const Tensor left = in_out ? op.x : op.d_y;
   const Tensor right = in_out ? op.d_y : op.x;
-  return context.gemm->Run({.a = Operand::Of(left, /*transposed=*/true),
-                            .b = Operand::Of(right),
-                            .c = Operand::Of(op.d_weight),
-                            .m = left.cols(),
-                            .n = right.cols(),
-                            .k = op.x.rows(),
-                            .beta = op.write == op::Write::kAdd ? 1.0F : 0.0F});
+  Product product = {.a = Operand::Of(left, /*transposed=*/true),
+                     .b = Operand::Of(right),
+                     .c = Operand::Of(op.d_weight),
+                     .m = left.cols(),
+                     .n = right.cols(),
+                     .k = op.x.rows(),
+                     .beta = op.write == op::Write::kAdd ? 1.0F : 0.0F};
+  if (op.write == op::Write::kAdd && op.d_weight.dtype() != DType::kF32 &&
+      !context.fast_paths.first_arithmetic) {
+    Carver scratch(context.scratch.data());
+    const Tensor one = scratch.Take(DType::kF32, 1, 1);
+    RETURN_IF_ERROR(context.Require(scratch));
+    Launch(context.queue, op::Fill{one, 1});
+    product.hidden_one = static_cast<const float*>(one.data());
+  }
+  return context.gemm->Run(product);
 }
 
 Product InputGradientOf(const op::LinearBackward& op) {
@@ -115,7 +124,7 @@ absl::Status Enqueue(const op::NormBackward& op, Context& context) {
   Carver scratch(context.scratch.data());
   const Tensor partials = TakeNormPartials(scratch, op.x.rows(), op.x.cols());
   RETURN_IF_ERROR(context.Require(scratch));
-  if (context.fast_paths.one_pass_norms && op.x.cols() <= kWidestOnePassNorm) {
+  if (!context.fast_paths.first_arithmetic && op.x.cols() <= kWidestOnePassNorm) {
     LaunchInOnePass(context.queue, op, partials);
   } else {
     LaunchInTwoPasses(context.queue, op, partials);

@@ -17,7 +17,7 @@ namespace lockstep::cuda {
 struct FastPaths {
   std::map<AttentionShape, FusedAttention> attention;
   GeluEpilogues gelu = GeluEpilogues::kNever;
-  bool one_pass_norms = true;
+  bool first_arithmetic = false;  // See Gpu::UseFirstArithmetic.
 };
 
 // What the ops of one stream share.

@@ -39,6 +39,9 @@ struct Product {
   Epilogue epilogue = Epilogue::kNone;
   const void* bias = nullptr;  // [n]
   void* gelu_input = nullptr;  // Laid out as `c` is.
+  // On Hopper, a cuBLASLt that can see that beta is 1 rounds the product before it adds `c`. To
+  // prevent that, point this at a 1 in device memory, which then serves as both alpha and beta.
+  const float* hidden_one = nullptr;
 };
 
 }  // namespace lockstep::cuda

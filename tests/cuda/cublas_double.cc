@@ -104,6 +104,7 @@ struct Problem {
     };
     transpose_a = get(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T;
     transpose_b = get(CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_T;
+    factors_on_device = get(CUBLASLT_MATMUL_DESC_POINTER_MODE) == CUBLASLT_POINTER_MODE_DEVICE;
     k = transpose_a ? a.rows : a.cols;
     Require(get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) == CUBLAS_COMPUTE_32F &&
                 get(CUBLASLT_MATMUL_DESC_SCALE_TYPE) == CUDA_R_32F,
@@ -180,16 +181,21 @@ struct Problem {
         }
         for (int64_t row = 0; row < d.rows; ++row) {
           const int64_t at = index * d.stride + col * d.ld + row;
-          d.Write(
-              data_d, at,
-              Finish(alpha * sums[row] + (beta == 0 ? 0 : beta * d.Read(data_d, at)), row, col));
+          const float old = beta == 0 ? 0 : beta * d.Read(data_d, at);
+          if (beta == 1 && !factors_on_device && d.type != CUDA_R_32F) {
+            // As on Hopper, the product is rounded first.
+            d.Write(data_d, at, alpha * sums[row]);
+            d.Write(data_d, at, old + d.Read(data_d, at));
+          } else {
+            d.Write(data_d, at, Finish(alpha * sums[row] + old, row, col));
+          }
         }
       }
     }
   }
 
   Layout a, b, d;
-  bool transpose_a, transpose_b;
+  bool transpose_a, transpose_b, factors_on_device;
   int64_t k;
   const void* bias = nullptr;
   void* gelu_input = nullptr;
@@ -284,18 +290,25 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   Require(handle->users.emplace(workspace, stream).first->second == stream,
           "a workspace belongs to one stream");
 
-  const cudaError_t error = lockstep::doubles::Enqueue(
-      stream, "matmul",
-      [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
+  // A factor is read now from the host, or from the device when the product runs.
+  const auto factor = [&](const void* address) {
+    Require(IsDeviceMemory(address, sizeof(float)) == problem.factors_on_device,
+            "alpha and beta are where the pointer mode says");
+    const auto* value = static_cast<const float*>(address);
+    return [value, later = problem.factors_on_device,
+            now = problem.factors_on_device ? 0 : *value] { return later ? *value : now; };
+  };
+  const cudaError_t error =
+      lockstep::doubles::Enqueue(stream, "matmul", [=, alpha = factor(alpha), beta = factor(beta)] {
         if (lockstep::doubles::IsCounting()) {
-          lockstep::doubles::Count(problem.Cost(beta));
+          lockstep::doubles::Count(problem.Cost(problem.factors_on_device ? 1 : beta()));
           return true;
         }
         // Spoils both ends of the workspace, in case anything else lives there.
         const size_t spoiled = std::min<size_t>(workspace_bytes, 1024);
         std::memset(workspace, 0xFF, spoiled);
         std::memset(static_cast<char*>(workspace) + workspace_bytes - spoiled, 0xFF, spoiled);
-        problem.Compute(alpha, a, b, beta, d);
+        problem.Compute(alpha(), a, b, beta(), d);
         return true;
       });
   return error == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
