@@ -237,23 +237,36 @@ TEST_P(OpTest, NormBackwardMatchesFiniteDifferences) {
   }
 }
 
-// These widths reach each of the ways in which a GPU's threads share a row. Finite differences
-// would take too long here, and the test above ties this formula to them.
+// These widths reach each of the ways in which a GPU's threads share a row, and the tallest shape
+// fills its bands unevenly. Finite differences would take too long here, and the test above ties
+// this formula to them.
 TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
   OpenStream({.dtype = dtype(), .sequences = 1, .length = 37, .head_width = 1, .widest = 8200});
-  for (const auto [tokens, width] : {std::pair{37, 520}, {19, 1099}, {3, 2056}, {2, 8200}}) {
+  for (const auto [tokens, width] : {std::pair{large_shapes() ? 8449 : 150, 16},
+                                     {37, 300},
+                                     {37, 520},
+                                     {21, 1000},
+                                     {19, 1099},
+                                     {7, 1544},
+                                     {3, 2056},
+                                     {19, 4096},
+                                     {2, 8200}}) {
     const Matrix x = Random(tokens, width), gain = Random(1, width), d_y = Random(tokens, width);
     const op::ResidualNorm forward = {.x = Put(x),
                                       .gain = Put(gain),
                                       .shift = Put(gain),
                                       .y = Output(tokens, width),
                                       .statistics = Output(tokens, 2, DType::kF32)};
+    // The shapes with an odd number of rows add to a residual gradient, in place.
+    const bool residual = tokens % 2 == 1;
+    Matrix d_x = residual ? Random(tokens, width) : Matrix(tokens, width);
+    const Tensor result = residual ? Put(d_x) : Output(tokens, width);
     const op::NormBackward op = {forward.x,
                                  forward.statistics,
                                  forward.gain,
                                  Put(d_y),
-                                 Tensor(),
-                                 Output(tokens, width),
+                                 residual ? result : Tensor(),
+                                 result,
                                  Output(1, width, DType::kF32),
                                  Output(1, width, DType::kF32),
                                  op::Write::kSet,
@@ -261,7 +274,7 @@ TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
     Run(forward);
     Run(op);
     const Matrix statistics = Get(forward.statistics);
-    Matrix d_x(tokens, width), d_gain(1, width), d_shift(1, width);
+    Matrix d_gain(1, width), d_shift(1, width);
     for (int64_t t = 0; t < tokens; ++t) {
       std::vector<double> n = RowOf(x, t);
       for (double& value : n) value = (value - statistics(t, 0)) * statistics(t, 1);
@@ -273,7 +286,7 @@ TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
         d_shift(0, c) += d_y(t, c);
       }
       for (int64_t c = 0; c < width; ++c)
-        d_x(t, c) = (d_y(t, c) * gain(0, c) - mean_g - n[c] * mean_gn) * statistics(t, 1);
+        d_x(t, c) += (d_y(t, c) * gain(0, c) - mean_g - n[c] * mean_gn) * statistics(t, 1);
     }
     EXPECT_TRUE(Matches(op.d_x, d_x, SumSlack(16)));
     EXPECT_TRUE(Matches(op.d_gain, d_gain, SumSlack(tokens)));

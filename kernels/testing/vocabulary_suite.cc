@@ -132,6 +132,31 @@ TEST_P(OpTest, CrossEntropyOverAnySplitEqualsTheWhole) {
   }
 }
 
+// A GPU fetches several packs of a long row at once. Only every 97th logit is large enough to
+// count, so the sum is a short one.
+TEST_P(OpTest, CrossEntropyFindsEveryPartOfALongRow) {
+  constexpr int32_t kVocabulary = 10243, kPadded = 10368, kSpacing = 97, kTarget = 70 * kSpacing;
+  const Matrix large = Random(1, kVocabulary);
+  Matrix logits(1, kPadded, -1000), gradient(1, kPadded);
+  double sum = 0;
+  for (int64_t c = 0; c < kVocabulary; c += kSpacing) {
+    logits(0, c) = large(0, c);
+    sum += std::exp(large(0, c));
+  }
+  for (int64_t c = 0; c < kVocabulary; ++c)
+    gradient(0, c) = std::exp(logits(0, c)) / sum - (c == kTarget ? 1 : 0);
+
+  const op::LogitStatistics first = {
+      Put(logits), PutIntegers({kTarget}), {0, kVocabulary}, Output(1, 3, DType::kF32)};
+  const op::CrossEntropy second = {
+      first.logits, first.targets, first.range, first.statistics, 1, Output(1, 1, DType::kF32)};
+  Run(first);
+  Run(second);
+  EXPECT_TRUE(
+      Matches(second.losses, Matrix(1, 1, std::log(sum) - logits(0, kTarget)), SumSlack(8)));
+  EXPECT_TRUE(Matches(second.logits, gradient, SumSlack(8)));
+}
+
 TEST_P(OpTest, ABadLogitGivesALossThatIsNotFinite) {
   Matrix logits = Random(3, 21);
   logits(0, 20) = kInf;
