@@ -67,7 +67,7 @@ struct Visible {
   int64_t begin, end;
 
   __device__ Pack From(const float* row, int64_t col, float hidden) const {
-    Pack values = Padded(Load(row, col, end), col, end, hidden);
+    Pack values = Load(row, col, end, hidden);
     LOCKSTEP_FOR_PACK(i) values.at[i] = col + i < begin ? hidden : values.at[i];
     return values;
   }

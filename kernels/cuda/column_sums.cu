@@ -10,9 +10,9 @@ __global__ void __launch_bounds__(kThreads)
     SumBands(const T* values, Bands bands, float* partials) {
   __shared__ StripStaging staging;
   Pack sum = {};
-  bands.ForEachPack<4>(
-      [&](int64_t row, int64_t col) { return Fetch(values + row * bands.width, col, bands.width); },
-      [&](int64_t, int64_t, const StoredPack<T>& fetched) { sum = sum + fetched.Widen(); });
+  bands.ForEachPack([&](int64_t row, int64_t col) {
+    sum = sum + Load(values + row * bands.width, col, bands.width);
+  });
   bands.StorePartial(AcrossWarps(sum, staging), partials);
 }
 

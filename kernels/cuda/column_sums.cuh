@@ -16,16 +16,15 @@ struct Bands {
 
   int64_t blocks() const { return count * strips; }
 
-  // Calls use(row, col, fetch(row, col)) for this thread's packs, as ForEachFetched does.
-  template <int kAhead, typename FetchAt, typename Use>
-  __device__ void ForEachPack(FetchAt fetch, Use use) const {
+  // Calls visit(row, col) for this thread's packs.
+  template <typename Visit>
+  __device__ void ForEachPack(Visit visit) const {
     const int64_t first = blockIdx.x / strips * height;
     const int64_t end = first + height < rows ? first + height : rows;
     const int64_t col = blockIdx.x % strips * kStrip + Lane() * kPack;
     if (col >= width) return;
-    ForEachFetched<kAhead>(
-        first + Warp(), end, kWarps, [&](int64_t row) { return fetch(row, col); },
-        [&](int64_t row, const auto& fetched) { use(row, col, fetched); });
+#pragma unroll 2
+    for (int64_t row = first + Warp(); row < end; row += kWarps) visit(row, col);
   }
 
   // Stores this block's sums. `total` is from AcrossWarps, and `partials` is [count, width].

@@ -53,17 +53,16 @@ __global__ void __launch_bounds__(kThreads) CrossEntropy(T* logits, LossArgument
   T* row = logits + blockIdx.x * a.stride;
   const int64_t live = target < 0 ? 0 : a.range.count;
   const float share = 1 / whole.sum;
-  const auto fetch = [&](int64_t col) { return Fetch(row, col, a.stride); };
-  const auto overwrite = [&](int64_t col, const StoredPack<T>& fetched) {
-    const int hot = target - a.range.first - static_cast<int>(col);
-    Pack values = fetched.Widen();
+  for (int64_t col = threadIdx.x * kPack; col < a.stride; col += kThreads * kPack) {
+    Pack values = Load(row, col, a.stride);
     LOCKSTEP_FOR_PACK(i) {
-      const float one_hot = i == hot ? 1 : 0;
-      values.at[i] = (expf(values.at[i] - whole.largest) * share - one_hot) * a.gradient_scale;
+      const float one_hot = col + i == target - a.range.first ? 1 : 0;
+      values.at[i] = col + i < live
+                         ? (expf(values.at[i] - whole.largest) * share - one_hot) * a.gradient_scale
+                         : 0;
     }
-    Store(Padded(values, col, live, 0), row, col, a.stride);
-  };
-  ForEachFetched<4>(threadIdx.x * kPack, a.stride, kThreads * kPack, fetch, overwrite);
+    Store(values, row, col, a.stride);
+  }
 }
 
 }  // namespace

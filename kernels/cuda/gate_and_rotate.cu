@@ -23,9 +23,8 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads) SwiGlu(Strips strips, const T* gate_up, T* y) {
   const int64_t row = strips.row(), col = strips.col(), width = strips.width;
   if (row >= strips.rows || col >= width) return;
-  const StoredPack<T> up = Fetch(gate_up + (2 * row + 1) * width, col, width);
   const Pack gate = Load(gate_up + 2 * row * width, col, width);
-  Pack values = up.Widen();
+  Pack values = Load(gate_up + (2 * row + 1) * width, col, width);
   LOCKSTEP_FOR_PACK(i) values.at[i] *= gate.at[i] * Sigmoid(gate.at[i]);
   Store(values, y + row * width, col, width);
 }
@@ -35,11 +34,9 @@ __global__ void __launch_bounds__(kThreads)
     SwiGluBackward(Strips strips, const T* gate_up, const T* d_y, T* d_gate_up) {
   const int64_t row = strips.row(), col = strips.col(), width = strips.width;
   if (row >= strips.rows || col >= width) return;
-  const StoredPack<T> up = Fetch(gate_up + (2 * row + 1) * width, col, width);
-  const StoredPack<T> incoming = Fetch(d_y + row * width, col, width);
   const Pack gate = Load(gate_up + 2 * row * width, col, width);
-  Pack d_gate = up.Widen();
-  Pack d_up = incoming.Widen();
+  Pack d_gate = Load(gate_up + (2 * row + 1) * width, col, width);
+  Pack d_up = Load(d_y + row * width, col, width);
   LOCKSTEP_FOR_PACK(i) {
     const float open = Sigmoid(gate.at[i]);
     d_gate.at[i] *= d_up.at[i] * (open + gate.at[i] * open * (1 - open));
@@ -61,9 +58,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int pack = Lane(); pack < heads * packs_per_head; pack += kWarp) {
     T* head = values + token * width + pack / packs_per_head * 2 * half;
     const int col = pack % packs_per_head * kPack;
-    const StoredPair<T> halves = {Fetch(head, col, half), Fetch(head + half, col, half)};
     const Pack cosine = Load(cosines, col, half), sine = Load(cosines + half, col, half);
-    Pack first = halves.first.Widen(), second = halves.second.Widen();
+    Pack first = Load(head, col, half), second = Load(head + half, col, half);
     LOCKSTEP_FOR_PACK(i) {
       const float a = first.at[i], b = second.at[i], s = direction * sine.at[i];
       first.at[i] = a * cosine.at[i] - b * s;

@@ -27,13 +27,9 @@ __global__ void __launch_bounds__(kThreads)
     GeluBackward(const T* y, T* gradient, Bands bands, float* partials) {
   __shared__ StripStaging staging;
   Pack sum = {};
-  const auto fetch = [&](int64_t row, int64_t col) {
-    return StoredPair<T>{Fetch(y + row * bands.width, col, bands.width),
-                         Fetch(gradient + row * bands.width, col, bands.width)};
-  };
-  bands.ForEachPack<2>(fetch, [&](int64_t row, int64_t col, const StoredPair<T>& fetched) {
-    const Pack inputs = fetched.first.Widen();
-    Pack values = fetched.second.Widen();
+  bands.ForEachPack([&](int64_t row, int64_t col) {
+    const Pack inputs = Load(y + row * bands.width, col, bands.width);
+    Pack values = Load(gradient + row * bands.width, col, bands.width);
     LOCKSTEP_FOR_PACK(i) {
       const float x = inputs.at[i];
       const float gate = GeluGate(x);

@@ -21,21 +21,15 @@ __global__ void __launch_bounds__(kThreads) ResidualNorm(ForwardArguments<T> a) 
   const int64_t start = row * a.width;
 
   float total = 0;
-  const auto fetch = [&](int64_t col) {
-    return StoredPair<T>{
-        Fetch(a.x + start, col, a.width),
-        a.branch != nullptr ? Fetch(a.branch + start, col, a.width) : StoredPack<T>{}};
-  };
-  const auto add = [&](int64_t col, const StoredPair<T>& fetched) {
-    Pack x = fetched.first.Widen();
+  for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
+    Pack x = Load(a.x + start, col, a.width);
     if (a.branch != nullptr) {
-      Pack branch = fetched.second.Widen();
+      Pack branch = Load(a.branch + start, col, a.width);
       if (a.bias != nullptr) branch = branch + Load(a.bias, col, a.width);
       x = Store(x + branch, a.sum + start, col, a.width);
     }
     LOCKSTEP_FOR_PACK(i) total += x.at[i];
-  };
-  ForEachFetched<3>(Lane() * kPack, a.width, kStrip, fetch, add);
+  }
   if (a.gain == nullptr) return;
 
   // The variance takes a second pass, because the mean of squares less the squared mean would
@@ -44,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) ResidualNorm(ForwardArguments<T> a) 
   const float mean = a.shift != nullptr ? AcrossWarp(total) / a.width : 0;
   float squares = 0;
   for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
-    const Pack x = Padded(Load(input, col, a.width), col, a.width, mean);
+    const Pack x = Load(input, col, a.width, mean);
     LOCKSTEP_FOR_PACK(i) squares += (x.at[i] - mean) * (x.at[i] - mean);
   }
   const float inverse_deviation = 1 / sqrtf(AcrossWarp(squares) / a.width + a.epsilon);

@@ -17,21 +17,12 @@ struct NormBackwardArguments {
         d_gains(op.d_gain ? As<float>(gain_partials) : nullptr),
         d_shifts(op.d_shift ? As<float>(shift_partials) : nullptr),
         rows(op.x.rows()),
-        width(static_cast<int>(op.x.cols())),
+        width(op.x.cols()),
         centered(op.centered) {}
 
-  // Returns x and d_y.
-  __device__ StoredPair<T> FetchInputs(int64_t row, int64_t col) const {
-    return {Fetch(x + row * width, col, width), Fetch(d_y + row * width, col, width)};
-  }
-  __device__ StoredPack<T> FetchResidual(int64_t row, int64_t col) const {
-    return d_residual != nullptr ? Fetch(d_residual + row * width, col, width) : StoredPack<T>{};
-  }
-
-  // Past the end of the row, the result is 0.
-  __device__ Pack Normalized(const StoredPack<T>& fetched_x, int64_t row, int64_t col) const {
+  __device__ Pack Normalized(int64_t row, int64_t col) const {
     const float mean = statistics[2 * row];
-    Pack n = Padded(fetched_x.Widen(), col, width, mean);
+    Pack n = Load(x + row * width, col, width, mean);
     LOCKSTEP_FOR_PACK(i) n.at[i] = (n.at[i] - mean) * statistics[2 * row + 1];
     return n;
   }
@@ -40,8 +31,7 @@ struct NormBackwardArguments {
   const float* statistics;
   T* d_x;
   float *d_gains, *d_shifts;  // [bands, width], or null for a gradient that is left out.
-  int64_t rows;
-  int width;
+  int64_t rows, width;
   bool centered;
 };
 

@@ -6,9 +6,8 @@ namespace lockstep::cuda {
 namespace {
 
 template <typename T>
-__device__ Pack GainedGradient(const NormBackwardArguments<T>& a, const StoredPack<T>& d_y,
-                               int64_t col) {
-  Pack g = d_y.Widen();
+__device__ Pack GainedGradient(const NormBackwardArguments<T>& a, int64_t row, int64_t col) {
+  Pack g = Load(a.d_y + row * a.width, col, a.width);
   const Pack gains = Load(a.gain, col, a.width);
   LOCKSTEP_FOR_PACK(i) g.at[i] *= gains.at[i];
   return g;
@@ -22,9 +21,8 @@ __global__ void __launch_bounds__(kThreads) NormBackward(NormBackwardArguments<T
   float sum_g = 0;
   float sum_gn = 0;
   for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
-    const auto [x, d_y] = a.FetchInputs(row, col);
-    const Pack n = a.Normalized(x, row, col);
-    const Pack g = GainedGradient(a, d_y, col);
+    const Pack n = a.Normalized(row, col);
+    const Pack g = GainedGradient(a, row, col);
     LOCKSTEP_FOR_PACK(i) {
       sum_g += g.at[i];
       sum_gn += g.at[i] * n.at[i];
@@ -33,10 +31,9 @@ __global__ void __launch_bounds__(kThreads) NormBackward(NormBackwardArguments<T
   const float mean_g = a.centered ? AcrossWarp(sum_g) / a.width : 0;
   const float mean_gn = AcrossWarp(sum_gn) / a.width;
   for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
-    const auto [x, d_y] = a.FetchInputs(row, col);
-    Pack d_x = a.FetchResidual(row, col).Widen();
-    const Pack n = a.Normalized(x, row, col);
-    const Pack g = GainedGradient(a, d_y, col);
+    const Pack n = a.Normalized(row, col);
+    const Pack g = GainedGradient(a, row, col);
+    Pack d_x = a.d_residual != nullptr ? Load(a.d_residual + row * a.width, col, a.width) : Pack{};
     LOCKSTEP_FOR_PACK(i)
     d_x.at[i] += (g.at[i] - mean_g - n.at[i] * mean_gn) * a.statistics[2 * row + 1];
     Store(d_x, a.d_x + row * a.width, col, a.width);
@@ -50,10 +47,9 @@ __global__ void __launch_bounds__(kThreads) NormPartials(NormBackwardArguments<T
   __shared__ StripStaging shift_staging;
   Pack d_gain = {};
   Pack d_shift = {};
-  const auto fetch = [&](int64_t row, int64_t col) { return a.FetchInputs(row, col); };
-  bands.ForEachPack<2>(fetch, [&](int64_t row, int64_t col, const StoredPair<T>& inputs) {
-    const Pack n = a.Normalized(inputs.first, row, col);
-    const Pack d_y = inputs.second.Widen();
+  bands.ForEachPack([&](int64_t row, int64_t col) {
+    const Pack n = a.Normalized(row, col);
+    const Pack d_y = Load(a.d_y + row * a.width, col, a.width);
     LOCKSTEP_FOR_PACK(i) d_gain.at[i] += d_y.at[i] * n.at[i];
     d_shift = d_shift + d_y;
   });

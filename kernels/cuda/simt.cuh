@@ -73,110 +73,60 @@ struct Pack {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name of a new variable.
 #define LOCKSTEP_FOR_PACK(i) _Pragma("unroll") for (int i = 0; i < kPack; ++i)
 
-// Returns how many values of the pack at column `col` lie within a row of `width`. It may be
-// negative.
-__device__ inline int Within(int64_t col, int64_t width) {
-  return static_cast<int>(width - col < kPack ? width - col : kPack);
-}
-
-// A pack as memory holds it. A thread waits for a load only when it first uses the bits, so
-// fetching several packs before widening any keeps all their loads in flight.
 template <typename T>
-struct StoredPack {
+struct alignas(16) StoredPack {
+  T at[kPack];
+
+  __device__ static bool FitsAt(const T* address, int64_t available) {
+    return available >= kPack && reinterpret_cast<uintptr_t>(address) % 16 == 0;
+  }
+
   // Packs move as uint4, which makes the compiler use its widest access.
   static constexpr int kAccesses = sizeof(T) * kPack / sizeof(uint4);
-  uint4 bits[kAccesses];
 
-  __device__ static bool FitsAt(const T* address, int within) {
-    return within == kPack && reinterpret_cast<uintptr_t>(address) % 16 == 0;
+  __device__ void LoadFrom(const T* address) {
+    uint4 raw[kAccesses];
+    for (int i = 0; i < kAccesses; ++i) raw[i] = reinterpret_cast<const uint4*>(address)[i];
+    memcpy(static_cast<void*>(at), raw, sizeof raw);
   }
-
-  __device__ static StoredPack Of(const T (&values)[kPack]) {
-    StoredPack stored;
-    memcpy(stored.bits, values, sizeof values);
-    return stored;
-  }
-
-  __device__ Pack Widen() const {
-    T values[kPack];
-    memcpy(static_cast<void*>(values), bits, sizeof bits);
-    Pack pack;
-    LOCKSTEP_FOR_PACK(i) pack.at[i] = static_cast<float>(values[i]);
-    return pack;
+  __device__ void StoreTo(T* address) const {
+    uint4 raw[kAccesses];
+    memcpy(raw, at, sizeof raw);
+    // __stwb is an ordinary write-back store. In some kernels, nvcc would split a plain assignment
+    // in four.
+    for (int i = 0; i < kAccesses; ++i) __stwb(reinterpret_cast<uint4*>(address) + i, raw[i]);
   }
 };
 
-// Packs from the same place in two tensors.
-template <typename T>
-struct StoredPair {
-  StoredPack<T> first, second;
-};
-
-// Starts to load from column `col` of a row of `width`. Past its end the values are 0. A ragged
+// Loads from column `col` of a row of `width`. Past its end the values are `outside`. A ragged
 // end or a misaligned row takes the slow path, so any shape works, and the usual ones are fast.
 template <typename T>
-__device__ StoredPack<T> Fetch(const T* row, int64_t col, int64_t width) {
+__device__ Pack Load(const T* row, int64_t col, int64_t width, float outside = 0) {
   LOCKSTEP_NOTE_ACCESS(row + col, width - col, false);
-  const int within = Within(col, width);
-  StoredPack<T> stored;
-  if (StoredPack<T>::FitsAt(row + col, within)) {
-    for (int i = 0; i < StoredPack<T>::kAccesses; ++i)
-      stored.bits[i] = reinterpret_cast<const uint4*>(row + col)[i];
+  Pack pack;
+  if (StoredPack<T>::FitsAt(row + col, width - col)) {
+    StoredPack<T> stored;
+    stored.LoadFrom(row + col);
+    LOCKSTEP_FOR_PACK(i) pack.at[i] = static_cast<float>(stored.at[i]);
   } else {
-    T values[kPack];
-    LOCKSTEP_FOR_PACK(i) values[i] = i < within ? row[col + i] : static_cast<T>(0.0F);
-    stored = StoredPack<T>::Of(values);
+    LOCKSTEP_FOR_PACK(i) pack.at[i] = col + i < width ? static_cast<float>(row[col + i]) : outside;
   }
-  return stored;
-}
-
-template <typename T>
-__device__ Pack Load(const T* row, int64_t col, int64_t width) {
-  return Fetch(row, col, width).Widen();
-}
-
-// Replaces the values that lie past the end of the row with `outside`.
-__device__ inline Pack Padded(Pack pack, int64_t col, int64_t width, float outside) {
-  const int within = Within(col, width);
-  if (within == kPack) return pack;
-  LOCKSTEP_FOR_PACK(i) if (i >= within) pack.at[i] = outside;
   return pack;
 }
 
 // Rounds and stores a pack at column `col` of a row of `width`, and returns the rounded values.
 template <typename T>
-__device__ Pack Store(const Pack& pack, T* row, int64_t col, int64_t width) {
+__device__ Pack Store(Pack pack, T* row, int64_t col, int64_t width) {
   LOCKSTEP_NOTE_ACCESS(row + col, width - col, true);
-  T values[kPack];
-  LOCKSTEP_FOR_PACK(i) values[i] = static_cast<T>(pack.at[i]);
-  const StoredPack<T> stored = StoredPack<T>::Of(values);
-  const int within = Within(col, width);
-  if (StoredPack<T>::FitsAt(row + col, within)) {
-    // __stwb is an ordinary write-back store. In some kernels, nvcc would split a plain assignment
-    // in four.
-    for (int i = 0; i < StoredPack<T>::kAccesses; ++i)
-      __stwb(reinterpret_cast<uint4*>(row + col) + i, stored.bits[i]);
+  StoredPack<T> stored;
+  LOCKSTEP_FOR_PACK(i) stored.at[i] = static_cast<T>(pack.at[i]);
+  if (StoredPack<T>::FitsAt(row + col, width - col)) {
+    stored.StoreTo(row + col);
   } else {
-    LOCKSTEP_FOR_PACK(i) if (i < within) row[col + i] = values[i];
+    LOCKSTEP_FOR_PACK(i) if (col + i < width) row[col + i] = stored.at[i];
   }
-  return stored.Widen();
-}
-
-// Calls use(index, fetch(index)) for every `stride`-th index from `first` to below `end`, in order.
-// It makes kAhead fetches before the first of their uses, since one load for each thread leaves the
-// memory idle much of the time.
-template <int kAhead, typename FetchAt, typename Use>
-__device__ void ForEachFetched(int64_t first, int64_t end, int64_t stride, FetchAt fetch, Use use) {
-#pragma unroll 1
-  for (; first + (kAhead - 1) * stride < end; first += kAhead * stride) {
-    decltype(fetch(first)) fetched[kAhead];
-#pragma unroll
-    for (int k = 0; k < kAhead; ++k) fetched[k] = fetch(first + k * stride);
-#pragma unroll
-    for (int k = 0; k < kAhead; ++k) use(first + k * stride, fetched[k]);
-  }
-#pragma unroll 1
-  for (; first < end; first += stride) use(first, fetch(first));
+  LOCKSTEP_FOR_PACK(i) pack.at[i] = static_cast<float>(stored.at[i]);
+  return pack;
 }
 
 __device__ inline Pack operator+(Pack a, const Pack& b) {
@@ -221,25 +171,14 @@ inline constexpr int kStrip = kWarp * kPack;
 static_assert(kStrip == kThreads);
 using StripStaging = float[kWarps][kStrip + kStrip / kWarp];
 
-// One float of padding in 32 keeps both the writes and the reads free of bank conflicts.
-__device__ inline int StagedColumn(int col) { return col + col / kWarp; }
-
-__device__ inline void Stage(const Pack& sum, StripStaging& staging) {
-  LOCKSTEP_FOR_PACK(i) staging[Warp()][StagedColumn(Lane() * kPack + i)] = sum.at[i];
-  __syncthreads();
-}
-
-// Sums this thread's column over every `stride`-th warp from `first`.
-__device__ inline float SumStaged(const StripStaging& staging, int first, int stride) {
-  float total = 0;
-  for (int warp = first; warp < kWarps; warp += stride)
-    total += staging[warp][StagedColumn(threadIdx.x)];
-  return total;
-}
-
 __device__ inline float AcrossWarps(const Pack& sum, StripStaging& staging) {
-  Stage(sum, staging);
-  return SumStaged(staging, 0, 1);
+  // One float of padding in 32 keeps both the writes and the reads free of bank conflicts.
+  const auto padded = [](int col) { return col + col / kWarp; };
+  LOCKSTEP_FOR_PACK(i) staging[Warp()][padded(Lane() * kPack + i)] = sum.at[i];
+  __syncthreads();
+  float total = 0;
+  for (int warp = 0; warp < kWarps; ++warp) total += staging[warp][padded(threadIdx.x)];
+  return total;
 }
 
 // Adds to one strip of `sums` the rows row_of(0) to row_of(rows - 1).
@@ -249,9 +188,8 @@ __device__ void AddRowsToStrip(int64_t rows, RowOf row_of, int64_t strip, int64_
   const int64_t col = strip * kStrip + Lane() * kPack;
   Pack sum = {};
   if (col < width) {
-    ForEachFetched<4>(
-        Warp(), rows, kWarps, [&](int64_t row) { return Fetch(row_of(row), col, width); },
-        [&](int64_t, const auto& fetched) { sum = sum + fetched.Widen(); });
+#pragma unroll 4
+    for (int64_t row = Warp(); row < rows; row += kWarps) sum = sum + Load(row_of(row), col, width);
   }
   const float total = AcrossWarps(sum, staging);
   if (const int64_t own = strip * kStrip + threadIdx.x; own < width)

@@ -16,11 +16,7 @@ struct Normalizer {
   // Takes in one thread's packs of a row: from column `first`, every `stride` columns.
   template <typename T>
   __device__ void AddRow(const T* row, int64_t first, int64_t stride, int64_t width) {
-    ForEachFetched<4>(
-        first, width, stride, [&](int64_t col) { return Fetch(row, col, width); },
-        [&](int64_t col, const StoredPack<T>& fetched) {
-          Add(Padded(fetched.Widen(), col, width, -INFINITY));
-        });
+    for (int64_t col = first; col < width; col += stride) Add(Load(row, col, width, -INFINITY));
   }
 
   __device__ void Add(const Pack& values) {

@@ -45,9 +45,8 @@ inline Tensor TakeColumnPartials(Carver& workspace, int64_t rows, int64_t cols) 
   return workspace.Take(DType::kF32, BandsOf(rows), cols);
 }
 
-// The most bands that a norm has. They are not cut into strips of columns, so it takes more of them
-// to fill the device. In 16 bits, these fill an H100 twice.
-constexpr int64_t NormBandsOf(int64_t rows) { return std::min<int64_t>(528, CeilDiv(rows, 16)); }
+// A norm's band is not cut into strips of columns, so it takes more bands to fill the device.
+constexpr int64_t NormBandsOf(int64_t rows) { return std::min<int64_t>(768, CeilDiv(rows, 16)); }
 
 // Takes room for the partial sums of a norm's gain and shift gradients.
 inline Tensor TakeNormPartials(Carver& workspace, int64_t rows, int64_t cols) {
