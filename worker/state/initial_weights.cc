@@ -21,21 +21,16 @@ float Normal(uint64_t bits) {
 
 // One thread makes about 40 million a second, which would leave a GPU waiting for minutes.
 TensorSource RandomWeights(uint64_t seed, int threads) {
-  constexpr int64_t kValuesPerTask = 4096;
   return [seed, team = cpu::Team(threads, /*workspace=*/Tensor())](
              const Parameter& parameter, const Box& box, float* out, int64_t stride) {
     const RandomKey key = RandomKey(seed).For("weights").For(parameter.name);
-    const auto fill_row = [&](int64_t row) {
+    team.ForEachRow({out, DType::kF32, box.rows.count, box.cols.count}, [&](int64_t row) {
       const int64_t first = (box.rows.first + row) * parameter.shape.back() + box.cols.first;
       for (int64_t col = 0; col < box.cols.count; ++col) {
         out[row * stride + col] = static_cast<float>(
             parameter.mean + parameter.deviation * Normal(key.Bits(first + col)));
       }
-    };
-    team.ForEachRange(box.rows.count, cpu::CeilDiv(kValuesPerTask, box.cols.count),
-                      [&](int64_t first, int64_t count) {
-                        for (int64_t row = first; row < first + count; ++row) fill_row(row);
-                      });
+    });
     return absl::OkStatus();
   };
 }
