@@ -257,16 +257,12 @@ TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
                                       .shift = Put(gain),
                                       .y = Output(tokens, width),
                                       .statistics = Output(tokens, 2, DType::kF32)};
-    // The shapes with an odd number of rows add to a residual gradient, in place.
-    const bool residual = tokens % 2 == 1;
-    Matrix d_x = residual ? Random(tokens, width) : Matrix(tokens, width);
-    const Tensor result = residual ? Put(d_x) : Output(tokens, width);
     const op::NormBackward op = {forward.x,
                                  forward.statistics,
                                  forward.gain,
                                  Put(d_y),
-                                 residual ? result : Tensor(),
-                                 result,
+                                 Tensor(),
+                                 Output(tokens, width),
                                  Output(1, width, DType::kF32),
                                  Output(1, width, DType::kF32),
                                  op::Write::kSet,
@@ -274,7 +270,7 @@ TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
     Run(forward);
     Run(op);
     const Matrix statistics = Get(forward.statistics);
-    Matrix d_gain(1, width), d_shift(1, width);
+    Matrix d_x(tokens, width), d_gain(1, width), d_shift(1, width);
     for (int64_t t = 0; t < tokens; ++t) {
       std::vector<double> n = RowOf(x, t);
       for (double& value : n) value = (value - statistics(t, 0)) * statistics(t, 1);
@@ -286,11 +282,18 @@ TEST_P(OpTest, NormBackwardServesRowsOfAnyWidth) {
         d_shift(0, c) += d_y(t, c);
       }
       for (int64_t c = 0; c < width; ++c)
-        d_x(t, c) += (d_y(t, c) * gain(0, c) - mean_g - n[c] * mean_gn) * statistics(t, 1);
+        d_x(t, c) = (d_y(t, c) * gain(0, c) - mean_g - n[c] * mean_gn) * statistics(t, 1);
     }
     EXPECT_TRUE(Matches(op.d_x, d_x, SumSlack(16)));
     EXPECT_TRUE(Matches(op.d_gain, d_gain, SumSlack(tokens)));
     EXPECT_TRUE(Matches(op.d_shift, d_shift, SumSlack(tokens)));
+
+    Matrix with_residual = Random(tokens, width);
+    op::NormBackward in_place = op;
+    in_place.d_x = in_place.d_residual = Put(with_residual);
+    Run(in_place);
+    for (size_t i = 0; i < d_x.values.size(); ++i) with_residual.values[i] += d_x.values[i];
+    EXPECT_TRUE(Matches(in_place.d_x, with_residual, SumSlack(16)));
   }
 }
 
