@@ -69,8 +69,8 @@ absl::Status Batches::Load(int64_t batch, int rotation, double loss_scale, Strea
   return absl::OkStatus();
 }
 
-// A counting sort. The device is idle meanwhile, and sorting by comparisons would cost a tenth of
-// a small model's step on a GPU.
+// A counting sort. The device is idle meanwhile, and sorting by comparisons takes 5 ms for
+// 65,536 tokens.
 void Batches::SortById(std::span<const int32_t> ids, std::span<int32_t> order) {
   // The padding token's id is -1, so each id's place is one further on.
   std::ranges::fill(next_of_id_, 0);

@@ -132,8 +132,8 @@ TEST_P(OpTest, CrossEntropyOverAnySplitEqualsTheWhole) {
   }
 }
 
-// A GPU fetches several packs of a long row at once. Only every 97th logit is large enough to
-// count, so the sum is a short one.
+// Each of a GPU's threads takes several packs of a long row. Only every 97th logit is large enough
+// to count, so the sum is a short one.
 TEST_P(OpTest, CrossEntropyFindsEveryPartOfALongRow) {
   constexpr int32_t kVocabulary = 10243, kPadded = 10368, kSpacing = 97, kTarget = 70 * kSpacing;
   const Matrix large = Random(1, kVocabulary);
