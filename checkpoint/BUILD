@@ -1,4 +1,5 @@
 package(default_visibility = [
+    "//adapter:__subpackages__",
     "//bench:__subpackages__",
     "//cli:__subpackages__",
     "//coordinator:__subpackages__",
@@ -22,6 +23,7 @@ cc_library(
         "//proto:record",
         "//storage",
         "//storage:file",
+        "//tokenizer:companions",
     ],
 )
 

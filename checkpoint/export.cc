@@ -16,13 +16,13 @@
 #include "models/parameter_table.h"
 #include "storage/file.h"
 #include "storage/local_storage.h"
+#include "tokenizer/companions.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kMaxCompanionBytes = 256 << 20;
 constexpr char kIndexName[] = "model.safetensors.index.json";
 
 // Writes one safetensors file a few rows at a time, so memory does not grow with the model.
@@ -104,32 +104,9 @@ absl::Status RemoveOtherWeights(const fs::path& out, const std::set<std::string>
   return absl::OkStatus();
 }
 
-// Copies the tokenizer and generation settings from `model`, the folder that the run began with. If
-// `replace` is set, such a file that only `out` has is the earlier model's, and is removed.
-absl::Status CopyCompanions(const fs::path& model, const fs::path& out, bool replace) {
-  const absl::Status listed = LocalFileSystem().List(model).status();
-  if (ClassOf(listed) == ErrorClass::kJob) {
-    Log(absl::StrCat("warning: ", model.string(),
-                     " has gone. If it had a tokenizer, copy that yourself."));
-    return absl::OkStatus();
-  }
-  RETURN_IF_ERROR(listed);
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-                           "special_tokens_map.json", "added_tokens.json", "vocab.json",
-                           "merges.txt", "chat_template.jinja", "generation_config.json"}) {
-    ASSIGN_OR_RETURN(const bool exists, LocalStorage().Exists(model / name));
-    if (exists) {
-      ASSIGN_OR_RETURN(const std::string contents, ReadFile(model / name, kMaxCompanionBytes));
-      RETURN_IF_ERROR(WriteFileAtomically(out / name, contents));
-    } else if (replace) {
-      RETURN_IF_ERROR(LocalStorage().Remove(out / name));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status WriteConfig(const v1::ModelConfig& model, const fs::path& checkpoint,
+absl::Status WriteConfig(const v1::ResolvedJob& job, const fs::path& checkpoint,
                          std::string_view dtype, const fs::path& out) {
+  const v1::ModelConfig& model = job.model();
   ASSIGN_OR_RETURN(nlohmann::json config,
                    ParseJsonObject(model.config_json(), checkpoint.string()));
   // Families that share a stored form differ in their class, so config.json has the last word.
@@ -137,6 +114,7 @@ absl::Status WriteConfig(const v1::ModelConfig& model, const fs::path& checkpoin
   config["architectures"] = {(family != nullptr ? family : FamilyOf(model))->transformers_class};
   // Version 5 of transformers renamed torch_dtype to dtype.
   config["dtype"] = config["torch_dtype"] = dtype;
+  StopAtTrainedEnd(job, config);
   return WriteFileAtomically(out / "config.json", config.dump(2) + "\n");
 }
 
@@ -166,8 +144,8 @@ absl::Status ExportCheckpoint(Storage& storage, const fs::path& folder,
   ASSIGN_OR_RETURN(const std::set<std::string> names,
                    WriteWeights(store, job.model(), options, out));
   RETURN_IF_ERROR(RemoveOtherWeights(out, names));
-  RETURN_IF_ERROR(CopyCompanions(job.spec().model().from(), out, replace));
-  return WriteConfig(job.model(), folder, options.type.torch, out);
+  RETURN_IF_ERROR(CopyCompanions(job, options.run, out, replace));
+  return WriteConfig(job, folder, options.type.torch, out);
 }
 
 }  // namespace lockstep

@@ -21,6 +21,7 @@ inline constexpr ExportType kExportTypes[] = {
 struct ExportOptions {
   ExportType type = kExportTypes[0];
   int64_t file_bytes = 5'000'000'000;  // A file is larger only if one tensor is.
+  std::filesystem::path run = {};      // The run folder, if it is known. It keeps the tokenizer.
 };
 
 // Says whether a local folder has a config.json, or weights under the names that an export uses.

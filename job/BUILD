@@ -1,4 +1,5 @@
 package(default_visibility = [
+    "//adapter:__subpackages__",
     "//bench:__subpackages__",
     "//checkpoint:__subpackages__",
     "//cli:__subpackages__",
@@ -106,6 +107,7 @@ cc_library(
     deps = [
         ":file_digest",
         ":job_file",
+        "//adapter:resolve_adapter",
         "//base:random",
         "//base:status_macros",
         "//base:text",

@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-inline constexpr int kNewestJobVersion = 5;
+inline constexpr int kNewestJobVersion = 6;
 
 // Whether the job has what only a release with the guard can carry out. Any release can be watched.
 inline bool NeedsGuard(const v1::ResolvedJob& job) {
@@ -25,9 +25,22 @@ inline bool NeedsGuard(const v1::ResolvedJob& job) {
          std::ranges::any_of(job.amendments(), unheard);
 }
 
+// Whether the job's samples are other than those of one stream of tokens for each list of files.
+inline bool NeedsSources(const v1::ResolvedJob& job) {
+  const auto packed = [](const v1::DataSource& one) { return one.packing() == v1::PACKING_ROWS; };
+  return job.train_sources_size() > 1 || job.validation_sources_size() > 1 ||
+         std::ranges::any_of(job.train_sources(), packed) ||
+         std::ranges::any_of(job.validation_sources(), packed) ||
+         job.spec().data().validation_share() > 0 ||
+         job.spec().data().token_type() != v1::TOKEN_TYPE_AUTO;
+}
+
 // Returns the lowest version that has all that the job uses. Records and checkpoints are written
 // with it, and the coordinator refuses a worker whose newest version is lower.
 inline int VersionOf(const v1::ResolvedJob& job) {
+  if (NeedsSources(job) || job.model().has_adapter() || !job.model().layer_attention().empty() ||
+      job.spec().optimizer().schedule() == v1::OptimizerSpec::SCHEDULE_LINEAR)
+    return 6;
   if (NeedsGuard(job)) return 5;
   const v1::ParallelSpec& parallel = job.spec().parallel();
   const bool in_groups = parallel.zero() > 0 && CopiesOfState(parallel) > 1;

@@ -6,6 +6,7 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_join.h"
+#include "adapter/resolve_adapter.h"
 #include "base/random.h"
 #include "base/status_macros.h"
 #include "checkpoint/model_weights.h"
@@ -68,6 +69,7 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   std::vector<std::string> notices;
   ASSIGN_OR_RETURN(*job.mutable_model(), ReadModelConfig(folder / "config.json", notices));
   job.mutable_notices()->Assign(notices.begin(), notices.end());
+  RETURN_IF_ERROR(ResolveAdapter(file, job));
   for (const Parameter& parameter : LogicalParameters(job.model())) {
     job.set_parameters(job.parameters() + parameter.whole().size());
   }
@@ -112,7 +114,8 @@ absl::Status CheckFit(const JobFile& file, const v1::ModelConfig& model) {
         tensor > model.mlp_width() ? absl::StrCat(" and an MLP width of ", model.mlp_width()) : "",
         ". Use ", absl::StrJoin(choices, ", "), choices.empty() ? "" : " or ", last, ".");
   }
-  if (model.sliding_window() > 0 && file.spec.data().sequence_length() > model.sliding_window()) {
+  if (model.layer_attention().empty() && model.sliding_window() > 0 &&
+      file.spec.data().sequence_length() > model.sliding_window()) {
     return file.places.Refuse("data.sequence_length", "is ", file.spec.data().sequence_length(),
                               ", beyond the model's sliding_window, "
                               "which Lockstep does not implement. Use ",
@@ -303,6 +306,7 @@ absl::StatusOr<v1::ResolvedJob> ResolveJob(const JobFile& file, const v1::Resolv
   ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(), ResolveCheckpointDir(file));
   const KnownFiles known(earlier, job.model());
   RETURN_IF_ERROR(ResolveWeights(known, job));
+  RETURN_IF_ERROR(ResolveAdapterWeights(file, job));
   RETURN_IF_ERROR(ResolveDrills(file, job));
   RETURN_IF_ERROR(ResolveData(file, "data.train", job, known, *spec.mutable_data()->mutable_train(),
                               *job.mutable_train_files()));

@@ -52,7 +52,8 @@ bool AllowsAuto(const Field& field) {
 
 // These keys may be written `null`, which turns off what they ask for.
 bool AllowsNull(const Field& field) {
-  return field.name() == "every" || field.name() == "min_data";
+  return field.name() == "every" || field.name() == "min_data" || field.name() == "epochs" ||
+         field.name() == "lora";
 }
 
 std::string Join(std::string_view section, std::string_view name) {

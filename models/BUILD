@@ -1,4 +1,5 @@
 package(default_visibility = [
+    "//adapter:__subpackages__",
     "//bench:__subpackages__",
     "//checkpoint:__subpackages__",
     "//cli:__subpackages__",

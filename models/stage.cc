@@ -36,7 +36,8 @@ Stage Stage::Build(const Architecture& model, const ParameterTable& table,
       .widest = std::max(stage.memory.widest, PaddedVocabularyShare(model, setup.tensor)),
       .largest_scan = LargestTrainedGroup(table),
       .norm_width = model.width,
-      .kv_heads = attention.kv_heads};
+      .kv_heads = attention.kv_heads,
+      .documents = setup.documents};
   return stage;
 }
 

@@ -1,4 +1,5 @@
 package(default_visibility = [
+    "//adapter:__subpackages__",
     "//bench:__subpackages__",
     "//checkpoint:__subpackages__",
     "//cli:__subpackages__",
@@ -9,6 +10,7 @@ package(default_visibility = [
     "//models:__subpackages__",
     "//rpc:__subpackages__",
     "//tests:__subpackages__",
+    "//tokenizer:__subpackages__",
     "//worker:__subpackages__",
 ])
 

@@ -90,6 +90,8 @@ double LearningRate(const v1::OptimizerSpec& optimizer, int64_t update, int64_t 
     return optimizer.min_lr() + (optimizer.lr() - optimizer.min_lr()) * left;
   }
   const double progress = static_cast<double>(update - warmup) / (steps - warmup);
+  if (optimizer.schedule() == v1::OptimizerSpec::SCHEDULE_LINEAR)
+    return optimizer.min_lr() + (optimizer.lr() - optimizer.min_lr()) * (1 - progress);
   return optimizer.min_lr() +
          (optimizer.lr() - optimizer.min_lr()) * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }

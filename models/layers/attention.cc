@@ -78,7 +78,8 @@ op::Attention Attention::AttentionOp(const Pass& pass) const {
           .length = length_,
           .heads = heads_,
           .y = pass[attended_],
-          .log_sum_exp = pass[log_sum_exp_]};
+          .log_sum_exp = pass[log_sum_exp_],
+          .documents = pass.batch.documents};
 }
 
 op::HeadNorm Attention::QkNormOp(const Pass& pass) const {
@@ -94,7 +95,9 @@ op::HeadNorm Attention::QkNormOp(const Pass& pass) const {
 
 // Queries and keys turn, and values do not.
 void Attention::Rotate(const Pass& pass, Tensor qkv, bool backward) const {
-  if (angles_) pass.stream.Run(op::Rotate{qkv, heads_ + kv_heads_, pass[*angles_], backward});
+  if (!angles_) return;
+  pass.stream.Run(
+      op::Rotate{qkv, heads_ + kv_heads_, pass[*angles_], backward, pass.batch.documents});
 }
 
 }  // namespace lockstep

@@ -20,7 +20,8 @@ class Embedding final : public Unit {
                                   .range = vocabulary_,
                                   .table = pass.Weight(tokens_),
                                   .positions = pass.Weight(positions_),
-                                  .y = y});
+                                  .y = y,
+                                  .documents = pass.batch.documents});
     pass.group.AllReduce(pass.stream, y);
     return {};
   }
@@ -35,6 +36,7 @@ class Embedding final : public Unit {
                                           .d_y = d_hidden,
                                           .d_table = pass.Gradient(tokens_),
                                           .d_positions = pass.Gradient(positions_),
+                                          .documents = pass.batch.documents,
                                           .table_write = table_write,
                                           .positions_write = pass.write});
   }

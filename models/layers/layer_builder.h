@@ -22,6 +22,7 @@ struct StageSetup {
   int64_t length = 0;
   Axis tensor;
   int64_t logit_elements = 0;  // The head keeps about this many logits at a time.
+  int64_t documents = 0;       // As in Workload.
 
   int64_t tokens() const { return sequences * length; }
 };

@@ -18,6 +18,7 @@ struct MicroBatch {
   Tensor order;              // The tokens sorted by id, as op::EmbeddingBackward takes them.
   Tensor losses;             // The head writes one for each token.
   float gradient_scale = 0;  // The loss scale, divided by the global batch's supervised tokens.
+  op::Documents documents;   // The packed rows, if any.
 };
 
 // The collectives among the ranks that split one layer between them. Both work in place.

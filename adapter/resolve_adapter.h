@@ -1,0 +1,16 @@
+// From a job's `lora` key to the adapter that its model trains.
+#pragma once
+
+#include "absl/status/status.h"
+#include "job/job_file.h"
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+// Settles `spec.lora` and `model.adapter` in a job whose model has been read. It reads no weights.
+absl::Status ResolveAdapter(const JobFile& file, v1::ResolvedJob& job);
+
+// Checks the weights of `lora.from`, and fills `adapter_files`. The model's own are resolved.
+absl::Status ResolveAdapterWeights(const JobFile& file, v1::ResolvedJob& job);
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+package(default_visibility = [
+    "//checkpoint:__subpackages__",
+    "//cli:__subpackages__",
+    "//coordinator:__subpackages__",
+    "//data:__subpackages__",
+    "//job:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+cc_library(
+    name = "companions",
+    srcs = ["companions.cc"],
+    hdrs = ["companions.h"],
+    deps = [
+        "//base:error",
+        "//base:json",
+        "//base:log",
+        "//base:status_macros",
+        "//proto:job",
+        "//storage:file",
+    ],
+)
