@@ -94,16 +94,32 @@ create_python_environment() {
 }
 
 # Makes the Python that `./dev install` ships for `lockstep prepare`. It holds only the interpreter,
-# the standard library and tokenizers, and it still works after it is moved.
+# the standard library and the listed packages, and it still works after it is moved.
 create_tokenizer_python() {
   local library=lib/python3.12
-  mkdir -p "$1/bin" "$1/$library/site-packages"
-  cp --dereference "$LOCKSTEP_ENV/bin/python3" "$1/bin"
-  cp --dereference "$LOCKSTEP_ENV"/lib/{libz.so.1,libbz2.so.1.0,liblzma.so.5,libstdc++.so.6,libgcc_s.so.1} "$1/lib"
+  local site=$1/$library/site-packages
+  mkdir -p "$1/bin" "$site"
+  cp --dereference "$LOCKSTEP_ENV/bin/python3" "$1/bin" &&
+    cp --dereference "$LOCKSTEP_ENV"/lib/lib{z.so.1,bz2.so.1.0,lzma.so.5,stdc++.so.6,gcc_s.so.1} \
+      "$LOCKSTEP_ENV"/lib/lib{ssl.so.3,crypto.so.3,ffi.so.8,expat.so.1,uuid.so.1} "$1/lib" || return
   tar -C "$LOCKSTEP_ENV" --exclude={site-packages,test,idlelib,tkinter,ensurepip,pydoc_data,'config-3*',__pycache__} -c "$library" |
     tar -C "$1" -x
   "$LOCKSTEP_ENV/bin/python" -m venv "$1/pip" &&
-    "$1/pip/bin/pip" install --quiet --no-deps --target "$1/$library/site-packages" --requirement "$2" && rm -r "$1/pip"
+    "$1/pip/bin/pip" install --quiet --no-deps --no-compile --target "$site" --requirement "$2" &&
+    rm -r "$1/pip" "${site:?}/bin" && remove_unused_package_files "$site" || return
+  # `lockstep` writes no bytecode, and compiling at each start would triple the time to import. Copies
+  # do not keep their files' times, so the bytecode must not depend on them.
+  "$1/bin/python3" -m compileall -qq -j 0 --invalidation-mode unchecked-hash -s "$1" "$1/$library"
+}
+
+# remove_unused_package_files SITE_PACKAGES
+# Removes tests, headers, Arrow's RPC, and transformers' PyTorch models. transformers
+# reads all its models' sources at each start, so this also saves time.
+remove_unused_package_files() {
+  rm -r "$1"/pyarrow/{include,src,*flight*} &&
+    find "$1"/{numpy,pyarrow} -name tests -prune -exec rm -r {} + &&
+    find "$1/transformers/models" -regextype egrep \
+      -regex '.*/(modeling|modular|image_processing|video_processing)_[^/]*' -not -path '*/auto/*' -delete
 }
 
 tokenizer_python() { ensure tokenizers tools/requirements-prepare.txt create_tokenizer_python; }
