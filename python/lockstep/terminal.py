@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import warnings
 from contextlib import suppress
 from typing import TextIO
 
@@ -28,6 +29,9 @@ def say(line: str, stream: TextIO | None) -> None:
 def silence_libraries() -> None:
     """Leaves stderr to Python alone, because a Rust panic prints raw text and a backtrace."""
     os.environ["RUST_BACKTRACE"] = "0"  # Rust hangs if memory runs out while it makes one.
+    os.environ["TRANSFORMERS_VERBOSITY"] = "critical"
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    warnings.simplefilter("ignore")
     if sys.stderr is not None:
         sys.stderr = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding)
         with open(os.devnull, "wb") as nowhere:

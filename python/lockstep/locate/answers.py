@@ -9,7 +9,8 @@ from lockstep.locate.files import TokenFile, Unusable
 from lockstep.locate.request import Dataset, Request
 from lockstep.locate.rows_reader import RowsReader
 from lockstep.newline_counts import NewlineCounts
-from lockstep.tokenizer_file import load_tokenizer, tokenizer_errors
+from lockstep.tokenizer_file import tokenizer_errors
+from lockstep.tokenizer_folder import load_tokenizer, vocabulary_file
 
 Answer = dict[str, str | int]
 
@@ -46,9 +47,9 @@ class Locator:
 
 
 def answer_request(request: Request) -> list[Answer]:
-    file = request.model / "tokenizer.json"
-    with reading(file):
-        tokenizer = load_tokenizer(file) if file.exists() else None
+    with reading(request.model):
+        file = vocabulary_file(request.model)
+        tokenizer = load_tokenizer(request.model).backend_tokenizer if file else None
     counts = None if tokenizer is None else NewlineCounts(tokenizer)
 
     # One dataset is open at a time, since there may be more than the limit on open files.

@@ -1,4 +1,4 @@
-"""usage: python -m lockstep.prepare MODEL_FOLDER PREFIX FILE..."""
+"""usage: python -m lockstep.prepare TOKENIZER_FOLDER PREFIX FILE..."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Writes a Megatron dataset's .bin and .idx, with Lockstep's own .mask and .rows."""
+"""Writes a Megatron dataset's .bin and .idx, with Lockstep's own .mask, .rows and .meta."""
 
 import struct
 from array import array
@@ -13,7 +13,7 @@ from lockstep.prepare.rows_writer import RowsWriter
 
 # The index holds each length as an int32, so a longer document is stored as several.
 LONGEST_SEQUENCE = 1 << 30
-INDEX_CHUNK = 1 << 18  # The index is written in pieces of this size, to bound the memory.
+INDEX_CHUNK = 1 << 16  # The index is written in pieces of this size, to bound the memory.
 MEGATRON_DTYPES = {"H": 8, "i": 4}  # Megatron's codes for uint16 and int32, by array's typecode.
 
 
@@ -24,6 +24,7 @@ class DatasetWriter:
         self.prefix = prefix
         self.typecode = "H" if vocabulary <= 1 << 16 else "i"
         self.tokens = self.supervised = self.documents = self.open_length = 0
+        self.has_prompts = False
         self.output = OutputFiles(prefix, stack)
         self.files = self.output.files
         self.lengths = self.files["scratch"]
@@ -36,19 +37,23 @@ class DatasetWriter:
         except OSError as error:
             raise Failure(cannot_write(self.prefix, error)) from None
 
-    def add(self, ids: list[int], landmarks: list[Landmark], unsupervised: int = 0) -> None:
-        """Appends `ids` to the open document. The first `unsupervised` are not trained on."""
+    def add(
+        self, tokens: list[int] | bytes, landmarks: list[Landmark], mask: bytes | None = None
+    ) -> None:
+        """Appends ids, or their bytes, to the open document. Without `mask`, all are supervised."""
+        ids = array(self.typecode, tokens)
+        mask = b"\1" * len(ids) if mask is None else mask
         if self.open_length + len(ids) > LONGEST_SEQUENCE:
             self.end_document()
-        data = array(self.typecode, ids).tobytes()
+        data = ids.tobytes()
         self.append("bin", data)
-        self.append("mask", bytes(unsupervised).ljust(len(ids), b"\1"))
+        self.append("mask", mask)
         try:
             self.rows.add(data, landmarks)
         except OSError as error:
             raise Failure(cannot_write(self.prefix, error)) from None
         self.tokens += len(ids)
-        self.supervised += len(ids) - unsupervised
+        self.supervised += mask.count(1)
         self.open_length += len(ids)
 
     def end_document(self) -> None:
@@ -77,12 +82,12 @@ class DatasetWriter:
         for first in range(0, self.documents + 1, INDEX_CHUNK):
             index.write(array("q", range(first, min(first + INDEX_CHUNK, self.documents + 1))))
 
-    def commit(self) -> None:
-        """Replaces any dataset of this name. It has a mask only if some token is not trained on."""
-        masked = self.supervised < self.tokens
+    def commit(self, meta: bytes) -> None:
+        """Replaces any dataset of this name. It has a mask only if some row has a prompt."""
+        self.append("meta", meta)
         try:
             self.write_index()
             self.rows.finish(self.files["bin"])
-            self.output.publish([kind for kind in KINDS if kind != "mask" or masked])
+            self.output.publish([kind for kind in KINDS if kind != "mask" or self.has_prompts])
         except OSError as error:
             raise Failure(cannot_write(self.prefix, error)) from None

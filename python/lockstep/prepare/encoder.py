@@ -1,97 +1,146 @@
 """Turns text into token ids, with the tokenizer in a Hugging Face model folder."""
 
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from lockstep.errors import BadInput
 from lockstep.newline_counts import NewlineCounts
-from lockstep.prepare.jsonl import Row
+from lockstep.prepare.examples import Example
 from lockstep.prepare.landmarks import Landmark, find_landmarks
 from lockstep.prepare.text_files import BLOCK, PlainText
 from lockstep.prepare.windows import encode_in_windows
-from lockstep.tokenizer_file import load_tokenizer, read_json, tokenizer_errors
+from lockstep.tokenizer_file import read_json, tokenizer_errors
+from lockstep.tokenizer_folder import load_tokenizer, token_ids, vocabulary_file
 
-Piece = tuple[list[int], int]  # Token ids, and how many at their start are not trained on.
+Offsets = Iterable[tuple[int, int]]  # Where in a text each token starts and ends.
+Tokens = tuple[list[int], Offsets]
+Piece = tuple[list[int], bytes]  # Token ids, and for each 1 if it is supervised and 0 if not.
+
+
+def mask_of_turns(pieces: Iterable[Tokens], turns: list[range]) -> Iterator[Piece]:
+    turns = [turn for turn in turns if turn]
+    stops = [turn.stop for turn in turns]
+    starts = [*(turn.start for turn in turns), float("inf")]
+    for ids, offsets in pieces:
+        yield ids, bytes(end > starts[bisect_right(stops, start)] for start, end in offsets)
+
+
+def mask_after_prompt(pieces: Iterable[Tokens], prompt: Iterable[Tokens]) -> Iterator[Piece]:
+    """As in TRL, the completion begins at the first token that the prompt alone does not have."""
+    prompt_ids = chain.from_iterable(ids for ids, _ in prompt)
+    in_prompt = True
+    for ids, _ in pieces:
+        shared = 0
+        while in_prompt and shared < len(ids):
+            in_prompt = ids[shared] == next(prompt_ids, None)
+            shared += in_prompt
+        yield ids, bytes(shared).ljust(len(ids), b"\1")
 
 
 class Encoder:
     """Encodes a document as the tokenizer's opening tokens, if any, the text, and the end token."""
 
     def __init__(self, folder: Path) -> None:
-        file = folder / "tokenizer.json"
-        with tokenizer_errors(f"{file}: cannot be loaded"):
-            probe = load_tokenizer(file).encode("a")
-        # The post-processor would also trim the offsets, which must cover every character.
-        self.tokenizer = load_tokenizer(file, without=["post_processor"])
-        self.newline_counts = NewlineCounts(self.tokenizer)
-        # BPE merges neighbours only. Other models, such as Unigram, weigh a whole word at once.
-        self.is_bpe = type(self.tokenizer.model).__name__ == "BPE"
+        self.folder = folder
+        self.pretrained = load_tokenizer(folder)
+        self.file = vocabulary_file(folder)
+        self.tokenizer = self.pretrained.backend_tokenizer
+        with tokenizer_errors(f"{self.file}: cannot be loaded"):
+            probe = self.tokenizer.encode("a")
         # The opening tokens are whatever the post-processor puts before a text.
         self.opening: list[int] = probe.ids[
             : probe.sequence_ids.index(0) if 0 in probe.sequence_ids else 0
         ]
-        vocabulary = self.tokenizer.get_vocab()
-        self.end = self.find_end_token(folder, vocabulary)
-        self.vocab_size: int = max([self.end, *self.opening, *vocabulary.values()]) + 1
-        if self.vocab_size > 1 << 31:
-            raise BadInput(f"{file}: has a token id over 2^31 - 1. Download it again.")
+        # The post-processor would also trim the offsets, which must cover every character.
+        self.tokenizer.post_processor = None
+        self.newline_counts = NewlineCounts(self.tokenizer)
+        # BPE merges neighbours only. Other models, such as Unigram, weigh a whole word at once.
+        self.is_bpe = type(self.tokenizer.model).__name__ == "BPE"
+        self.ends = token_ids(self.pretrained.eos_token_id)
+        self.ends += token_ids(read_json(folder / "config.json").get("eos_token_id"))
+        self.tokenizer_tokens: int = max(self.tokenizer.get_vocab().values(), default=-1) + 1
+        self.highest_token = max(self.tokenizer_tokens - 1, *self.ends[:1], *self.opening, 0)
+        if self.highest_token >= 1 << 31:
+            raise BadInput(f"{self.file}: has a token id over 2^31 - 1. Download it again.")
+        self.end_tokens: Counter[int] = Counter()  # Of the documents that are not chats.
 
-    def find_end_token(self, folder: Path, vocabulary: dict[str, int]) -> int:
-        token = read_json(folder / "tokenizer_config.json").get("eos_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        end = vocabulary.get(token) if isinstance(token, str) else None
-        if end is None:
-            end = read_json(folder / "config.json").get("eos_token_id")
-            end = end[0] if isinstance(end, list) and end else end
-        if not isinstance(end, int) or not 0 <= end < 1 << 31:
+    @cached_property
+    def end(self) -> int:
+        if not self.ends:
             raise BadInput(
-                f"{folder / 'config.json'}: has no eos_token_id, to end each document with. Add it."
+                f"{self.folder / 'tokenizer_config.json'}: has no eos_token to end each document "
+                "with, and config.json has no eos_token_id. Add one."
             )
-        return end
+        return self.ends[0]
 
-    def encode_rows(self, rows: list[Row]) -> Iterator[Iterator[Piece]]:
-        """Yields each row's pieces. Short rows are tokenized together, on all cores."""
-        short = [row.text for row in rows if len(row.text) <= BLOCK]
-        encodings = iter(self.tokenizer.encode_batch(short))
-        for row in rows:
-            if len(row.text) > BLOCK:
-                pieces: Iterable[Piece] = self.encode_long_row(row)
-            else:
-                encoding = next(encodings)
-                offsets = encoding.offsets if row.prompt_length else ()
-                pieces = [(encoding.ids, sum(end <= row.prompt_length for _, end in offsets))]
-            yield self.frame_row(pieces, row.prompt_length > 0)
+    @cached_property
+    def end_text(self) -> str | None:
+        """The text that becomes the end token wherever it stands. Only an added token has one."""
+        token = self.tokenizer.get_added_tokens_decoder().get(self.end)
+        return token.content if token else None
 
-    def encode_long_row(self, row: Row) -> Iterator[Piece]:
-        blocks = (row.text[start : start + BLOCK] for start in range(0, len(row.text), BLOCK))
-        for span in encode_in_windows(self.tokenizer, blocks, row.prompt_length, self.is_bpe):
-            yield span.ids, span.in_prompt
+    def opening_for(self, ids: list[int]) -> list[int]:
+        """A text that was rendered with a chat template has its opening tokens already."""
+        return [] if ids[: len(self.opening)] == self.opening else self.opening
+
+    def closing_for(self, last_text: str) -> list[int]:
+        """Such a text has its end token too, often with a newline after it."""
+        if self.end_text is None:
+            return [self.end]
+        self.end_tokens[self.end] += 1
+        return [] if last_text.rstrip().endswith(self.end_text) else [self.end]
+
+    def encode_long(self, text: str) -> Iterator[Tokens]:
+        blocks = (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
+        for span in encode_in_windows(self.tokenizer, blocks, self.is_bpe):
+            yield span.ids, span.offsets()
             del span  # Its offsets would otherwise meet the next window's in memory.
 
-    def frame_row(self, pieces: Iterable[Piece], has_prompt: bool) -> Iterator[Piece]:
-        """Adds the opening and end tokens, unless a chat template wrote them into the text."""
-        opening = self.opening
-        last_two: list[int] = []
-        for ids, prompt in pieces:
-            prompt = prompt if has_prompt else 0
-            opening = [] if ids[: len(opening)] == opening else opening
-            yield opening + ids, len(opening) + prompt if has_prompt else 0
-            opening, last_two = [], (last_two + ids[max(prompt, len(ids) - 2) :])[-2:]
-        if self.end not in last_two:
-            yield [self.end], 0
+    def encode_examples(self, examples: list[Example]) -> Iterator[Iterator[Piece]]:
+        """Yields each example's pieces. Short texts are tokenized together, on all cores."""
+        texts = (text for one in examples for text in (one.text, one.prompt))
+        encodings = iter(
+            self.tokenizer.encode_batch([one for one in texts if 0 < len(one) <= BLOCK])
+        )
+
+        def tokens_of(text: str, with_offsets: bool = False) -> Iterable[Tokens]:
+            if not 0 < len(text) <= BLOCK:
+                return self.encode_long(text)
+            encoding = next(encodings)
+            return [(encoding.ids, encoding.offsets if with_offsets else ())]
+
+        for example in examples:
+            if example.turns is not None:
+                pieces = mask_of_turns(tokens_of(example.text, True), example.turns)
+            else:
+                pieces = mask_after_prompt(tokens_of(example.text), tokens_of(example.prompt))
+            yield pieces if example.is_chat else self.frame(pieces, example)
+
+    def frame(self, pieces: Iterable[Piece], example: Example) -> Iterator[Piece]:
+        """Adds the opening and end tokens."""
+        opening_mask = b"\0" if example.prompt else b"\1"
+        for number, (ids, mask) in enumerate(pieces):
+            opening = self.opening_for(ids) if number == 0 else []
+            yield opening + ids, opening_mask * len(opening) + mask
+        closing = self.closing_for(example.text[len(example.prompt) :])
+        yield closing, b"\1" * len(closing)
 
     def encode_text(self, text: PlainText) -> Iterator[tuple[list[int], list[Landmark]]]:
         """Yields the tokens of one document of any length, in pieces, or none if it is empty."""
-        begun = False
+        last_text = ""
         for span in encode_in_windows(self.tokenizer, text.blocks()):
             landmarks = find_landmarks(span, text.first_line, self.newline_counts)
-            if begun or not self.opening:
-                yield span.ids, landmarks
+            if opening := [] if last_text else self.opening_for(span.ids):
+                moved = [replace(mark, index=len(opening) + mark.index) for mark in landmarks]
+                yield opening + span.ids, [Landmark(0, text.first_line), *moved]
             else:
-                moved = [replace(mark, index=len(self.opening) + mark.index) for mark in landmarks]
-                yield self.opening + span.ids, [Landmark(0, text.first_line), *moved]
-            begun = True
+                yield span.ids, landmarks
+            last_text = span.text
             del span  # Its offsets would otherwise meet the next window's in memory.
-        if begun:
-            yield [self.end], [Landmark(0, text.last_line)]
+        if last_text and (closing := self.closing_for(last_text)):
+            yield closing, [Landmark(0, text.last_line)]

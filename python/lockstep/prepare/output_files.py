@@ -11,7 +11,7 @@ from lockstep.errors import BadInput, cannot_write
 from lockstep.prepare.signals import ignore_stop_signals
 
 # The .bin file is the last to come and the first to go, since alone it passes for nanoGPT's format.
-KINDS = ("rows", "mask", "idx", "bin")
+KINDS = ("rows", "meta", "mask", "idx", "bin")
 
 
 def open_nameless(folder: Path) -> IO[bytes]:
@@ -48,10 +48,11 @@ class OutputFiles:
 
     def __init__(self, prefix: str, stack: ExitStack) -> None:
         self.prefix = prefix
+        self.folder = self.path("bin").parent
         self.files: dict[str, IO[bytes]] = {}
         try:
             for kind in (*KINDS, "scratch"):
-                self.files[kind] = open_nameless(self.path(kind).parent)
+                self.files[kind] = open_nameless(self.folder)
                 stack.callback(discard, self.files[kind])
             for kind in KINDS:
                 self.check_names(kind)

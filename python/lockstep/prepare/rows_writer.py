@@ -10,6 +10,11 @@ from lockstep.prepare.landmarks import Landmark
 from lockstep.rows_format import HEADER, LANDMARK, PLACE, SIGNATURE, SOURCE, dataset_checksum
 
 
+def absolute_name(path: Path) -> Path:
+    """The last part keeps its name: in a download cache, each file is a link to a nameless blob."""
+    return path.parent.resolve() / path.name
+
+
 class RowsWriter:
     """Must be given every token that the .bin is given. It keeps only the paths in memory."""
 
@@ -22,8 +27,7 @@ class RowsWriter:
         file.write(bytes(HEADER.size))
 
     def begin_source(self, path: Path) -> None:
-        # The last part keeps its name: in a download cache, each file is a link to a nameless blob.
-        name = os.fsencode(path.parent.resolve() / path.name)
+        name = os.fsencode(absolute_name(path))
         self.sources += SOURCE.pack(self.tokens, len(name)) + name
 
     def add(self, data: bytes, landmarks: Iterable[Landmark]) -> None:

@@ -1,7 +1,5 @@
-"""Reads UTF-8 text however it was saved, and says what a file is if it is something else."""
+"""Reads UTF-8 text however it was saved, and names the line of a byte that is not text."""
 
-import codecs
-import gzip
 import io
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,32 +9,12 @@ from lockstep.errors import BadInput
 
 BLOCK = 1 << 16  # So many characters are read and tokenized at a time.
 
-# The first bytes of files that users mistake for text. UTF-32 comes before UTF-16, whose
-# little-endian mark is a prefix of its own.
-FOREIGN_FORMATS = [
-    (codecs.BOM_UTF32_LE, "in UTF-32"),
-    (codecs.BOM_UTF32_BE, "in UTF-32"),
-    (codecs.BOM_UTF16_LE, "in UTF-16"),
-    (codecs.BOM_UTF16_BE, "in UTF-16"),
-    (b"PK\x03\x04", "a zip archive"),
-    (b"\xfd7zXZ", "an xz archive"),
-    (b"\x28\xb5\x2f\xfd", "a zstd archive"),
-    (b"BZh91AY", "a bzip2 archive"),
-    (b"PAR1", "a Parquet table"),
-    (b"%PDF-", "a PDF document"),
-]
 
-
-def decode(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper:
-    """Undoes gzip, a byte order mark and CRLF.
+def decode(stream: IO[bytes]) -> io.TextIOWrapper:
+    """Undoes a byte order mark and CRLF.
 
     A byte that is not UTF-8 becomes a lone surrogate, so that check_text() can name its line.
     """
-    stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-    start = stream.peek(16)
-    for mark, name in FOREIGN_FORMATS:
-        if start.startswith(mark):
-            raise BadInput(f"{path}: is {name}. Save it as UTF-8, plain or gzipped.")
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
 
 

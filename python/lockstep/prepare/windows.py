@@ -18,10 +18,16 @@ class Span:
     """The tokens that one window adds to those of a long text."""
 
     ids: list[int]
-    in_prompt: int  # So many of the first tokens end in the prompt.
     text: str  # The window's text, which reaches beyond these tokens on both sides.
     starts: list[int]  # The offset in `text` at which each token starts.
-    newlines_before: int  # The long text has so many newlines before `text`.
+    ends: list[int]
+    characters_before: int  # The long text has so many characters before `text`.
+    newlines_before: int
+
+    def offsets(self) -> Iterator[tuple[int, int]]:
+        """Yields where each token starts and ends in the long text."""
+        for start, end in zip(self.starts, self.ends, strict=True):
+            yield self.characters_before + start, self.characters_before + end
 
 
 class Window:
@@ -59,22 +65,22 @@ class Window:
                 return begin, cut
         return None
 
-    def span(self, start: int, stop: int, prompt_length: int, newlines_before: int) -> Span:
-        """Returns the tokens that start between two offsets."""
+    def span(self, start: int, stop: int, characters: int, newlines: int) -> Span:
+        """Returns the tokens that start between two offsets. The counts are of the text before."""
         tokens = slice(self.index(start), self.index(stop))
-        in_prompt = sum(end <= prompt_length for end in self.ends[tokens])
-        return Span(self.ids[tokens], in_prompt, self.text, self.starts[tokens], newlines_before)
+        starts, ends = self.starts[tokens], self.ends[tokens]
+        return Span(self.ids[tokens], self.text, starts, ends, characters, newlines)
 
 
 def encode_in_windows(
-    tokenizer: Any, blocks: Iterable[str], prompt_length: int = 0, within_words: bool = True
+    tokenizer: Any, blocks: Iterable[str], within_words: bool = True
 ) -> Iterator[Span]:
     """Yields the tokens of the joined blocks in spans.
 
     A window that has no safe cut doubles, so the memory gives way and the tokens do not.
     """
     # All tokens that start before the offset `done` in `text` have been yielded.
-    text, done, wanted, newlines = "", 0, BLOCK, 0
+    text, done, wanted, characters, newlines = "", 0, BLOCK, 0, 0
     for block in blocks:
         text += block
         if len(text) < wanted:
@@ -82,12 +88,12 @@ def encode_in_windows(
         window = Window(tokenizer, text)
         if found := window.find_cut(within_words):
             begin, cut = found
-            yield window.span(done, cut, prompt_length, newlines)
+            yield window.span(done, cut, characters, newlines)
             newlines += text.count("\n", 0, begin)
             text, done, wanted = text[begin:], cut - begin, BLOCK
-            prompt_length -= begin
+            characters += begin
         else:
             wanted = 2 * len(text)
         del window  # Two windows would otherwise be in memory at once.
     if text:
-        yield Window(tokenizer, text).span(done, len(text) + 1, prompt_length, newlines)
+        yield Window(tokenizer, text).span(done, len(text) + 1, characters, newlines)
