@@ -125,6 +125,8 @@ def test_prose_with_commas_and_braces_stays_text(shop):
         "\tIndented\n\tlines\n\tof verse\n",
         "text\nis the first word.\n",
         "| text | prompt |\n|---|---|\n| a | b |\n\nA table in Markdown.\n",
+        "# Title\n\n| text | prompt |\n|---|---|\n| a | b |\n",
+        "# Rows\nLook so:\n```\nprompt,completion\nq,a\n```\nThat is all.\n",
         "PAR1 is a receptor.\n",
     ]
     dataset = shop.prepare(*((f"{number}.txt", text) for number, text in enumerate(texts)))
@@ -134,7 +136,9 @@ def test_prose_with_commas_and_braces_stays_text(shop):
 def test_an_empty_column_is_absent_and_an_empty_row_is_passed_over(shop):
     empty = {"prompt": "", "completion": None, "messages": [], "tools": "", "output": float("nan")}
     dataset = shop.rows(empty | {"text": "a"}, empty | {"text": ""}, {"text": None, "id": 3})
-    assert (dataset.texts(), dataset.notices) == (["<s>a</s>"], [])
+    assert dataset.texts() == ["<s>a</s>"]
+    [notice] = dataset.notices
+    assert "a.jsonl:2: has no text, and is passed over" in notice
 
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -149,6 +153,9 @@ UNKNOWN_KEYS = 'Its keys are "question", "answer". Rename the keys to "text"'
         ("a.parquet", POINTER, "a.parquet: is a Git LFS pointer"),
         ("a.txt", jsonl(UNKNOWN, UNKNOWN), f"a.txt:1: has nothing to train on. {UNKNOWN_KEYS}"),
         ("a.txt", "question,answer\nq,a\n", f"no columns to train on. {UNKNOWN_KEYS}"),
+        ("a.txt", "Title\nquestion,answer\nq,a\nr,b\n", "a.txt:2: is a table's header"),
+        ("a.txt", f"```csv\n{CSV}```\n", "a.txt: has rows within a Markdown code fence"),
+        ("a.txt", "messages\n\"[{'role': 1}]\"\n", 'a.txt:2: has a string as "messages"'),
         ("a.tsv", "question\tanswer\n", f"no columns to train on. {UNKNOWN_KEYS}"),
         ("a.txt", jsonl(*ROWS)[9:], "a.txt:1: is not JSON"),
         ("a.txt", "{'text': 'a'}\n", "a.txt:1: is not JSON"),

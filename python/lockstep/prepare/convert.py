@@ -22,7 +22,7 @@ from lockstep.prepare.notices import Notices
 from lockstep.prepare.progress import Progress
 from lockstep.prepare.records import Record
 from lockstep.prepare.rows import Chat, read_row
-from lockstep.prepare.syntax import HEAD, is_json, refuse_pointer, table_header
+from lockstep.prepare.syntax import HEAD, is_json, refuse_disguises, table_header
 from lockstep.prepare.text_files import PlainText, decode
 from lockstep.prepare.token_shards import highest_token, read_shard
 from lockstep.terminal import say
@@ -101,12 +101,14 @@ class Converter:
             return
         with source.open() as stream:
             head = decode(stream).read(HEAD)
-        refuse_pointer(head, path)
+        refuse_disguises(head, path)
         with source.open() as stream:
             if is_json(head, path):
                 yield from self.add_records(read_json_records(decode(stream), path))
             elif header := table_header(head, path):
-                yield from self.add_records(read_csv_records(decode(stream), path, header))
+                yield from self.add_records(
+                    read_csv_records(decode(stream), path, header, self.notices)
+                )
             else:
                 yield from self.add_text(PlainText(decode(stream), path))
 

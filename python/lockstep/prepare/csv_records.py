@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from lockstep.errors import BadInput
+from lockstep.prepare.notices import Notices
 from lockstep.prepare.records import (
     COLUMNS,
     LONGEST_ROW,
@@ -109,16 +110,24 @@ def check_header(names: list[str], place: str) -> None:
             raise BadInput(f'{place}: has several columns "{column}". Rename all but one.')
 
 
-def read_csv_records(stream: IO[str], path: Path, header: Header) -> Iterator[Record]:
+def read_csv_records(
+    stream: IO[str], path: Path, header: Header, notices: Notices
+) -> Iterator[Record]:
     records = islice(read_cells(stream, path, header), header.titles, None)
     names: list[str] = []
+    width = 0
     for line, cells in records:
         place = f"{path}:{line}"
         if not names:
             check_header(cells, place)
             names = cells
+            width = max(index for index, name in enumerate(names) if name.strip()) + 1
+            notices.place = place
+            if header.titles:
+                notices.give("is the table's header, so the lines above it are passed over.")
+            if header.padded:
+                notices.give("has a space after each separator, so no field starts with a space.")
             continue
-        width = max(index for index, name in enumerate(names) if name.strip()) + 1
         if len(cells) < width or not is_blank(cells[width:]):
             raise BadInput(
                 f"{place}: has {len(cells)} fields, and the header has {width}. {QUOTE_IT}"

@@ -153,7 +153,9 @@ def read_row(record: Record, notices: Notices) -> Text | Chat | None:
     row = read_columns(columns)
     if isinstance(row, Chat) and len(row.messages) > MOST_MESSAGES:
         raise BadRow(f"has over {MOST_MESSAGES} messages. Split the chat.")
-    if row is not None and columns.unused:
+    if row is None:
+        notices.give("has no text, and is passed over. So are later rows that have none.")
+    elif columns.unused:
         used = " and ".join(f'"{key}"' for key in sorted(columns.values.keys() - columns.unused))
         unused = " and ".join(f'"{key}"' for key in sorted(columns.unused))
         notices.give(f"is read from {used}, so {unused} is not used. Later rows are read alike.")

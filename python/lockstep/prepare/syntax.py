@@ -19,16 +19,14 @@ WRAPPING = re.compile(r"(\.(gz|gzip|zst|zstd|\d+)|[-_]\d+(-of-\d+)?)+$")
 FIRST_KEY = re.compile(r"""(\[\s*)?\{\s*["']([^"'\n]{1,80})["']\s*:""")
 OBJECT_LINE = re.compile(r"""\s*\{\s*["'][^"'\n]{1,80}["']\s*:.*\}\s*,?\s*""")
 COLUMN_NAME = re.compile(r"(\w[\w.:/#()-]{0,39}( [\w.:/#()-]{1,20}){0,2}(?<!\.))?")
+# A table of one column shows itself only by its quotes.
+ONE_COLUMN = re.compile(r'(?i)\s*(")?(text|messages|conversations)(?(1)"\n|\n(.*\n)*?")')
+FENCED = re.compile(r"\s*```\w*\n((?:(?!```).*\n)*+)(```\s*|.*)")
 
 
 def extension_of(path: Path) -> str:
     _, dot, extension = WRAPPING.sub("", path.name.lower()).rpartition(".")
     return extension if dot else ""
-
-
-def refuse_pointer(head: str, path: Path) -> None:
-    if re.match(r"\s*version https://(git-lfs|hawser)\.github\.com/spec/v\d+\s", head):
-        raise BadInput(f"{path}: is a Git LFS pointer, not the data. Run `git lfs pull` beside it.")
 
 
 def begins_with_json(head: str) -> bool:
@@ -63,26 +61,38 @@ def is_json(head: str, path: Path) -> bool:
 
 def is_table(header: Header, whole: bool) -> bool:
     """Prose has a space after each comma, and no steady number of commas on its lines."""
-    sample = header.sample if whole else header.sample[:-1]
-    fits = [len(cells) == len(header.names) for cells in sample]
-    if sum(bool(name.strip()) for name in header.names) < 2:
+    names = header.names
+    is_markdown = header.delimiter == "|" and not names[0].strip()
+    if is_markdown or sum(bool(name.strip()) for name in names) < 2:
         return False
-    if are_sufficient(header.names):
-        is_tight = not any(name.startswith(" ") for name in header.names) and not header.padded
-        only_columns = all(column_of(name) in COLUMNS for name in header.names)
-        if (is_tight or only_columns) and header.titles == 0:
-            return True
-        return bool(fits) and all(fits)
-    has_names = not header.padded and all(map(COLUMN_NAME.fullmatch, header.names))
-    return has_names and header.titles == 0 and bool(fits) and all(fits)
+    sample = header.sample if whole else header.sample[:-1]
+    fitting = sum(len(cells) == len(names) for cells in sample)
+    is_tight = not header.padded and all(map(COLUMN_NAME.fullmatch, names))
+    if are_sufficient(names):
+        is_certain = is_tight or all(column_of(name) in COLUMNS for name in names)
+        if is_certain:
+            return header.titles == 0 or 2 * fitting > len(sample)
+        return all(COLUMN_NAME.fullmatch(name.strip()) for name in names) and 0 < fitting == len(
+            sample
+        )
+    return is_tight and header.titles < fitting == len(sample)
 
 
 def table_header(head: str, path: Path) -> Header | None:
     """Returns None if the file is not a table."""
     if delimiter := TABLE_DELIMITERS.get(extension_of(path)):
         return find_header(head, delimiter)
-    if re.match(r'\s*("text"\n|text\n(.*\n){0,20}?")', head, re.IGNORECASE):  # One column.
+    if ONE_COLUMN.match(head):
         return header_with(head, ",")
     headers = [header_with(head, delimiter) for delimiter in DELIMITERS]
     tables = [header for header in headers if is_table(header, whole=len(head) < HEAD)]
     return max(tables, key=lambda header: are_sufficient(header.names), default=None)
+
+
+def refuse_disguises(head: str, path: Path) -> None:
+    """Refuses what would pass for prose, and has rows only elsewhere or within."""
+    if re.match(r"\s*version https://(git-lfs|hawser)\.github\.com/spec/v\d+\s", head):
+        raise BadInput(f"{path}: is a Git LFS pointer, not the data. Run `git lfs pull` beside it.")
+    fenced = FENCED.fullmatch(head)
+    if fenced and (is_json(fenced[1], path) or table_header(fenced[1], path)):
+        raise BadInput(f"{path}: has rows within a Markdown code fence. Remove the lines of ```.")
