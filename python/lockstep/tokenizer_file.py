@@ -1,12 +1,12 @@
-"""Reads a tokenizer's JSON files, and turns the library's faults into errors of one line."""
+"""Loads a model's tokenizer.json, and turns the library's faults into errors of one line."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lockstep.errors import BadInput, Failure, reading
+from lockstep.errors import BadInput, Failure, lacks_library, reading
 
 
 @contextmanager
@@ -22,6 +22,19 @@ def tokenizer_errors(what: str) -> Iterator[None]:
                 f"{what}: no threads could be started. Set TOKENIZERS_PARALLELISM=false."
             ) from None
         raise BadInput(f"{what}: {error}. Download the tokenizer again, or repair it.") from None
+
+
+def load_tokenizer(file: Path, without: Iterable[str] = ()) -> Any:
+    """Returns a tokenizer that neither truncates nor pads, and lacks the parts in `without`."""
+    try:
+        from tokenizers import Tokenizer
+    except ImportError as error:
+        raise lacks_library(error) from None
+    if not file.is_file():
+        raise BadInput(f"{file}: is missing. Download it, or write it with save_pretrained.")
+    spec = read_json(file) | dict.fromkeys(["truncation", "padding", *without])
+    with tokenizer_errors(f"{file}: cannot be loaded"):
+        return Tokenizer.from_str(json.dumps(spec))
 
 
 def read_json(file: Path) -> dict[str, Any]:

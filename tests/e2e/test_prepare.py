@@ -39,6 +39,7 @@ def prepare(tokenized, tmp_path):
         assert not (expect and files)
         # The .rows file differs with the source's name and blank lines. test_locate.py checks it.
         assert expect or files.pop(".rows")
+        assert expect or files.pop(".meta")  # This has the source's checksum.
         return done.stderr if expect else files
 
     return call

@@ -234,13 +234,13 @@ def test_what_may_be_a_mistake_is_said_once(tmp_path):
         "messages": [
             {"role": "system", "content": "Be brief"},
             user("Q"),
-            assistant("", tool_calls=[call]),
+            assistant("", tool_calls=[call], reasoning_content="Hm"),
         ],
     }
     notices = (
         Workshop(tmp_path, chat_template=template, eos_token="<|call|>").rows(row, row).notices
     )
-    causes = ['"text" is not used', "the system message", "the list of tools", "is a string"]
+    causes = ['"text" is not used', "list of tools", "reasoning", "system message", "is a string"]
     for notice, cause in zip(notices, causes, strict=True):
         assert notice.startswith("lockstep: a.jsonl:1: ")
         assert cause in notice
@@ -266,6 +266,7 @@ with open("a.csv", "w") as file:
 
 NO_END = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 ONLY_USERS = PLAIN.replace("in messages", "in messages if m.role != 'tool'")
+ONLY_STRINGS = PLAIN.replace("m.content", "m.content if m.content is string")
 DEEP = json.loads("[" * 70 + "]" * 70)
 IMAGE = [{"type": "image"}]
 PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
@@ -292,6 +293,7 @@ PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
             [*TWO_TURNS, {"role": "tool", "content": "2"}],
             'the role "tool" of message 5',
         ),
+        (ONLY_STRINGS, [*TWO_TURNS, {"role": "tool", "content": 2}], '"content" in message 5'),
         (NO_END, TWO_TURNS, "does not show a special token at the end of an answer"),
         (PLAIN.replace("m.content", "m.content, m.content | length"), TWO_TURNS, "where it puts"),
         (WITH_TOOLS, [user("Q"), assistant("", tool_calls=CALLS), *TWO_TURNS], "message 2 ends"),

@@ -144,52 +144,63 @@ def test_an_empty_column_is_absent_and_an_empty_row_is_passed_over(shop):
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 UNKNOWN = {"question": "q", "answer": "a"}
 UNKNOWN_KEYS = 'Its keys are "question", "answer". Rename the keys to "text"'
+# For each name, contents that are refused, with a part of the message.
+REFUSED = {
+    "a.txt": {
+        POINTER: "a.txt: is a Git LFS pointer",
+        jsonl(UNKNOWN, UNKNOWN): f"a.txt:1: has nothing to train on. {UNKNOWN_KEYS}",
+        "question,answer\nq,a\n": f"no columns to train on. {UNKNOWN_KEYS}",
+        "Title\nquestion,answer\nq,a\nr,b\n": "a.txt:2: is a table's header",
+        f"```csv\n{CSV}```\n": "a.txt: has rows within a Markdown code fence",
+        "messages\n\"[{'role': 1}]\"\n": 'a.txt:2: has a string as "messages"',
+        jsonl(*ROWS)[9:]: "a.txt:1: is not JSON",
+        "{'text': 'a'}\n": "a.txt:1: is not JSON",
+        '["a", "b"]': "a.txt:1: row 1: is a string, not an object",
+    },
+    "a.parquet": {
+        POINTER: "a.parquet: is a Git LFS pointer",
+    },
+    "a.tsv": {
+        "question\tanswer\n": f"no columns to train on. {UNKNOWN_KEYS}",
+    },
+    "a.json": {
+        json.dumps({"data": ROWS}): 'has nothing to train on. Its keys are "data".',
+        '[{"text": "a"},\n{"text": 5}]': 'a.json:2: row 2: has no string "text": it is',
+        '[{"text": "a"}': "a.json:1: is not JSON: a comma or the end",
+        '[{"text": "a"},\n': "a.json:2: is not JSON",
+    },
+    "a.jsonl": {
+        '{"text": "a"\n{"text": "b"}\n': "a.jsonl:1: is not JSON",
+        '{"prompt": "q", "chosen": "a"}': 'Its keys are "prompt", "chosen"',
+        '{"prompt": [{}], "completion": "a"}': "a list as only one of",
+    },
+    "a.csv": {
+        "prompt,completion\nq,a\nq,a,b\n": "a.csv:3: has 3 fields, and the header has 2",
+        "prompt,completion\nTotal,\n": 'a.csv:2: has no string "completion": it is empty',
+        'text\na\n"b\nc\n': "a.csv:3: has a stray quote",
+        "text,Text\na,b\n": 'a.csv:1: has several columns "text"',
+        b"text\na\ncaf\xe9\n": "a.csv:3: has the byte 0xe9",
+        "text\n": "a.csv: is empty",
+    },
+    "a.gz": {
+        gzip.compress(gzip.compress(b"a")): "a.gz: is compressed twice",
+    },
+    "a.npy": {
+        npy(np.float32([1])): "a.npy: holds float32 in the shape (1,)",
+        npy(np.int64([[1, 2], [3, -100]])): "a.npy: row 2: holds -100",
+        npy(np.uint32([1 << 31])): "a.npy: row 1: holds 2147483648",
+        npy(np.ones((2, 3), np.int32).T): "a.npy: is in Fortran's order",
+        npy(np.uint16([1, 2]))[:-1]: "a.npy: is a damaged .npy file",
+        npy(np.uint16([1, 2])) * 2: "a.npy: has data after its array",
+        npy(np.uint16([])): "a.npy: is empty",
+    },
+}
 
 
-@pytest.mark.parametrize(
-    ("name", "contents", "message"),
-    [
-        ("a.txt", POINTER, "a.txt: is a Git LFS pointer"),
-        ("a.parquet", POINTER, "a.parquet: is a Git LFS pointer"),
-        ("a.txt", jsonl(UNKNOWN, UNKNOWN), f"a.txt:1: has nothing to train on. {UNKNOWN_KEYS}"),
-        ("a.txt", "question,answer\nq,a\n", f"no columns to train on. {UNKNOWN_KEYS}"),
-        ("a.txt", "Title\nquestion,answer\nq,a\nr,b\n", "a.txt:2: is a table's header"),
-        ("a.txt", f"```csv\n{CSV}```\n", "a.txt: has rows within a Markdown code fence"),
-        ("a.txt", "messages\n\"[{'role': 1}]\"\n", 'a.txt:2: has a string as "messages"'),
-        ("a.tsv", "question\tanswer\n", f"no columns to train on. {UNKNOWN_KEYS}"),
-        ("a.txt", jsonl(*ROWS)[9:], "a.txt:1: is not JSON"),
-        ("a.txt", "{'text': 'a'}\n", "a.txt:1: is not JSON"),
-        ("a.txt", '["a", "b"]', "a.txt:1: row 1: is a string, not an object"),
-        ("a.json", json.dumps({"data": ROWS}), 'has nothing to train on. Its keys are "data".'),
-        ("a.json", '[{"text": "a"},\n{"text": 5}]', 'a.json:2: row 2: has no string "text": it is'),
-        ("a.json", '[{"text": "a"}', "a.json:1: is not JSON: a comma or the end"),
-        ("a.json", '[{"text": "a"},\n', "a.json:2: is not JSON"),
-        ("a.jsonl", '{"text": "a"\n{"text": "b"}\n', "a.jsonl:1: is not JSON"),
-        ("a.jsonl", '{"prompt": "q", "chosen": "a"}', 'Its keys are "prompt", "chosen"'),
-        ("a.jsonl", '{"prompt": [{}], "completion": "a"}', "a list as only one of"),
-        ("a.csv", "prompt,completion\nq,a\nq,a,b\n", "a.csv:3: has 3 fields, and the header has 2"),
-        (
-            "a.csv",
-            "prompt,completion\nTotal,\n",
-            'a.csv:2: has no string "completion": it is empty',
-        ),
-        ("a.csv", 'text\na\n"b\nc\n', "a.csv:3: has a stray quote"),
-        ("a.csv", "text,Text\na,b\n", 'a.csv:1: has several columns "text"'),
-        ("a.csv", b"text\na\ncaf\xe9\n", "a.csv:3: has the byte 0xe9"),
-        ("a.csv", "text\n", "a.csv: is empty"),
-        ("a.gz", gzip.compress(gzip.compress(b"a")), "a.gz: is compressed twice"),
-        ("a.npy", npy(np.float32([1])), "a.npy: holds float32 in the shape (1,)"),
-        ("a.npy", npy(np.int64([[1, 2], [3, -100]])), "a.npy: row 2: holds -100"),
-        ("a.npy", npy(np.uint32([1 << 31])), "a.npy: row 1: holds 2147483648"),
-        ("a.npy", npy(np.ones((2, 3), np.int32).T), "a.npy: is in Fortran's order"),
-        ("a.npy", npy(np.uint16([1, 2]))[:-1], "a.npy: is a damaged .npy file"),
-        ("a.npy", npy(np.uint16([1, 2])) * 2, "a.npy: has data after its array"),
-        ("a.npy", npy(np.uint16([])), "a.npy: is empty"),
-    ],
-    ids=lambda value: value[:30] if isinstance(value, str) and value.startswith("a.") else "",
-)
-def test_what_cannot_be_read_is_refused_by_name(shop, name, contents, message):
-    assert message in shop.refusal((name, contents))
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_read_is_refused_by_name(shop, name):
+    for contents, message in REFUSED[name].items():
+        assert message in shop.refusal((name, contents))
 
 
 def test_a_table_without_known_columns_or_without_its_end_is_refused(shop, tmp_path):
@@ -203,6 +214,21 @@ def test_a_table_without_known_columns_or_without_its_end_is_refused(shop, tmp_p
     for name in ("parquet", "file", "stream", "jsonl.zst"):
         cut = (tmp_path / name).read_bytes()[:-20]
         assert shop.refusal(("cut", cut)).startswith("cut: is a damaged ")
+    joined = (tmp_path / "stream").read_bytes() * 2
+    assert "after row 3: it goes on after the end" in shop.refusal(("joined", joined))
+
+
+def test_a_row_over_the_limit_is_refused_in_each_format(shop, tmp_path):
+    text = "a" * ((1 << 24) + 1)
+    code = "import pyarrow as pa, pyarrow.parquet as pq\n"
+    run_python(tmp_path, code + f"pq.write_table(pa.table({{'text': ['a' * {len(text)}]}}), 'a')")
+    files = {
+        "a: row 1": "a",
+        "a.csv:2": ("a.csv", f"text\n{text}\n"),
+        "a.json:1": ("a.json", f'[{{"text": "{text}"}}]'),
+    }
+    for place, file in files.items():
+        assert shop.refusal(file).startswith(f"{place}: is over the limit of 16777216 characters")
 
 
 def test_token_shards_need_no_tokenizer(shop, tmp_path):

@@ -67,7 +67,7 @@ def out(tmp_path):
 @pytest.fixture
 def earlier(out):
     """The files of a dataset that is in `out` already."""
-    for kind in ("bin", "idx", "mask", "rows"):
+    for kind in ("bin", "idx", "mask", "meta", "rows"):
         (out / f"d.{kind}").write_text(f"earlier {kind}")
     return files_in(out)
 
@@ -91,7 +91,7 @@ def test_the_longest_rows_fit_in_the_stated_memory_and_a_longer_one_is_refused(p
     row = '{"text": "a", "other": "'.ljust(LONGEST_ROW - 2, "🙂") + '"}\n'
     cap = limit(resource.RLIMIT_DATA, 512 << 20)
     assert "2 documents" in prepare("a.jsonl", row * 2, preexec_fn=cap)
-    longer = '{"text": "a"}'.ljust(LONGEST_ROW + 1) + "\n"
+    longer = '{"text": "a"'.ljust(LONGEST_ROW) + "}\n"
     assert "a.jsonl:1: is over the limit" in prepare("a.jsonl", longer, expect=2)
 
 
@@ -158,7 +158,7 @@ os.replace = fail_once
 """
 
 
-@pytest.mark.parametrize("call", [2, 6, 8])
+@pytest.mark.parametrize("call", [2, 7, 10])
 def test_a_failed_rename_puts_the_earlier_dataset_back(prepare, out, earlier, call):
     assert "Free some" in prepare("a.jsonl", PAIR, first=FAIL_ONE_RENAME.format(call), expect=1)
     assert files_in(out) == earlier
@@ -214,7 +214,7 @@ def test_odd_names_work_and_are_printed_with_escapes(tokenized, tmp_path, out):
     (model / ODD).write_text("ab")
     done = lockstep("prepare", model / ODD, "--model", model, "--out", out / ODD)
     assert done.stderr == f"prepared 4 tokens in 1 documents: {out}/{ODD_SHOWN}.bin\n"
-    assert set(files_in(out)) == {f"{ODD}.bin", f"{ODD}.idx", f"{ODD}.rows"}
+    assert set(files_in(out)) == {f"{ODD}.bin", f"{ODD}.idx", f"{ODD}.meta", f"{ODD}.rows"}
 
 
 def test_errors_print_odd_names_with_escapes(tokenized, tmp_path, out):

@@ -68,6 +68,18 @@ def test_a_completion_begins_where_the_tokens_of_the_prompt_alone_end(shop):
     assert (dataset.documents, dataset.masks) == ([whole], [[0, 0, 1, 1]])
 
 
+def test_a_bare_tokenizer_json_is_used_as_it_is_written(tokenized, tmp_path):
+    """Its config.json says GPT-2, whose class has other rules. It lists no added tokens."""
+    change(
+        tokenized / "tokenizer_config.json",
+        chat_template="{% for m in messages %}{{ m.content + eos_token }}{% endfor %}",
+    )
+    dataset = Workshop(tmp_path, tokenized).rows(
+        {"text": "x y</s>"}, {"instruction": "x", "output": "y"}
+    )
+    assert dataset.texts() == ["«<s>x y</s>»", "x</s>«y</s>»"]
+
+
 def test_tokens_that_only_the_settings_add_are_used(shop):
     plain = assert_as_transformers(shop)
     first = plain.meta["tokenizer_tokens"]

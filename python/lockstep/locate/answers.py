@@ -10,7 +10,7 @@ from lockstep.locate.request import Dataset, Request
 from lockstep.locate.rows_reader import RowsReader
 from lockstep.newline_counts import NewlineCounts
 from lockstep.tokenizer_file import tokenizer_errors
-from lockstep.tokenizer_folder import load_tokenizer, vocabulary_file
+from lockstep.tokenizer_folder import FolderTokenizer, needs_own_code, vocabulary_file
 
 Answer = dict[str, str | int]
 
@@ -48,8 +48,8 @@ class Locator:
 
 def answer_request(request: Request) -> list[Answer]:
     with reading(request.model):
-        file = vocabulary_file(request.model)
-        tokenizer = load_tokenizer(request.model).backend_tokenizer if file else None
+        file = None if needs_own_code(request.model) else vocabulary_file(request.model)
+        tokenizer = FolderTokenizer(request.model).backend if file else None
     counts = None if tokenizer is None else NewlineCounts(tokenizer)
 
     # One dataset is open at a time, since there may be more than the limit on open files.

@@ -1,5 +1,6 @@
 """usage: python -m lockstep.prepare TOKENIZER_FOLDER PREFIX FILE..."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ def main(words: list[str]) -> int:
         return EXIT_BAD_INPUT
     model, prefix, *paths = words
     silence_libraries()
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy would reserve a buffer for each core.
     try:
         raise_on_stop_signals()
         # This import is slow enough for Ctrl-C to land in it.

@@ -44,6 +44,13 @@ def as_json(value: Any, kind: Any) -> Any:
     return value
 
 
+def stream_batches(reader: Any, data: Any) -> Iterator[Any]:
+    """Streams that were joined with cat would otherwise lose all rows but the first one's."""
+    yield from reader
+    if data.tell() < data.size():
+        raise ValueError("it goes on after the end of its stream")
+
+
 class Table:
     """An open table. `slices` yields record batches, with only the columns that have a meaning."""
 
@@ -62,9 +69,11 @@ class Table:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             if source.container is Container.ARROW_FILE:
                 reader = arrow.ipc.open_file(arrow.py_buffer(mapping))
-                batches = map(reader.get_batch, range(reader.num_record_batches))
+                batches: Iterator[Any] = map(reader.get_batch, range(reader.num_record_batches))
             else:
-                batches = reader = arrow.ipc.open_stream(arrow.py_buffer(mapping))
+                data = arrow.BufferReader(arrow.py_buffer(mapping))
+                reader = arrow.ipc.open_stream(data)
+                batches = stream_batches(reader, data)
             self.keys = reader.schema.names
             self.slices = self.arrow_slices(batches, mapping)
         self.used = [key for key in self.keys if column_of(key) in COLUMNS]

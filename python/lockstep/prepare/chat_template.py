@@ -3,13 +3,12 @@
 import os
 import re
 from datetime import UTC, datetime, tzinfo
-from pathlib import Path
 from typing import Any, Self
 
 from lockstep.errors import BadInput, BadRow, brief
 from lockstep.prepare.messages import Message
 from lockstep.tokenizer_file import read_json
-from lockstep.tokenizer_folder import token_ids
+from lockstep.tokenizer_folder import FolderTokenizer, token_ids
 
 # These are arguments of apply_chat_template, which a row must not change.
 RESERVED_VARIABLES = (
@@ -45,8 +44,9 @@ def stop_the_clock() -> None:
 class ChatTemplates:
     """A folder's chat templates, and the tokens that can end a turn."""
 
-    def __init__(self, tokenizer: Any, folder: Path) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, model: FolderTokenizer) -> None:
+        self.tokenizer = tokenizer = model.pretrained
+        folder = model.folder
         if not tokenizer.chat_template:  # transformers reads this file only for a processor.
             tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         if not tokenizer.chat_template:
@@ -61,13 +61,13 @@ class ChatTemplates:
                     "honour in chats. Remove that key."
                 )
         stop_the_clock()
-        added = tokenizer.added_tokens_decoder
+        added = model.backend.get_added_tokens_decoder()
         # Some tokenizers add runs of spaces and newlines, which are ordinary text.
         self.added: dict[str, int] = {
             token.content: id for id, token in added.items() if token.content.strip()
         }
         self.special: set[int] = {id for id, token in added.items() if token.special}
-        stops = token_ids(tokenizer.eos_token_id)
+        stops = token_ids(model.end_token)
         for name in ("generation_config.json", "config.json"):
             stops += token_ids(read_json(folder / name).get("eos_token_id"))
         self.stops: set[str] = {text for text, id in self.added.items() if id in stops}

@@ -1,19 +1,17 @@
-"""Turns a chat into its text and its supervised parts, and notices what the template loses."""
+"""Turns a chat into its text and its supervised parts."""
 
-import json
 import re
 from collections import Counter
-from pathlib import Path
-from typing import Any
 
 from lockstep.errors import BadRow
 from lockstep.prepare.chat_template import ChatTemplates, Template, any_of
 from lockstep.prepare.examples import Example
+from lockstep.prepare.losses import notice_surprises, refuse_lost_messages
 from lockstep.prepare.markers import marker, remove_markers
-from lockstep.prepare.messages import function_of
 from lockstep.prepare.notices import Notices
 from lockstep.prepare.rows import Chat
 from lockstep.prepare.turns import MarkedChat, find_end_tokens, unknown
+from lockstep.tokenizer_folder import FolderTokenizer
 
 GENERATION = re.compile(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})")
 END_GENERATION = re.compile(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})")
@@ -35,51 +33,11 @@ def generation_spans(chat: MarkedChat) -> list[range]:
     return [range(start, end) for start, end in zip(starts, ends, strict=True)]
 
 
-def refuse_lost_messages(chat: MarkedChat) -> None:
-    """Many templates pass over a role, a tool call or a list of parts that they do not know."""
-    for index, message in enumerate(chat.messages):
-        content = message.get("content")
-        is_syntax = isinstance(content, list) and message["role"] != "tool"
-        if chat.is_left_out(index) or (is_syntax and repr(content) in chat.text):
-            if "tool_calls" in message:
-                what, remedy = "the tool calls in", "Remove them"
-            elif isinstance(content, str):
-                what, remedy = f'the role "{message["role"]}" of', "Change the role"
-            else:
-                what, remedy = 'the form of "content" in', "Make it a string"
-            raise BadRow(
-                f"the model's chat template does not know {what} message {index + 1}, which would "
-                f"be lost. {remedy}, or give the model a chat_template.jinja that does."
-            )
-
-
-def notice_surprises(chat: MarkedChat, notices: Notices) -> None:
-    """These are as the model will see them in use, and as in TRL, so they are not refused."""
-    template, first = chat.template, chat.messages[0]
-    if first["role"] in ("system", "developer") and isinstance(first.get("content"), str):
-        system = first["content"].replace("/no_think", "").replace("/think", "").strip()
-        if system[:32] not in chat.text and system[-32:] not in chat.text:
-            notices.give("the model's chat template leaves out the system message.")
-    if template.variables["tools"] and template.without_tools().render(chat.messages) == chat.text:
-        notices.give("the model's chat template leaves out the list of tools.")
-    for message in chat.messages:
-        for call in message.get("tool_calls", ()):
-            arguments = function_of(call).get("arguments")
-            if (
-                isinstance(arguments, str)
-                and json.dumps(arguments, ensure_ascii=False) in chat.text
-            ):
-                notices.give(
-                    "a tool call's \"arguments\" is a string, which the model's chat template puts "
-                    "in quotes. Make it an object, unless the model is to write such quotes."
-                )
-
-
 class ChatRenderer:
     """Renders the chats of one dataset, and counts the tokens that end their supervised turns."""
 
-    def __init__(self, tokenizer: Any, folder: Path, notices: Notices) -> None:
-        self.templates, self.notices = ChatTemplates(tokenizer, folder), notices
+    def __init__(self, model: FolderTokenizer, notices: Notices) -> None:
+        self.templates, self.notices = ChatTemplates(model), notices
         self.added = any_of(self.templates.added)
         self.end_patterns: dict[str, re.Pattern[str]] = {}  # By the template's source.
         self.end_tokens: Counter[int] = Counter()

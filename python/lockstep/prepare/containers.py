@@ -7,16 +7,16 @@ import os
 import re
 import shutil
 import stat
-import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import Enum
 from pathlib import Path
 from types import ModuleType
 from typing import IO, cast
 
 from lockstep.errors import WRITE_REMEDIES, BadInput, Failure, brief
+from lockstep.prepare.output_files import discard, open_nameless
 
 
 class Container(Enum):
@@ -51,7 +51,6 @@ FOREIGN_FORMATS = [
 def import_pyarrow() -> ModuleType:
     # Arrow's own allocator keeps what is freed, so that the memory would grow with the file.
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     import pyarrow
 
     return cast(ModuleType, pyarrow)
@@ -109,9 +108,12 @@ class InputFile:
             if stream is self.stored:
                 yield stream
                 return
-            with tempfile.TemporaryFile(dir=folder, buffering=0) as copy:
+            with ExitStack() as stack:
                 try:
+                    copy = open_nameless(folder)
+                    stack.callback(discard, copy)
                     shutil.copyfileobj(stream, copy)
+                    copy.flush()
                 except OSError as error:
                     if error.errno not in WRITE_REMEDIES:
                         raise

@@ -42,7 +42,7 @@ class Converter:
 
     @cached_property
     def chats(self) -> ChatRenderer:
-        renderer = ChatRenderer(self.encoder.pretrained, self.encoder.folder, self.notices)
+        renderer = ChatRenderer(self.encoder.model, self.notices)
         self.chat_end_tokens = renderer.end_tokens
         return renderer
 

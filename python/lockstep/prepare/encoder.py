@@ -14,8 +14,8 @@ from lockstep.prepare.examples import Example
 from lockstep.prepare.landmarks import Landmark, find_landmarks
 from lockstep.prepare.text_files import BLOCK, PlainText
 from lockstep.prepare.windows import encode_in_windows
-from lockstep.tokenizer_file import read_json, tokenizer_errors
-from lockstep.tokenizer_folder import load_tokenizer, token_ids, vocabulary_file
+from lockstep.tokenizer_file import tokenizer_errors
+from lockstep.tokenizer_folder import FolderTokenizer
 
 Offsets = Iterable[tuple[int, int]]  # Where in a text each token starts and ends.
 Tokens = tuple[list[int], Offsets]
@@ -46,10 +46,8 @@ class Encoder:
     """Encodes a document as the tokenizer's opening tokens, if any, the text, and the end token."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.pretrained = load_tokenizer(folder)
-        self.file = vocabulary_file(folder)
-        self.tokenizer = self.pretrained.backend_tokenizer
+        self.model = FolderTokenizer(folder)
+        self.file, self.tokenizer = self.model.file, self.model.backend
         with tokenizer_errors(f"{self.file}: cannot be loaded"):
             probe = self.tokenizer.encode("a")
         # The opening tokens are whatever the post-processor puts before a text.
@@ -61,22 +59,22 @@ class Encoder:
         self.newline_counts = NewlineCounts(self.tokenizer)
         # BPE merges neighbours only. Other models, such as Unigram, weigh a whole word at once.
         self.is_bpe = type(self.tokenizer.model).__name__ == "BPE"
-        self.ends = token_ids(self.pretrained.eos_token_id)
-        self.ends += token_ids(read_json(folder / "config.json").get("eos_token_id"))
         self.tokenizer_tokens: int = max(self.tokenizer.get_vocab().values(), default=-1) + 1
-        self.highest_token = max(self.tokenizer_tokens - 1, *self.ends[:1], *self.opening, 0)
+        self.highest_token = max(
+            self.tokenizer_tokens - 1, self.model.end_token or 0, *self.opening
+        )
         if self.highest_token >= 1 << 31:
             raise BadInput(f"{self.file}: has a token id over 2^31 - 1. Download it again.")
         self.end_tokens: Counter[int] = Counter()  # Of the documents that are not chats.
 
     @cached_property
     def end(self) -> int:
-        if not self.ends:
+        if self.model.end_token is None:
             raise BadInput(
-                f"{self.folder / 'tokenizer_config.json'}: has no eos_token to end each document "
-                "with, and config.json has no eos_token_id. Add one."
+                f"{self.model.folder / 'tokenizer_config.json'}: has no eos_token to end each "
+                "document with, and config.json has no eos_token_id. Add one."
             )
-        return self.ends[0]
+        return self.model.end_token
 
     @cached_property
     def end_text(self) -> str | None:
@@ -95,10 +93,10 @@ class Encoder:
         self.end_tokens[self.end] += 1
         return [] if last_text.rstrip().endswith(self.end_text) else [self.end]
 
-    def encode_long(self, text: str) -> Iterator[Tokens]:
+    def encode_long(self, text: str, with_offsets: bool) -> Iterator[Tokens]:
         blocks = (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
         for span in encode_in_windows(self.tokenizer, blocks, self.is_bpe):
-            yield span.ids, span.offsets()
+            yield span.ids, span.offsets() if with_offsets else ()
             del span  # Its offsets would otherwise meet the next window's in memory.
 
     def encode_examples(self, examples: list[Example]) -> Iterator[Iterator[Piece]]:
@@ -110,7 +108,7 @@ class Encoder:
 
         def tokens_of(text: str, with_offsets: bool = False) -> Iterable[Tokens]:
             if not 0 < len(text) <= BLOCK:
-                return self.encode_long(text)
+                return self.encode_long(text, with_offsets)
             encoding = next(encodings)
             return [(encoding.ids, encoding.offsets if with_offsets else ())]
 

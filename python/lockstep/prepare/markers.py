@@ -8,7 +8,7 @@ from typing import Any
 from lockstep.prepare.messages import Message, function_of
 
 # Capitals and digits pass unchanged through the filters that templates use, such as tojson.
-MARKER = re.compile(r"LOCKSTEP(\d+)MARKER")
+MARKER = re.compile(r"LOCKSTEP(\d{1,9})MARKER")
 
 
 def marker(number: int) -> str:

@@ -11,7 +11,7 @@ from lockstep.prepare.records import COLUMNS, are_sufficient, column_of
 
 HEAD = 1 << 18  # So many characters at a file's start are examined.
 EXAMINED_LINES = 20
-JSON_EXTENSIONS = ("json", "jsonl", "jsonlines", "ndjson", "jl")
+JSON_EXTENSIONS = ("json", "jsonl", "jsonlines", "ndjson")  # Not .jl, which is also Julia.
 TABLE_DELIMITERS = {"csv": ",", "tsv": "\t"}
 
 # What follows a name's real extension: that of an archive, or a shard's number.

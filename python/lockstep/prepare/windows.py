@@ -88,12 +88,15 @@ def encode_in_windows(
         window = Window(tokenizer, text)
         if found := window.find_cut(within_words):
             begin, cut = found
-            yield window.span(done, cut, characters, newlines)
+            span = window.span(done, cut, characters, newlines)
+            del window  # It would otherwise stay in memory beside the next one, or a prompt's.
+            yield span
+            del span
+            characters += begin
             newlines += text.count("\n", 0, begin)
             text, done, wanted = text[begin:], cut - begin, BLOCK
-            characters += begin
         else:
+            del window
             wanted = 2 * len(text)
-        del window  # Two windows would otherwise be in memory at once.
     if text:
         yield Window(tokenizer, text).span(done, len(text) + 1, characters, newlines)
