@@ -17,7 +17,7 @@ TABLE_DELIMITERS = {"csv": ",", "tsv": "\t"}
 # What follows a name's real extension: that of an archive, or a shard's number.
 WRAPPING = re.compile(r"(\.(gz|gzip|zst|zstd|\d+)|[-_]\d+(-of-\d+)?)+$")
 FIRST_KEY = re.compile(r"""(\[\s*)?\{\s*["']([^"'\n]{1,80})["']\s*:""")
-OBJECT_LINE = re.compile(r"""\s*\{\s*["'][^"'\n]{1,80}["']\s*:.*\}\s*,?\s*""")
+OBJECT_LINE = re.compile(r"""\s*\{\s*["'][^"'\n]{1,80}["']\s*:.*\}\s*+,?\s*+""")
 COLUMN_NAME = re.compile(r"(\w[\w.:/#()-]{0,39}( [\w.:/#()-]{1,20}){0,2}(?<!\.))?")
 # A table of one column shows itself only by its quotes.
 ONE_COLUMN = re.compile(r'(?i)\s*(")?(text|messages|conversations)(?(1)"\n|\n(.*\n)*?")')
@@ -62,8 +62,9 @@ def is_json(head: str, path: Path) -> bool:
 def is_table(header: Header, whole: bool) -> bool:
     """Prose has a space after each comma, and no steady number of commas on its lines."""
     names = header.names
-    is_markdown = header.delimiter == "|" and not names[0].strip()
-    if is_markdown or sum(bool(name.strip()) for name in names) < 2:
+    if sum(bool(name.strip()) for name in names) < 2:
+        return False
+    if header.delimiter == "|" and not names[0].strip():  # A table within a Markdown page.
         return False
     sample = header.sample if whole else header.sample[:-1]
     fitting = sum(len(cells) == len(names) for cells in sample)
