@@ -16,7 +16,7 @@ from typing import Any
 from bench.processes import Programs, finish, started
 from bench.rounds import NOISE, Figures, Results, Target
 
-ROWS = (10_000, 100_000)
+ROWS = (5_000, 50_000)
 FILES = (
     "text.txt",
     "pairs.jsonl",
