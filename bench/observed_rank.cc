@@ -34,7 +34,10 @@ constexpr std::string_view kOpNames[] = {"Linear",
                                          "LinearGeluBackward",
                                          "HeadNorm",
                                          "HeadNormBackward",
-                                         "Measure"};
+                                         "Measure",
+                                         "MatMul",
+                                         "Gelu",
+                                         "Scale"};
 static_assert(std::size(kOpNames) == std::variant_size_v<Op>);
 
 class ObservedStream final : public Stream {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -118,6 +119,15 @@ struct Workload {
   // The documents in a micro-batch, empty ones included, or 0 if sequences are not packed.
   int64_t documents = 0;
   int64_t longest_document = 0;
+  bool also_without_window = false;  // Some layers have `window`, and the others have none.
+
+  // Returns one workload for each window that the layers have.
+  std::vector<Workload> ByWindow() const {
+    std::vector<Workload> all(also_without_window ? 2 : 1, *this);
+    for (Workload& one : all) one.also_without_window = false;
+    if (also_without_window) all.back().window = 0;
+    return all;
+  }
 };
 
 // One CPU or GPU, on which a rank allocates its memory and runs its ops.

@@ -65,6 +65,35 @@ struct LinearBackward {
   Write write = Write::kAdd;
 };
 
+// Some neighbouring columns of a matrix, or their transpose.
+struct Columns {
+  static Columns All(Tensor matrix) { return {matrix, 0, matrix.cols()}; }
+  Columns Transposed() const { return {matrix, first, count, !transposed}; }
+
+  int64_t rows() const { return transposed ? count : matrix.rows(); }
+  int64_t cols() const { return transposed ? matrix.rows() : count; }
+
+  Tensor matrix;
+  int64_t first = 0;
+  int64_t count = 0;
+  bool transposed = false;
+};
+
+// c = round(c + scale a b). A back end may also round the scaled product before it adds `c`.
+struct MatMul {
+  Columns a;
+  Columns b;
+  Columns c;  // Not transposed, and overlaps no factor. As a parameter gradient it may be fp32.
+  float scale = 1;
+  Write write = Write::kAdd;
+};
+
+// activated = round(gelu(y)), for a `y` that is more than the result of one op::Linear.
+struct Gelu {
+  Tensor y;
+  Tensor activated;
+};
+
 // gradient = round(gradient * gelu'(y)), in place. The same pass serves the bias that y had added:
 // d_bias = round(d_bias + the column sums of the new gradient).
 struct GeluBackward {
@@ -81,10 +110,11 @@ struct LinearGeluBackward {
   GeluBackward gelu;
 };
 
-// y = round(silu(gate) * up)
+// y = round(silu(gate) * up), or with `gelu`, round(gelu(gate) * up), which is known as GeGLU.
 struct SwiGlu {
   Tensor gate_up;  // [tokens, 2 * width]: all of gate, and then all of up
   Tensor y;        // [tokens, width]
+  bool gelu = false;
 };
 
 // d_gate_up = round(the gradient of op::SwiGlu's input), laid out as gate_up is.
@@ -92,6 +122,7 @@ struct SwiGluBackward {
   Tensor gate_up;
   Tensor d_y;
   Tensor d_gate_up;  // Overwritten.
+  bool gelu = false;
 };
 
 // Applies rotary position embeddings (RoPE) in place. In each of a row's first `heads` heads,
@@ -118,7 +149,8 @@ struct ResidualNorm {
   Tensor shift;   // [width], optional
   float epsilon = 0;
   Tensor y;
-  Tensor statistics;  // fp32 [tokens, 2]: the mean, and 1 / sqrt(variance + epsilon)
+  Tensor statistics;      // fp32 [tokens, 2]: the mean, and 1 / sqrt(variance + epsilon)
+  float gain_offset = 0;  // Is added to each element of `gain`, with no rounding.
 };
 
 // d_x = round(d_residual + the gradient of the layer norm at x).
@@ -134,6 +166,7 @@ struct NormBackward {
   Write write = Write::kAdd;
   // True for LayerNorm, whose forward pass had a `shift` and took out the mean. False for RMSNorm.
   bool centered = false;
+  float gain_offset = 0;  // As in the forward op.
 };
 
 // RMSNorm over each query head and each key head, which Qwen3 applies before the rotation. For a
@@ -146,8 +179,9 @@ struct HeadNorm {
   Tensor query_gain;  // [head width], shared by all query heads
   Tensor key_gain;    // [head width], shared by all key heads
   float epsilon = 0;
-  Tensor y;           // Shaped as qkv, and does not overlap it.
-  Tensor statistics;  // fp32 [tokens, heads + kv_heads]: 1 / sqrt(mean(x x) + epsilon)
+  Tensor y;               // Shaped as qkv, and does not overlap it.
+  Tensor statistics;      // fp32 [tokens, heads + kv_heads]: 1 / sqrt(mean(x x) + epsilon)
+  float gain_offset = 0;  // As in ResidualNorm, for both gains.
 
   int64_t head_width() const { return qkv.cols() / (heads + 2 * kv_heads); }
 };
@@ -331,6 +365,12 @@ struct Add {
   Tensor sum;
 };
 
+// values = round(values * factor), in place.
+struct Scale {
+  Tensor values;
+  float factor = 1;
+};
+
 // Sets every element of an fp32, fp16 or bf16 tensor to round(value).
 struct Fill {
   Tensor tensor;
@@ -352,11 +392,11 @@ struct Copy {
 
 namespace lockstep {
 
-using Op =
-    std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu, op::SwiGluBackward,
-                 op::Rotate, op::ResidualNorm, op::NormBackward, op::Embedding,
-                 op::EmbeddingBackward, op::Attention, op::AttentionBackward, op::LogitStatistics,
-                 op::CrossEntropy, op::Scan, op::Update, op::Cast, op::Add, op::Fill, op::Copy,
-                 op::LinearGeluBackward, op::HeadNorm, op::HeadNormBackward, op::Measure>;
+using Op = std::variant<op::Linear, op::LinearBackward, op::GeluBackward, op::SwiGlu,
+                        op::SwiGluBackward, op::Rotate, op::ResidualNorm, op::NormBackward,
+                        op::Embedding, op::EmbeddingBackward, op::Attention, op::AttentionBackward,
+                        op::LogitStatistics, op::CrossEntropy, op::Scan, op::Update, op::Cast,
+                        op::Add, op::Fill, op::Copy, op::LinearGeluBackward, op::HeadNorm,
+                        op::HeadNormBackward, op::Measure, op::MatMul, op::Gelu, op::Scale>;
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// Ops that move values without arithmetic, and the sum for reductions.
+// Ops that move, fill or scale values, and the sum for reductions.
 #include "kernels/cpu/convert.h"
 
 #include <bit>
@@ -39,6 +39,17 @@ void Sum(std::span<const Tensor> terms, Tensor sum) {
   });
 }
 
+absl::Status Scale(const op::Scale& op, const Team& team) {
+  const float factor = op.factor;
+  team.ForEachRow(op.values, [&](int64_t row) HWY_ATTR {
+    const Block values = Block(op.values).At(row);
+    ForEachVector(op.values.cols(), [=](Lanes at) HWY_ATTR {
+      Store(hn::Mul(Load(values, at), Splat(factor)), values, at);
+    });
+  });
+  return absl::OkStatus();
+}
+
 absl::Status Fill(const op::Fill& op, const Team& team) {
   team.ForEachRange(op.tensor.size(), Team::kElementsPerTask,
                     [&](int64_t first, int64_t count) HWY_ATTR {
@@ -69,6 +80,7 @@ void SumInOrder(std::span<const Tensor> terms, Tensor sum) {
   HWY_DYNAMIC_DISPATCH(Sum)(terms, sum);
 }
 
+LOCKSTEP_DISPATCH_OP(Scale)
 LOCKSTEP_DISPATCH_OP(Fill)
 
 absl::Status Run(const op::Cast& op, const Team& team) {

@@ -1,4 +1,4 @@
-// Two ops that work on pairs of values: SwiGLU, and rotary position embeddings.
+// Two ops that work on pairs of values: SwiGLU or GeGLU, and rotary position embeddings.
 #include <cstdint>
 
 #include "kernels/positions.h"
@@ -16,12 +16,14 @@ HWY_INLINE Vec Sigmoid(Vec x) { return hn::Div(Splat(1), hn::Add(Splat(1), Exp(h
 
 absl::Status SwiGlu(const op::SwiGlu& op, const Team& team) {
   const int64_t width = op.y.cols();
+  const bool gelu = op.gelu;
   team.ForEachRow(op.y, [&](int64_t row) HWY_ATTR {
     const Block gates = Block(op.gate_up).At(row), ups = gates.At(0, width),
                 y = Block(op.y).At(row);
     ForEachVector(width, [=](Lanes at) HWY_ATTR {
       const Vec gate = Load(gates, at);
-      Store(hn::Mul(hn::Mul(gate, Sigmoid(gate)), Load(ups, at)), y, at);
+      const Vec open = gelu ? GeluGate(gate) : Sigmoid(gate);
+      Store(hn::Mul(hn::Mul(gate, open), Load(ups, at)), y, at);
     });
   });
   return absl::OkStatus();
@@ -29,13 +31,16 @@ absl::Status SwiGlu(const op::SwiGlu& op, const Team& team) {
 
 absl::Status SwiGluBackward(const op::SwiGluBackward& op, const Team& team) {
   const int64_t width = op.d_y.cols();
+  const bool gelu = op.gelu;
   team.ForEachRow(op.d_y, [&](int64_t row) HWY_ATTR {
     const Block gates = Block(op.gate_up).At(row), ups = gates.At(0, width),
                 d_ys = Block(op.d_y).At(row);
     const Block d_gates = Block(op.d_gate_up).At(row), d_ups = d_gates.At(0, width);
     ForEachVector(width, [=](Lanes at) HWY_ATTR {
-      const Vec gate = Load(gates, at), d_y = Load(d_ys, at), open = Sigmoid(gate);
-      const Vec slope = hn::MulAdd(gate, hn::NegMulAdd(open, open, open), open);
+      const Vec gate = Load(gates, at), d_y = Load(d_ys, at);
+      const Vec open = gelu ? GeluGate(gate) : Sigmoid(gate);
+      const Vec slope =
+          gelu ? GeluSlope(gate) : hn::MulAdd(gate, hn::NegMulAdd(open, open, open), open);
       Store(hn::Mul(hn::Mul(d_y, slope), Load(ups, at)), d_gates, at);
       Store(hn::Mul(d_y, hn::Mul(gate, open)), d_ups, at);
     });

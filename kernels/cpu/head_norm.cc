@@ -15,7 +15,7 @@ namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
 // Normalizes one head, and returns 1 / its root mean square.
-HWY_INLINE float NormalizeHead(Block x, Block gain, int64_t width, float epsilon, Block y) {
+HWY_INLINE float NormalizeHead(Block x, Gain gain, int64_t width, float epsilon, Block y) {
   Vec squares = Splat(0);
   ForEachVector(width, [&](Lanes at) HWY_ATTR {
     const Vec value = Load(x, at);
@@ -23,7 +23,7 @@ HWY_INLINE float NormalizeHead(Block x, Block gain, int64_t width, float epsilon
   });
   const float inverse_rms = 1 / std::sqrt(Total(squares) / width + epsilon);
   ForEachVector(width, [=](Lanes at) HWY_ATTR {
-    Store(hn::Mul(hn::Mul(Load(x, at), Splat(inverse_rms)), Load(gain, at)), y, at);
+    Store(hn::Mul(hn::Mul(Load(x, at), Splat(inverse_rms)), gain.At(at)), y, at);
   });
   return inverse_rms;
 }
@@ -35,9 +35,9 @@ absl::Status HeadNorm(const op::HeadNorm& op, const Team& team) {
     const Block x = Block(op.qkv).At(token), y = Block(op.y).At(token);
     float* statistics = Block(op.statistics).At(token).as<float>();
     for (int64_t head = 0; head < normed_heads; ++head) {
-      statistics[head] =
-          NormalizeHead(x.At(0, head * width), head < op.heads ? op.query_gain : op.key_gain, width,
-                        op.epsilon, y.At(0, head * width));
+      statistics[head] = NormalizeHead(
+          x.At(0, head * width), {head < op.heads ? op.query_gain : op.key_gain, op.gain_offset},
+          width, op.epsilon, y.At(0, head * width));
     }
     std::memcpy(y.At(0, normed_heads * width).as<char>(), x.At(0, normed_heads * width).as<char>(),
                 op.kv_heads * width * SizeOf(op.y.dtype()));
@@ -47,18 +47,18 @@ absl::Status HeadNorm(const op::HeadNorm& op, const Team& team) {
 
 // With n the normalized head and g = d_y gain, turns d_y into (g - n mean(g n)) / rms in place.
 // Adds d_y n to `d_gain`, unless that is null.
-HWY_INLINE void BackwardHead(Block x, Block gain, int64_t width, float inverse_rms, Block gradient,
+HWY_INLINE void BackwardHead(Block x, Gain gain, int64_t width, float inverse_rms, Block gradient,
                              float* d_gain) {
   Vec sum_gn = Splat(0);
   ForEachVector(width, [&](Lanes at) HWY_ATTR {
     const Vec n = Within(at, hn::Mul(Load(x, at), Splat(inverse_rms)));
-    sum_gn = hn::MulAdd(hn::Mul(Load(gradient, at), Load(gain, at)), n, sum_gn);
+    sum_gn = hn::MulAdd(hn::Mul(Load(gradient, at), gain.At(at)), n, sum_gn);
   });
   const float mean_gn = Total(sum_gn) / width;
   ForEachVector(width, [=](Lanes at) HWY_ATTR {
     const Vec n = hn::Mul(Load(x, at), Splat(inverse_rms)), d_y = Load(gradient, at);
     if (d_gain != nullptr) Store(hn::MulAdd(d_y, n, Load(d_gain, at)), d_gain, at);
-    const Vec projected = hn::NegMulAdd(n, Splat(mean_gn), hn::Mul(d_y, Load(gain, at)));
+    const Vec projected = hn::NegMulAdd(n, Splat(mean_gn), hn::Mul(d_y, gain.At(at)));
     Store(hn::Mul(projected, Splat(inverse_rms)), gradient, at);
   });
 }
@@ -96,8 +96,8 @@ absl::Status HeadNormBackward(const op::HeadNormBackward& op, const Team& team) 
       for (int64_t head = 0; head < forward.heads + forward.kv_heads; ++head) {
         const bool is_query = head < forward.heads;
         BackwardHead(Block(forward.qkv).At(token, head * width),
-                     is_query ? forward.query_gain : forward.key_gain, width, statistics[head],
-                     Block(op.gradient).At(token, head * width),
+                     {is_query ? forward.query_gain : forward.key_gain, forward.gain_offset}, width,
+                     statistics[head], Block(op.gradient).At(token, head * width),
                      is_query ? d_query_gain : d_key_gain);
       }
     }

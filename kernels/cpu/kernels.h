@@ -12,6 +12,8 @@ namespace lockstep::cpu {
 
 absl::Status Run(const op::Linear& op, const Team& team);
 absl::Status Run(const op::LinearBackward& op, const Team& team);
+absl::Status Run(const op::MatMul& op, const Team& team);
+absl::Status Run(const op::Gelu& op, const Team& team);
 absl::Status Run(const op::GeluBackward& op, const Team& team);
 absl::Status Run(const op::LinearGeluBackward& op, const Team& team);
 absl::Status Run(const op::SwiGlu& op, const Team& team);
@@ -32,6 +34,7 @@ absl::Status Run(const op::Update& op, const Team& team);
 absl::Status Run(const op::Measure& op, const Team& team);
 absl::Status Run(const op::Cast& op, const Team& team);
 absl::Status Run(const op::Add& op, const Team& team);
+absl::Status Run(const op::Scale& op, const Team& team);
 absl::Status Run(const op::Fill& op, const Team& team);
 absl::Status Run(const op::Copy& op, const Team& team);
 

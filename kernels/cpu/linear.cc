@@ -14,20 +14,6 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE Vec GeluGate(Vec x) {
-  const Vec exponent =
-      hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(-op::kGeluCubic), Splat(-op::kGeluLinear)));
-  return hn::Div(Splat(1), hn::Add(Splat(1), Exp(exponent)));
-}
-
-HWY_INLINE Vec GeluSlope(Vec x) {
-  const Vec gate = GeluGate(x);
-  const Vec slope_of_cubic =
-      hn::MulAdd(hn::Mul(x, x), Splat(3 * op::kGeluCubic), Splat(op::kGeluLinear));
-  const Vec slope_of_gate = hn::Mul(hn::NegMulAdd(gate, gate, gate), slope_of_cubic);
-  return hn::MulAdd(x, slope_of_gate, gate);
-}
-
 using Strip = TiledProduct::Strip;
 
 // The bias and the activation are applied as a strip is stored.
@@ -105,6 +91,41 @@ absl::Status LinearBackward(const op::LinearBackward& op, const Team& team) {
   return absl::OkStatus();
 }
 
+Factor FactorOf(const op::Columns& columns) {
+  return {Block(columns.matrix).At(0, columns.first), columns.transposed};
+}
+
+absl::Status MatMul(const op::MatMul& op, const Team& team) {
+  RETURN_IF_ERROR(team.Require(TiledProduct::kScratch));
+  const TiledProduct product(FactorOf(op.a), FactorOf(op.b), op.c.rows(), op.c.cols(), op.a.cols(),
+                             team.threads());
+  const Block c = FactorOf(op.c).block;
+  team.ForEachTask(product.tiles(), [&](int64_t index, Scratch scratch) HWY_ATTR {
+    product.Compute(index, {c}, scratch, [&](const Strip& strip) HWY_ATTR {
+      const Vec scale = Splat(op.scale);
+      for (int64_t row = 0; row < strip.rows; ++row) {
+        const float* values = strip.values.At(row).as<float>();
+        const Block to = c.At(strip.row + row, strip.col);
+        ForEachVector(strip.cols, [&](Lanes at) HWY_ATTR {
+          AddTo(hn::Mul(Load(values, at), scale), to, at, op.write);
+        });
+      }
+    });
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Gelu(const op::Gelu& op, const Team& team) {
+  team.ForEachRow(op.y, [&](int64_t row) HWY_ATTR {
+    const Block y = Block(op.y).At(row), activated = Block(op.activated).At(row);
+    ForEachVector(op.y.cols(), [=](Lanes at) HWY_ATTR {
+      const Vec value = Load(y, at);
+      Store(hn::Mul(value, GeluGate(value)), activated, at);
+    });
+  });
+  return absl::OkStatus();
+}
+
 absl::Status GeluBackward(const op::GeluBackward& op, const Team& team) {
   if (!op.d_bias) {
     // With no column sums to take, whole rows are the faster way through memory.
@@ -137,6 +158,8 @@ namespace lockstep::cpu {
 
 LOCKSTEP_DISPATCH_OP(Linear)
 LOCKSTEP_DISPATCH_OP(LinearBackward)
+LOCKSTEP_DISPATCH_OP(MatMul)
+LOCKSTEP_DISPATCH_OP(Gelu)
 LOCKSTEP_DISPATCH_OP(GeluBackward)
 
 absl::Status Run(const op::LinearGeluBackward& op, const Team& team) {

@@ -50,11 +50,11 @@ absl::Status ResidualNorm(const op::ResidualNorm& op, const Team& team) {
     if (!op.gain) return;
     const Statistics statistics = StatisticsOf(x, width, op.epsilon, static_cast<bool>(op.shift));
     static_cast<Statistics*>(op.statistics.data())[row] = statistics;
-    const Block gain = op.gain;
+    const Gain gain = {op.gain, op.gain_offset};
     const Block shift = op.shift;
     const Block y = Block(op.y).At(row);
     ForEachVector(width, [=](Lanes at) HWY_ATTR {
-      Store(hn::MulAdd(statistics.Normalize(Load(x, at)), Load(gain, at),
+      Store(hn::MulAdd(statistics.Normalize(Load(x, at)), gain.At(at),
                        shift ? Load(shift, at) : Splat(0)),
             y, at);
     });
@@ -67,11 +67,11 @@ void NormBackwardRow(const op::NormBackward& op, int64_t row, Statistics statist
   const int64_t width = op.x.cols();
   const Block x = Block(op.x).At(row);
   const Block d_y = Block(op.d_y).At(row);
-  const Block gain = op.gain;
+  const Gain gain = {op.gain, op.gain_offset};
   Vec sum_g = Splat(0);
   Vec sum_gn = Splat(0);
   ForEachVector(width, [&](Lanes at) HWY_ATTR {
-    const Vec g = hn::Mul(Load(d_y, at), Load(gain, at));
+    const Vec g = hn::Mul(Load(d_y, at), gain.At(at));
     sum_g = hn::Add(sum_g, g);
     sum_gn = hn::MulAdd(g, Within(at, statistics.Normalize(Load(x, at))), sum_gn);
   });
@@ -80,7 +80,7 @@ void NormBackwardRow(const op::NormBackward& op, int64_t row, Statistics statist
   const Block d_residual = Block(op.d_residual).At(row);
   const Block d_x = Block(op.d_x).At(row);
   ForEachVector(width, [=](Lanes at) HWY_ATTR {
-    const Vec centred = hn::MulSub(Load(d_y, at), Load(gain, at), Splat(mean_g));
+    const Vec centred = hn::MulSub(Load(d_y, at), gain.At(at), Splat(mean_g));
     const Vec projected = hn::NegMulAdd(statistics.Normalize(Load(x, at)), Splat(mean_gn), centred);
     const Vec residual = d_residual ? Load(d_residual, at) : Splat(0);
     Store(hn::MulAdd(projected, Splat(statistics.inverse_deviation), residual), d_x, at);

@@ -143,6 +143,14 @@ HWY_INLINE Vec Store(Vec v, Block row, Lanes lanes) {
   return Store(v, row.as<float>(), lanes);
 }
 
+// A norm's gain, which a model may store less an offset.
+struct Gain {
+  HWY_INLINE Vec At(Lanes lanes) const { return hn::Add(Load(stored, lanes), Splat(offset)); }
+
+  Block stored;
+  float offset;
+};
+
 HWY_INLINE void AddTo(Vec v, Block row, Lanes lanes, op::Write write = op::Write::kAdd) {
   Store(hn::Add(write == op::Write::kAdd ? Load(row, lanes) : Splat(0), v), row, lanes);
 }
@@ -165,6 +173,21 @@ HWY_INLINE Vec Exp(Vec x) {
       hn::BitCast(Tag(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), rounded)));
   return hn::IfThenElse(hn::Gt(x, Splat(87)), hn::Inf(Tag()),
                         hn::IfThenZeroElse(hn::Lt(x, Splat(-87)), hn::Mul(series, power)));
+}
+
+// gelu(x) is x times this.
+HWY_INLINE Vec GeluGate(Vec x) {
+  const Vec exponent =
+      hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(-op::kGeluCubic), Splat(-op::kGeluLinear)));
+  return hn::Div(Splat(1), hn::Add(Splat(1), Exp(exponent)));
+}
+
+HWY_INLINE Vec GeluSlope(Vec x) {
+  const Vec gate = GeluGate(x);
+  const Vec slope_of_cubic =
+      hn::MulAdd(hn::Mul(x, x), Splat(3 * op::kGeluCubic), Splat(op::kGeluLinear));
+  const Vec slope_of_gate = hn::Mul(hn::NegMulAdd(gate, gate, gate), slope_of_cubic);
+  return hn::MulAdd(x, slope_of_gate, gate);
 }
 
 // Returns the largest of `size` values, or -inf if there are none. A NaN may be passed over.

@@ -19,6 +19,15 @@ __global__ void __launch_bounds__(kThreads) Add(const T* term, T* sum, int64_t s
 }
 
 template <typename T>
+__global__ void __launch_bounds__(kThreads) Scale(T* values, float factor, int64_t size) {
+  const int64_t first = ThreadInGrid() * kPack;
+  if (first >= size) return;
+  Pack pack = Load(values, first, size);
+  LOCKSTEP_FOR_PACK(i) pack.at[i] *= factor;
+  Store(pack, values, first, size);
+}
+
+template <typename T>
 __global__ void __launch_bounds__(kThreads) Fill(T* to, float value, int64_t size) {
   const int64_t first = ThreadInGrid() * kPack;
   Pack values;
@@ -40,6 +49,13 @@ void Launch(Queue& queue, const op::Cast& op) {
 void Launch(Queue& queue, const op::Add& op) {
   WithType(op.sum.dtype(), [&]<typename T>(T) {
     LaunchBlocks(queue, BlocksFor(op.sum), Add<T>, As<T>(op.term), As<T>(op.sum), op.sum.size());
+  });
+}
+
+void Launch(Queue& queue, const op::Scale& op) {
+  WithType(op.values.dtype(), [&]<typename T>(T) {
+    LaunchBlocks(queue, BlocksFor(op.values), Scale<T>, As<T>(op.values), op.factor,
+                 op.values.size());
   });
 }
 

@@ -1,4 +1,4 @@
-// Two ops that work on pairs of values: SwiGLU, and rotary position embeddings.
+// Two ops that work on pairs of values: SwiGLU or GeGLU, and rotary position embeddings.
 #include "kernels/cuda/simt.cuh"
 #include "kernels/positions.h"
 
@@ -19,17 +19,18 @@ struct Strips {
 
 __device__ float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-template <typename T>
+template <typename T, bool kGelu>
 __global__ void __launch_bounds__(kThreads) SwiGlu(Strips strips, const T* gate_up, T* y) {
   const int64_t row = strips.row(), col = strips.col(), width = strips.width;
   if (row >= strips.rows || col >= width) return;
   const Pack gate = Load(gate_up + 2 * row * width, col, width);
   Pack values = Load(gate_up + (2 * row + 1) * width, col, width);
-  LOCKSTEP_FOR_PACK(i) values.at[i] *= gate.at[i] * Sigmoid(gate.at[i]);
+  LOCKSTEP_FOR_PACK(i)
+  values.at[i] *= gate.at[i] * (kGelu ? GeluGate(gate.at[i]) : Sigmoid(gate.at[i]));
   Store(values, y + row * width, col, width);
 }
 
-template <typename T>
+template <typename T, bool kGelu>
 __global__ void __launch_bounds__(kThreads)
     SwiGluBackward(Strips strips, const T* gate_up, const T* d_y, T* d_gate_up) {
   const int64_t row = strips.row(), col = strips.col(), width = strips.width;
@@ -38,8 +39,9 @@ __global__ void __launch_bounds__(kThreads)
   Pack d_gate = Load(gate_up + (2 * row + 1) * width, col, width);
   Pack d_up = Load(d_y + row * width, col, width);
   LOCKSTEP_FOR_PACK(i) {
-    const float open = Sigmoid(gate.at[i]);
-    d_gate.at[i] *= d_up.at[i] * (open + gate.at[i] * open * (1 - open));
+    const float open = kGelu ? GeluGate(gate.at[i]) : Sigmoid(gate.at[i]);
+    d_gate.at[i] *=
+        d_up.at[i] * (kGelu ? GeluSlope(gate.at[i]) : open + gate.at[i] * open * (1 - open));
     d_up.at[i] *= gate.at[i] * open;
   }
   Store(d_gate, d_gate_up + 2 * row * width, col, width);
@@ -75,15 +77,17 @@ __global__ void __launch_bounds__(kThreads)
 void Launch(Queue& queue, const op::SwiGlu& op) {
   const Strips strips(op.y);
   WithType(op.y.dtype(), [&]<typename T>(T) {
-    LaunchBlocks(queue, strips.blocks(), SwiGlu<T>, strips, As<T>(op.gate_up), As<T>(op.y));
+    LaunchBlocks(queue, strips.blocks(), op.gelu ? SwiGlu<T, true> : SwiGlu<T, false>, strips,
+                 As<T>(op.gate_up), As<T>(op.y));
   });
 }
 
 void Launch(Queue& queue, const op::SwiGluBackward& op) {
   const Strips strips(op.d_y);
   WithType(op.d_y.dtype(), [&]<typename T>(T) {
-    LaunchBlocks(queue, strips.blocks(), SwiGluBackward<T>, strips, As<T>(op.gate_up),
-                 As<T>(op.d_y), As<T>(op.d_gate_up));
+    LaunchBlocks(queue, strips.blocks(),
+                 op.gelu ? SwiGluBackward<T, true> : SwiGluBackward<T, false>, strips,
+                 As<T>(op.gate_up), As<T>(op.d_y), As<T>(op.d_gate_up));
   });
 }
 

@@ -4,10 +4,6 @@
 namespace lockstep::cuda {
 namespace {
 
-__device__ float GeluGate(float x) {
-  return 1 / (1 + expf(-x * (op::kGeluLinear + op::kGeluCubic * x * x)));
-}
-
 // Each warp takes a strip of one row, so all its lanes get the same row from the division.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
@@ -30,12 +26,7 @@ __global__ void __launch_bounds__(kThreads)
   bands.ForEachPack([&](int64_t row, int64_t col) {
     const Pack inputs = Load(y + row * bands.width, col, bands.width);
     Pack values = Load(gradient + row * bands.width, col, bands.width);
-    LOCKSTEP_FOR_PACK(i) {
-      const float x = inputs.at[i];
-      const float gate = GeluGate(x);
-      values.at[i] *=
-          gate + x * (gate * (1 - gate) * (op::kGeluLinear + 3 * op::kGeluCubic * x * x));
-    }
+    LOCKSTEP_FOR_PACK(i) values.at[i] *= GeluSlope(inputs.at[i]);
     sum = sum + Store(values, gradient + row * bands.width, col, bands.width);
   });
   if (partials != nullptr) bands.StorePartial(AcrossWarps(sum, staging), partials);

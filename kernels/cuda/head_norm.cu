@@ -69,7 +69,7 @@ __device__ float Dot(const Pack& a, const Pack& b) {
 // A team takes one head of one token. The teams of value heads only copy.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    HeadNorm(HeadTeams teams, const T* qkv, const T* query_gain, const T* key_gain, float epsilon,
+    HeadNorm(HeadTeams teams, const T* qkv, Gain<T> query_gain, Gain<T> key_gain, float epsilon,
              T* y, float* statistics) {
   const int64_t row = int64_t{blockIdx.x} * teams.per_block() + teams.team();
   const int64_t token = row / teams.all_heads();
@@ -90,10 +90,10 @@ __global__ void __launch_bounds__(kThreads)
   if (!active) return;
 
   if (normed && own == 0) statistics[token * teams.normed_heads() + head] = inverse_rms;
-  const T* gain = head < teams.heads ? query_gain : key_gain;
+  const Gain<T> gain = head < teams.heads ? query_gain : key_gain;
   for (int col = own; col < width; col += kStrip) {
     Pack x = col == own ? first : Load(qkv + start, col, width);
-    if (normed) x = Times(Scaled(x, inverse_rms), Load(gain, col, width));
+    if (normed) x = Times(Scaled(x, inverse_rms), gain.At(col, width));
     Store(x, y + start, col, width);
   }
 }
@@ -102,7 +102,8 @@ template <typename T>
 struct BackwardArguments {
   HeadTeams teams;
   int64_t height;  // The tokens in a band.
-  const T *qkv, *query_gain, *key_gain;
+  const T* qkv;
+  Gain<T> query_gain, key_gain;
   const float* statistics;
   T* gradient;
   float *query_partials, *key_partials;  // [bands, width], or null for a frozen gain.
@@ -117,13 +118,11 @@ __device__ Pack InputGradient(Pack g, const Pack& n, float mean_gn, float invers
 // Overwrites one head's d_y with d_x, given this lane's first packs of n and g. Every lane of the
 // warp must call it.
 template <typename T>
-__device__ void WriteInputGradient(const HeadTeams& teams, bool active, const T* x, const T* gain,
+__device__ void WriteInputGradient(const HeadTeams& teams, bool active, const T* x, Gain<T> gain,
                                    float inverse_rms, const Pack& n, const Pack& g, T* gradient) {
   const int own = teams.column(), width = teams.width;
   const auto n_at = [&](int col) { return Scaled(Load(x, col, width), inverse_rms); };
-  const auto g_at = [&](int col) {
-    return Times(Load(gradient, col, width), Load(gain, col, width));
-  };
+  const auto g_at = [&](int col) { return Times(Load(gradient, col, width), gain.At(col, width)); };
   float sum_gn = Dot(g, n);
 #pragma unroll 1
   for (int col = own + kStrip; active && col < width; col += kStrip)
@@ -151,7 +150,7 @@ __global__ void __launch_bounds__(kThreads, 3) HeadNormBackward(BackwardArgument
 #pragma unroll 1
   for (int keys = 0; keys < 2; ++keys) {
     const int heads = keys != 0 ? teams.kv_heads : teams.heads;
-    const T* gain = keys != 0 ? a.key_gain : a.query_gain;
+    const Gain<T> gain = keys != 0 ? a.key_gain : a.query_gain;
     Pack d_gain = {};
     for (int first = 0; first < tokens * heads; first += teams.per_block()) {
       const int index = first + teams.team();
@@ -166,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, 3) HeadNormBackward(BackwardArgument
         n = Scaled(Load(a.qkv + start, col, width), inverse_rms);
         const Pack d_y = Load(a.gradient + start, col, width);
         d_gain = d_gain + Times(d_y, n);
-        g = Times(d_y, Load(gain, col, width));
+        g = Times(d_y, gain.At(col, width));
       }
       if (strip == 0)
         WriteInputGradient(teams, active, a.qkv + start, gain, inverse_rms, n, g,
@@ -187,8 +186,9 @@ void Launch(Queue& queue, const op::HeadNorm& op) {
   const HeadTeams teams(op);
   WithType(op.qkv.dtype(), [&]<typename T>(T) {
     LaunchBlocks(queue, CeilDiv(teams.tokens * teams.all_heads(), teams.per_block()), HeadNorm<T>,
-                 teams, As<T>(op.qkv), As<T>(op.query_gain), As<T>(op.key_gain), op.epsilon,
-                 As<T>(op.y), As<float>(op.statistics));
+                 teams, As<T>(op.qkv), {As<T>(op.query_gain), op.gain_offset},
+                 {As<T>(op.key_gain), op.gain_offset}, op.epsilon, As<T>(op.y),
+                 As<float>(op.statistics));
   });
 }
 
@@ -204,8 +204,8 @@ void Launch(Queue& queue, const op::HeadNormBackward& op, Tensor partials) {
         .teams = teams,
         .height = height,
         .qkv = As<T>(forward.qkv),
-        .query_gain = As<T>(forward.query_gain),
-        .key_gain = As<T>(forward.key_gain),
+        .query_gain = {As<T>(forward.query_gain), forward.gain_offset},
+        .key_gain = {As<T>(forward.key_gain), forward.gain_offset},
         .statistics = As<float>(forward.statistics),
         .gradient = As<T>(op.gradient),
         .query_partials = op.d_query_gain ? As<float>(query_partials) : nullptr,

@@ -22,6 +22,7 @@ void Launch(Queue& queue, const op::LogitStatistics& op);
 void Launch(Queue& queue, const op::CrossEntropy& op);
 void Launch(Queue& queue, const op::Cast& op);
 void Launch(Queue& queue, const op::Add& op);
+void Launch(Queue& queue, const op::Scale& op);
 void Launch(Queue& queue, const op::Fill& op);
 
 // y = round(y + bias), and activated = round(gelu(y)). Either may be absent.

@@ -7,7 +7,9 @@ namespace {
 
 template <typename T>
 struct ForwardArguments {
-  const T *x, *branch, *bias, *gain, *shift;
+  const T *x, *branch, *bias;
+  Gain<T> gain;
+  const T* shift;
   T *sum, *y;
   float* statistics;
   float epsilon;
@@ -30,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) ResidualNorm(ForwardArguments<T> a) 
     }
     LOCKSTEP_FOR_PACK(i) total += x.at[i];
   }
-  if (a.gain == nullptr) return;
+  if (a.gain.stored == nullptr) return;
 
   // The variance takes a second pass, because the mean of squares less the squared mean would
   // cancel when the mean is large.
@@ -46,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) ResidualNorm(ForwardArguments<T> a) 
 
   for (int64_t col = Lane() * kPack; col < a.width; col += kStrip) {
     Pack y = Load(input, col, a.width);
-    const Pack gain = Load(a.gain, col, a.width);
+    const Pack gain = a.gain.At(col, a.width);
     const Pack shift = a.shift != nullptr ? Load(a.shift, col, a.width) : Pack{};
     LOCKSTEP_FOR_PACK(i) y.at[i] = (y.at[i] - mean) * inverse_deviation * gain.at[i] + shift.at[i];
     Store(y, a.y + start, col, a.width);
@@ -58,8 +60,16 @@ __global__ void __launch_bounds__(kThreads) ResidualNorm(ForwardArguments<T> a) 
 void Launch(Queue& queue, const op::ResidualNorm& op) {
   WithType(op.x.dtype(), [&]<typename T>(T) {
     LaunchBlocks(queue, CeilDiv(op.x.rows(), kWarps), ResidualNorm<T>,
-                 {As<T>(op.x), As<T>(op.branch), As<T>(op.bias), As<T>(op.gain), As<T>(op.shift),
-                  As<T>(op.sum), As<T>(op.y), As<float>(op.statistics), op.epsilon, op.x.rows(),
+                 {As<T>(op.x),
+                  As<T>(op.branch),
+                  As<T>(op.bias),
+                  {As<T>(op.gain), op.gain_offset},
+                  As<T>(op.shift),
+                  As<T>(op.sum),
+                  As<T>(op.y),
+                  As<float>(op.statistics),
+                  op.epsilon,
+                  op.x.rows(),
                   op.x.cols()});
   });
 }

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
       if (!holds(col)) continue;
       n[p] = a.Normalized(row, col);
       d_y[p] = Load(a.d_y + row * a.width, col, a.width);
-      sums.Add(n[p], d_y[p], Load(a.gain, col, a.width));
+      sums.Add(n[p], d_y[p], a.gain.At(col, a.width));
     }
     sums = AcrossTeam(sums, teams.warps, staging[turn % 2]);
     const float mean_g = a.centered ? sums.g / a.width : 0;
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, kMostPacks / kPacks)
     for (int p = 0; p < kPacks; ++p) {
       const int64_t col = teams.Column(p);
       if (!holds(col)) continue;
-      const Pack gain = Load(a.gain, col, a.width);
+      const Pack gain = a.gain.At(col, a.width);
       Pack d_x =
           a.d_residual != nullptr ? Load(a.d_residual + row * a.width, col, a.width) : Pack{};
       LOCKSTEP_FOR_PACK(i) {

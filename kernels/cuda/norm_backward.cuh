@@ -9,7 +9,7 @@ template <typename T>
 struct NormBackwardArguments {
   NormBackwardArguments(const op::NormBackward& op, Tensor gain_partials, Tensor shift_partials)
       : x(As<T>(op.x)),
-        gain(As<T>(op.gain)),
+        gain{As<T>(op.gain), op.gain_offset},
         d_y(As<T>(op.d_y)),
         d_residual(As<T>(op.d_residual)),
         statistics(As<float>(op.statistics)),
@@ -27,7 +27,9 @@ struct NormBackwardArguments {
     return n;
   }
 
-  const T *x, *gain, *d_y, *d_residual;
+  const T* x;
+  Gain<T> gain;
+  const T *d_y, *d_residual;
   const float* statistics;
   T* d_x;
   float *d_gains, *d_shifts;  // [bands, width], or null for a gradient that is left out.

@@ -8,7 +8,7 @@ namespace {
 template <typename T>
 __device__ Pack GainedGradient(const NormBackwardArguments<T>& a, int64_t row, int64_t col) {
   Pack g = Load(a.d_y + row * a.width, col, a.width);
-  const Pack gains = Load(a.gain, col, a.width);
+  const Pack gains = a.gain.At(col, a.width);
   LOCKSTEP_FOR_PACK(i) g.at[i] *= gains.at[i];
   return g;
 }

@@ -50,6 +50,29 @@ absl::Status Enqueue(const op::Linear& op, Context& context) {
   return absl::OkStatus();
 }
 
+Operand OperandOf(const op::Columns& columns) {
+  Operand operand = Operand::Of(columns.matrix, columns.transposed);
+  operand.data = columns.matrix.Elements(columns.first, columns.count).data();
+  return operand;
+}
+
+absl::Status Enqueue(const op::MatMul& op, Context& context) {
+  RETURN_IF_ERROR(context.Require(Carver()));
+  return context.gemm->Run({.a = OperandOf(op.a),
+                            .b = OperandOf(op.b),
+                            .c = OperandOf(op.c),
+                            .m = op.c.rows(),
+                            .n = op.c.cols(),
+                            .k = op.a.cols(),
+                            .alpha = op.scale,
+                            .beta = op.write == op::Write::kAdd ? 1.0F : 0.0F});
+}
+
+absl::Status Enqueue(const op::Gelu& op, Context& context) {
+  LaunchBiasGelu(context.queue, op.y, /*bias=*/Tensor(), op.activated);
+  return absl::OkStatus();
+}
+
 // cuBLASLt has epilogues for a bias's gradient too, but they cannot add to it, and store it in the
 // product's type.
 absl::Status EnqueueColumnSums(Tensor values, op::Write write, Tensor sums, Context& context) {

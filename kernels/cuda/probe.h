@@ -10,7 +10,7 @@
 
 namespace lockstep::cuda {
 
-// On success, attention of the workload's shape is fused, and that of any other shape is chunked.
+// On success, attention of the workload's shapes is fused, and that of any other shape is chunked.
 absl::Status ProbeAndFuseAttention(Gpu& gpu, const Workload& workload, bool deterministic);
 
 absl::Status ProbeAndUseGeluEpilogues(Gpu& gpu, DType dtype);

@@ -145,11 +145,20 @@ absl::Status Probe(Gpu& gpu, const Workload& workload, const FusedLayout& real) 
 }  // namespace
 
 absl::Status ProbeAndFuseAttention(Gpu& gpu, const Workload& workload, bool deterministic) {
-  const FusedLayout layout = FusedLayout::For(workload, {deterministic, gpu.card().architecture});
-  if (const std::string obstacle = layout.Obstacle(); !obstacle.empty())
-    return UnsupportedError(obstacle);
-  RETURN_IF_ERROR(Probe(gpu, workload, layout));
-  return gpu.FuseAttention(layout);
+  std::vector<FusedLayout> layouts;
+  for (const Workload& one : workload.ByWindow()) {
+    const FusedLayout layout = FusedLayout::For(one, {deterministic, gpu.card().architecture});
+    if (!layouts.empty() && layouts.back().shape == layout.shape) continue;
+    if (const std::string obstacle = layout.Obstacle(); !obstacle.empty())
+      return UnsupportedError(obstacle);
+    RETURN_IF_ERROR(Probe(gpu, one, layout));
+    layouts.push_back(layout);
+  }
+  // The workspace has room for one path only, so every window is fused or none is.
+  absl::Status fused;
+  for (const FusedLayout& layout : layouts) fused.Update(gpu.FuseAttention(layout));
+  if (!fused.ok()) gpu.ChunkAttention();
+  return fused;
 }
 
 }  // namespace lockstep::cuda

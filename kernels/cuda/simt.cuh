@@ -134,6 +134,29 @@ __device__ inline Pack operator+(Pack a, const Pack& b) {
   return a;
 }
 
+// A norm's gain, which a model may store less an offset.
+template <typename T>
+struct Gain {
+  __device__ Pack At(int64_t col, int64_t width) const {
+    Pack gain = Load(stored, col, width);
+    LOCKSTEP_FOR_PACK(i) gain.at[i] += offset;
+    return gain;
+  }
+
+  const T* stored;
+  float offset;
+};
+
+// gelu(x) is x times this.
+__device__ inline float GeluGate(float x) {
+  return 1 / (1 + expf(-x * (op::kGeluLinear + op::kGeluCubic * x * x)));
+}
+
+__device__ inline float GeluSlope(float x) {
+  const float gate = GeluGate(x);
+  return gate + x * (gate * (1 - gate) * (op::kGeluLinear + 3 * op::kGeluCubic * x * x));
+}
+
 struct Plus {
   template <typename T>
   __device__ T operator()(T a, T b) const {

@@ -5,9 +5,11 @@ cc_library(
     srcs = [
         "attention_suite.cc",
         "frozen_suite.cc",
+        "gemma_suite.cc",
         "head_norm_suite.cc",
         "layer_suite.cc",
         "llama_suite.cc",
+        "low_rank_suite.cc",
         "op_fixture.cc",
         "optimizer_suite.cc",
         "vocabulary_suite.cc",

@@ -52,8 +52,9 @@ bool TakeFastPaths(v1::ResolvedJob& job, cuda::Gpu& gpu) {
   const Workload workload = Trainer::Plan(job, 0, /*on_host=*/false).workload;
   if (workload.dtype != DType::kF32 && job.spec().gelu() == v1::GELU_AUTO)
     gpu.Use(cuda::GeluEpilogues::kWherePossible);
-  return hardware.fused &&
-         gpu.FuseAttention(cuda::FusedLayout::For(workload, *hardware.fused)).ok();
+  return hardware.fused && std::ranges::all_of(workload.ByWindow(), [&](const Workload& one) {
+           return gpu.FuseAttention(cuda::FusedLayout::For(one, *hardware.fused)).ok();
+         });
 }
 
 absl::StatusOr<int> Main(std::span<char*> words) {
