@@ -7,6 +7,10 @@
 
 namespace lockstep {
 
+// transformers puts an adapter that lies in a model's folder on top of the model. This refuses such
+// a folder unless `lora.from` names it too. The job's two paths must be absolute.
+absl::Status CheckAdapterInModelFolder(const JobFile& file, const v1::JobSpec& spec);
+
 // Settles `spec.lora` and `model.adapter` in a job whose model has been read. It reads no weights.
 absl::Status ResolveAdapter(const JobFile& file, v1::ResolvedJob& job);
 

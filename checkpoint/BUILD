@@ -13,7 +13,9 @@ cc_library(
     srcs = ["export.cc"],
     hdrs = ["export.h"],
     deps = [
+        ":adapter_weights",
         ":manifest",
+        ":trained_weights",
         "//base:error",
         "//base:json",
         "//base:log",
@@ -49,6 +51,8 @@ cc_library(
     srcs = ["model_weights.cc"],
     hdrs = ["model_weights.h"],
     deps = [
+        ":adapter_weights",
+        ":tensor_names",
         ":tensor_store",
         "//base:error",
         "//base:json",
@@ -57,7 +61,48 @@ cc_library(
         "//models:parameter_table",
         "//proto:job",
         "//storage:file",
+        "//storage:fingerprint",
     ],
+)
+
+cc_library(
+    name = "adapter_weights",
+    srcs = ["adapter_weights.cc"],
+    hdrs = ["adapter_weights.h"],
+    deps = [
+        ":tensor_names",
+        ":tensor_store",
+        "//base:error",
+        "//base:status_macros",
+        "//models:parameter_table",
+        "//proto:job",
+        "//storage:file",
+        "//storage:fingerprint",
+    ],
+)
+
+cc_library(
+    name = "trained_weights",
+    srcs = ["trained_weights.cc"],
+    hdrs = ["trained_weights.h"],
+    deps = [
+        ":manifest",
+        ":model_weights",
+        ":tensor_store",
+        "//base:error",
+        "//base:status_macros",
+        "//models:architecture",
+        "//models:family",
+        "//models:random_weights",
+        "//proto:job",
+        "//storage:fingerprint",
+    ],
+)
+
+cc_library(
+    name = "tensor_names",
+    hdrs = ["tensor_names.h"],
+    deps = ["@deps//:abseil"],
 )
 
 cc_library(

@@ -8,13 +8,18 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/status_macros.h"
+#include "checkpoint/adapter_weights.h"
+#include "checkpoint/tensor_names.h"
 #include "models/family.h"
 #include "models/parameter_table.h"
 #include "storage/file.h"
+#include "storage/fingerprint.h"
 #include "storage/local_storage.h"
 
 namespace lockstep {
@@ -43,6 +48,20 @@ bool IsLeftover(const std::string& name) {
          name.ends_with("rotary_emb.inv_freq");
 }
 
+using Shapes = std::map<std::string, std::vector<int64_t>>;
+
+// Returns the parameter that a tensor stands for, or nothing. The model may have been saved without
+// its head, and so without `prefix`, or as the attribute `model` of a trainer's own module.
+std::optional<std::string> ParameterOf(const std::string& tensor, const std::string& prefix,
+                                       const Shapes& shapes) {
+  const std::string bare = WithoutWrappers(tensor);
+  for (const std::string& name :
+       {bare, prefix + bare, std::string(absl::StripPrefix(bare, "model."))}) {
+    if (shapes.contains(name)) return name;
+  }
+  return std::nullopt;
+}
+
 std::string HeadName(const v1::ModelConfig& model) {
   return ArchitectureOf(model).head.name + ".weight";
 }
@@ -51,12 +70,13 @@ std::string HeadName(const v1::ModelConfig& model) {
 
 absl::StatusOr<std::vector<fs::path>> FindWeightFiles(const fs::path& folder) {
   std::set<fs::path> found;
-  fs::path other_format;
+  fs::path other_format, adapter;
   // Storage::List would hide a half-written file, and take a missing folder for an empty one.
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, LocalFileSystem().List(folder));
   for (const std::string& entry : entries) {
     const std::string name = absl::AsciiStrToLower(entry);
-    if (name.starts_with('.')) continue;
+    if (name.starts_with("adapter_model.")) adapter = folder / entry;
+    if (name.starts_with('.') || name.starts_with("adapter_model.")) continue;
     if (name.ends_with(".safetensors") || name == "model.safetensors.index.json")
       found.insert(folder / entry);
     for (const char* end :
@@ -76,17 +96,21 @@ absl::StatusOr<std::vector<fs::path>> FindWeightFiles(const fs::path& folder) {
         ": Lockstep reads weights only from safetensors files. Save the model again with "
         "transformers' save_pretrained, or remove this file to start from random weights.");
   }
+  if (found.empty() && !adapter.empty()) {
+    return BadInput(adapter.string(),
+                    ": has an adapter's weights, and its folder has none of the model's. ",
+                    "Name that folder in lora.from, and the base model in model.from.");
+  }
   return std::vector(found.begin(), found.end());
 }
 
 absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
                                              const v1::ModelConfig& model) {
   constexpr char kRemedy[] = ". Use the config.json that was saved with these weights.";
-  std::map<std::string, std::vector<int64_t>> shapes;
-  for (const Parameter& parameter : LogicalParameters(model))
-    shapes[parameter.name] = parameter.shape;
+  Shapes shapes;
+  for (const Parameter& parameter : BaseParameters(model)) shapes[parameter.name] = parameter.shape;
 
-  const std::string embedding = LogicalParameters(model).front().name;
+  const std::string embedding = BaseParameters(model).front().name;
   const std::string prefix = embedding.substr(0, embedding.find('.') + 1);
   const std::string head_name = HeadName(model);
   // A tied pair may be stored under either name, or both.
@@ -97,11 +121,16 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
     ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
     ASSIGN_OR_RETURN(const std::vector<safetensors::Entry> entries, safetensors::ReadHeader(file));
     for (const safetensors::Entry& entry : entries) {
-      if (IsLeftover(entry.name)) continue;
-      const std::string name = shapes.contains(entry.name) ? entry.name : prefix + entry.name;
+      if (IsLeftover(WithoutWrappers(entry.name))) continue;
       const std::string place = absl::StrCat(path.string(), ": ", entry.name);
-      if (!shapes.contains(name))
+      if (entry.name.starts_with(kAdapterTensorPrefix) ||
+          absl::StrContains(entry.name, ".base_layer.") || absl::StrContains(entry.name, ".lora_"))
+        return BadInput(place, " was saved from a model that still had an adapter on it",
+                        kMergeWithPeft);
+      const std::optional<std::string> found = ParameterOf(entry.name, prefix, shapes);
+      if (!found)
         return BadInput(place, " is no part of the model that config.json describes", kRemedy);
+      const std::string& name = *found;
       if (entry.shape != shapes[name]) {
         return BadInput(place, " has shape [", absl::StrJoin(entry.shape, ", "),
                         "], but config.json gives [", absl::StrJoin(shapes[name], ", "), "]",
@@ -126,6 +155,16 @@ absl::StatusOr<TensorStore> OpenModelWeights(std::span<const fs::path> files,
   return store;
 }
 
+absl::StatusOr<std::optional<TensorStore>> OpenInitialWeights(const v1::ResolvedJob& job) {
+  if (job.weight_files().empty()) return std::nullopt;
+  std::vector<fs::path> files;
+  for (const v1::Fingerprint& file : job.weight_files()) {
+    RETURN_IF_ERROR(OpenUnchanged(file).status());
+    files.emplace_back(file.path());
+  }
+  return OpenModelWeights(files, job.model());
+}
+
 absl::Status CheckWeightValues(const TensorStore& store, const fs::path& folder,
                                v1::ResolvedJob& job) {
   const bool fp16 = job.spec().precision() == v1::PRECISION_FP16;
@@ -134,7 +173,7 @@ absl::Status CheckWeightValues(const TensorStore& store, const fs::path& folder,
   std::vector<float> values;
   std::vector<float> head;
   const std::string head_name = HeadName(job.model());
-  for (const Parameter& parameter : LogicalParameters(job.model())) {
+  for (const Parameter& parameter : BaseParameters(job.model())) {
     for (const Box& box : parameter.Chunks()) {
       values.resize(box.size());
       RETURN_IF_ERROR(store.Read(parameter.name, box, values.data(), box.cols.count));

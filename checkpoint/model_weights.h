@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,9 @@ absl::StatusOr<std::vector<std::filesystem::path>> FindWeightFiles(
 // does.
 absl::StatusOr<TensorStore> OpenModelWeights(std::span<const std::filesystem::path> files,
                                              const v1::ModelConfig& model);
+
+// Opens the weights that a run began with, unless they were random. It fails if they have changed.
+absl::StatusOr<std::optional<TensorStore>> OpenInitialWeights(const v1::ResolvedJob& job);
 
 // Reads every weight. Refuses a tied head that differs from the embedding, and adds a notice of the
 // first value that the job's precision cannot hold.

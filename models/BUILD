@@ -79,6 +79,16 @@ cc_library(
 )
 
 cc_library(
+    name = "random_weights",
+    srcs = ["random_weights.cc"],
+    hdrs = ["random_weights.h"],
+    deps = [
+        ":parameter",
+        "//base:random",
+    ],
+)
+
+cc_library(
     name = "stage",
     srcs = ["stage.cc"],
     hdrs = ["stage.h"],
@@ -86,11 +96,15 @@ cc_library(
 )
 
 cc_test(
-    name = "parameter_table_test",
+    name = "models_test",
     size = "small",
-    srcs = ["parameter_table_test.cc"],
+    srcs = [
+        "model_config_test.cc",
+        "parameter_table_test.cc",
+    ],
     deps = [
         ":family",
+        ":model_config",
         ":parameter_table",
         "//base:testing",
     ],

@@ -22,10 +22,19 @@ std::string ConfigReader::Either(const std::string& preferred, const std::string
 }
 
 int32_t ConfigReader::Size(const std::string& key, int32_t fallback, int32_t most) {
+  return WholeNumber(key, fallback, 1, most);
+}
+
+int32_t ConfigReader::Count(const std::string& key, int32_t fallback, int32_t most) {
+  return WholeNumber(key, fallback, 0, most);
+}
+
+int32_t ConfigReader::WholeNumber(const std::string& key, int32_t fallback, int32_t least,
+                                  int32_t most) {
   if (!Has(key)) return fallback;
   const json& value = values_[key];
-  if (value.is_number_integer() && value >= 1 && value <= most) return value;
-  Refuse(key, ". Use a whole number from 1 to ", most, ".");
+  if (value.is_number_integer() && value >= least && value <= most) return value;
+  Refuse(key, ". Use a whole number from ", least, " to ", most, ".");
   return 1;
 }
 
@@ -34,6 +43,12 @@ double ConfigReader::Real(const std::string& key, double fallback) {
   if (values_[key].is_number() && values_[key] >= 0) return values_[key];
   Refuse(key, ". Use a number from 0.");
   return fallback;
+}
+
+double ConfigReader::Positive(const std::string& key, std::optional<double> fallback) {
+  const double value = Real(key, fallback.value_or(0));
+  if (value <= 0) Refuse(key, ". Give a number above 0.");
+  return value > 0 ? value : 1;
 }
 
 nlohmann::json ConfigReader::OneOf(const std::string& key, const std::vector<json>& implemented) {
@@ -45,9 +60,14 @@ nlohmann::json ConfigReader::OneOf(const std::string& key, const std::vector<jso
   return implemented.front();
 }
 
-void ConfigReader::Within(const std::string& key, absl::FunctionRef<void(ConfigReader&)> read) {
-  if (!values_[key].is_object()) return Refuse(key, ". Use an object, or null.");
-  ConfigReader inner(file_, text_, values_[key]);
+nlohmann::json ConfigReader::Object(const std::string& key) {
+  if (Has(key) && values_[key].is_object()) return values_[key];
+  if (Has(key)) Refuse(key, ". Use an object, or null.");
+  return json::object();
+}
+
+void ConfigReader::Within(json object, absl::FunctionRef<void(ConfigReader&)> read) {
+  ConfigReader inner(file_, text_, std::move(object));
   read(inner);
   status_.Update(inner.status());
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,20 +29,32 @@ class ConfigReader {
   // A key whose value is null counts as missing.
   bool Has(const std::string& key) const;
 
+  // Whether the key is there with the value null. For some keys that turns a default off.
+  bool IsNull(const std::string& key) const { return values_.contains(key) && !Has(key); }
+
   // Returns `preferred` if the config has that key, and else `other`.
   std::string Either(const std::string& preferred, const std::string& other) const;
 
   // Reads a whole number from 1 to `most`.
   int32_t Size(const std::string& key, int32_t fallback, int32_t most);
 
+  // Reads a whole number from 0 to `most`.
+  int32_t Count(const std::string& key, int32_t fallback, int32_t most);
+
   // Reads a number that is not negative.
   double Real(const std::string& key, double fallback);
+
+  // Reads a number above 0. Without a fallback, the key must be there.
+  double Positive(const std::string& key, std::optional<double> fallback = std::nullopt);
 
   // Reads a setting that must have one of the values that we implement. The first is the default.
   json OneOf(const std::string& key, const std::vector<json>& implemented);
 
-  // Calls `read` with a reader of the object under `key`.
-  void Within(const std::string& key, absl::FunctionRef<void(ConfigReader&)> read);
+  // Returns the object under `key`, or an empty one if the key is missing.
+  json Object(const std::string& key);
+
+  // Calls `read` with a reader of `object`, whose keys come from the same file.
+  void Within(json object, absl::FunctionRef<void(ConfigReader&)> read);
 
   // Reads a dropout rate. Lockstep trains without dropout, so a rate above 0 earns a notice.
   void Dropout(const std::string& key, double fallback);
@@ -56,6 +69,7 @@ class ConfigReader {
   const absl::Status& status() const { return status_; }
 
  private:
+  int32_t WholeNumber(const std::string& key, int32_t fallback, int32_t least, int32_t most);
   void Fail(const std::string& key, std::string_view explanation);
 
   std::string file_;

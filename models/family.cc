@@ -3,6 +3,20 @@
 #include "absl/log/check.h"
 
 namespace lockstep {
+namespace {
+
+void AddAdapters(const v1::ModelConfig::Adapter& adapter, Architecture& architecture) {
+  std::map<std::string, AdapterConfig> by_name;
+  for (const auto& target : adapter.targets())
+    by_name[target.name()] = {target.rank(), target.scale()};
+  for (LinearConfig* linear : architecture.LinearLayers()) {
+    for (const std::string& name : linear->names) linear->adapters.insert(by_name.extract(name));
+  }
+  CHECK(by_name.empty()) << by_name.begin()->first << " is no linear layer";
+  architecture.trains_only_adapters = true;
+}
+
+}  // namespace
 
 #define LOCKSTEP_FAMILY(folder) \
   namespace folder {            \
@@ -37,6 +51,7 @@ Architecture ArchitectureOf(const v1::ModelConfig& model) {
   CHECK(family != nullptr) << "this release has no model family " << model.family_name();
   Architecture architecture = family->describe(model);
   architecture.frozen.assign(model.frozen().begin(), model.frozen().end());
+  if (model.has_adapter()) AddAdapters(model.adapter(), architecture);
   return architecture;
 }
 

@@ -15,6 +15,12 @@ constexpr int64_t kMaxConfigBytes = 1 << 20;
 const Family& ReadFamily(ConfigReader& config) {
   if (!config.Has("model_type"))
     config.Refuse("model_type", ". Add it, as in \"model_type\": \"gpt2\".");
+  if (config.Has("text_config") && config.Has("vision_config")) {
+    config.Refuse("model_type",
+                  ", a multimodal model, and Lockstep loads only a language model on its own. Save "
+                  "that part with transformers, as in AutoModel.from_pretrained(FOLDER)"
+                  ".language_model.save_pretrained(NEW), and copy the tokenizer's files there.");
+  }
   std::vector<nlohmann::json> types;
   for (const Family& family : Families()) types.emplace_back(family.model_type);
   return *FindFamily(config.OneOf("model_type", types).get<std::string>());
@@ -38,6 +44,8 @@ absl::StatusOr<v1::ModelConfig> ReadModelConfig(const std::filesystem::path& fil
 
   config.OneOf("quantization_config", {nullptr});
   config.OneOf("auto_map", {nullptr});  // It names custom Python code.
+  config.OneOf("is_causal", {true});
+  config.OneOf("per_layer_config", {nullptr, nlohmann::json::object()});
   config.Dropout("attention_dropout", 0);
   if (!config.dropout_keys().empty()) {
     notices.push_back(absl::StrCat("the model asks for dropout (",

@@ -20,10 +20,11 @@ struct Box {
   int64_t size() const { return rows.count * cols.count; }
 };
 
-// A box of a logical tensor, which lies in the local matrix from row 0 and column `local_col`.
+// A box of a logical tensor, which lies in the local matrix from this row and column.
 struct Slice {
   Box box;
   int64_t local_col = 0;
+  int64_t local_row = 0;
 };
 
 // The tensor-parallel ranks that each compute one term of a parameter's gradient, and so must add
@@ -41,6 +42,8 @@ struct Parameter {
   std::vector<int64_t> shape;  // Of the logical tensor: one or two dimensions.
   double mean = 0;             // Random initial values are normal, with this mean and deviation.
   double deviation = 0;
+  bool uniform = false;     // They are uniform instead, with the same mean and deviation.
+  bool of_adapter = false;  // It is A or B of a low-rank adapter, and no part of the model folder.
 
   // The local matrix. What no slice covers is padding, and stays 0.
   int64_t rows = 0;

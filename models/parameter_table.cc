@@ -65,6 +65,7 @@ class TableBuilder {
   }
 
   bool IsFrozen(const Parameter& parameter) const {
+    if (model_.trains_only_adapters && !parameter.of_adapter) return true;
     return std::ranges::any_of(model_.frozen, [&](const std::string& pattern) {
       return fnmatch(pattern.c_str(), parameter.name.c_str(), 0) == 0;
     });
@@ -112,12 +113,12 @@ std::vector<Piece> ParameterGroup::PiecesIn(Range elements) const {
     for (int64_t at = held.first - parameter.offset, left = held.count; left > 0;) {
       const Range cols = {at % width, std::min(left, width - at % width)};
       const Range rows = {at / width, cols.count == width ? left / width : 1};
-      for (const auto& [box, local_col] : parameter.slices) {
-        const Box part = {Overlap(rows, {0, box.rows.count}),
+      for (const auto& [box, local_col, local_row] : parameter.slices) {
+        const Box part = {Overlap(rows, {local_row, box.rows.count}),
                           Overlap(cols, {local_col, box.cols.count})};
         if (part.size() == 0) continue;
         pieces.push_back({&parameter,
-                          {{box.rows.first + part.rows.first, part.rows.count},
+                          {{box.rows.first + part.rows.first - local_row, part.rows.count},
                            {box.cols.first + part.cols.first - local_col, part.cols.count}},
                           parameter.offset + part.rows.first * width + part.cols.first});
       }
@@ -161,6 +162,26 @@ std::vector<Parameter> LogicalParameters(const v1::ModelConfig& model) {
   }
   std::ranges::sort(all, {}, &Parameter::id);
   return all;
+}
+
+std::vector<Parameter> BaseParameters(const v1::ModelConfig& model) {
+  std::vector<Parameter> all = LogicalParameters(model);
+  std::erase_if(all, [](const Parameter& parameter) { return parameter.of_adapter; });
+  return all;
+}
+
+std::vector<Parameter> AdapterParameters(const v1::ModelConfig& model) {
+  std::vector<Parameter> all = LogicalParameters(model);
+  std::erase_if(all, [](const Parameter& parameter) { return !parameter.of_adapter; });
+  return all;
+}
+
+int64_t TrainedElements(const v1::ModelConfig& model) {
+  int64_t elements = 0;
+  for (const UnitLayout& unit : MakeParameterTable(model, Position())) {
+    for (const Parameter& parameter : unit.trained.parameters) elements += parameter.whole().size();
+  }
+  return elements;
 }
 
 }  // namespace lockstep

@@ -60,5 +60,11 @@ bool TensorDegreeFits(const v1::ModelConfig& model, int ranks);
 
 // The tensors of the whole model, in the order of their ids. A tied one appears once.
 std::vector<Parameter> LogicalParameters(const v1::ModelConfig& model);
+// Those of them that a model folder holds, and those that an adapter's folder holds.
+std::vector<Parameter> BaseParameters(const v1::ModelConfig& model);
+std::vector<Parameter> AdapterParameters(const v1::ModelConfig& model);
+
+// How many elements of the whole model are not frozen.
+int64_t TrainedElements(const v1::ModelConfig& model);
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #include "models/stage.h"
 
 #include <algorithm>
+#include <set>
 
 namespace lockstep {
 namespace {
@@ -11,6 +12,16 @@ std::unique_ptr<Unit> MakeUnit(const UnitLayout& unit, bool has_head, LayerBuild
     return MakeEmbedding(/*shares_table=*/model.head.tied && has_head, builder);
   if (unit.kind == UnitLayout::kHead) return MakeHead(builder);
   return MakeBlock(model.blocks[unit.block], builder);
+}
+
+// Every stage lists the windows of the whole model, so that all ranks make one choice of attention.
+void NoteWindows(const Architecture& model, Workload& workload) {
+  std::set<int64_t> windows;
+  for (const BlockConfig& block : model.blocks)
+    windows.insert(block.attention.window < workload.length ? block.attention.window : 0);
+  CHECK_LE(windows.size() - windows.count(0), 1U) << "the blocks have different windows";
+  workload.window = *windows.rbegin();
+  workload.also_without_window = windows.size() > 1;
 }
 
 }  // namespace
@@ -37,7 +48,9 @@ Stage Stage::Build(const Architecture& model, const ParameterTable& table,
       .largest_scan = LargestTrainedGroup(table),
       .norm_width = model.width,
       .kv_heads = attention.kv_heads,
+      .attention_scale = static_cast<float>(model.attention_scale),
       .documents = setup.documents};
+  NoteWindows(model, stage.workload);
   return stage;
 }
 

@@ -38,6 +38,7 @@ double BytesSentBy(const v1::ResolvedJob& job, int rank) {
     const double reductions = all_reduced ? 2 : block && position.zero >= 2 ? turns : 1;
     const double gathers = block && position.zero == 3 ? 2 * turns : 1;
     sent += ring(position.shard) * unit.trained.size * (reductions * gradient + gathers * weight);
+    if (position.zero == 3) sent += ring(position.shard) * unit.frozen.size * gathers * weight;
     sent += 2 * ring(position.copy) * gradient *
             (all_reduced ? unit.trained.size : unit.trained.shard.count);
     if (mirrored != unit.trained.parameters.end()) sent += mirrored->size() * gradient;
@@ -128,9 +129,10 @@ Hardware HardwareFor(const v1::JobSpec& spec) {
   return hardware;
 }
 
-// A checkpoint has the master weights and each of the optimizer's slots, all in fp32.
+// A checkpoint has the master weights and each of the optimizer's slots, all in fp32, and
+// nothing of what is frozen.
 int64_t CheckpointBytes(const v1::ResolvedJob& job) {
-  return (1 + std::ssize(AdamW().Slots())) * SizeOf(DType::kF32) * job.parameters();
+  return (1 + std::ssize(AdamW().Slots())) * SizeOf(DType::kF32) * TrainedElements(job.model());
 }
 
 std::string FormatSize(int64_t bytes) {

@@ -12,6 +12,7 @@
 #include "cli/verbs/verbs.h"
 #include "job/layout.h"
 #include "job/resolve.h"
+#include "models/parameter_table.h"
 
 namespace lockstep {
 namespace {
@@ -33,9 +34,11 @@ std::string DescribeHealing(const v1::ParallelSpec& parallel) {
 void PrintMemoryPlan(const v1::ResolvedJob& job, Hardware hardware, int64_t memory, bool json) {
   const auto [rank, bytes] = FullestRank(job, hardware);
   const int64_t checkpoint = CheckpointBytes(job);
+  const int64_t trained = TrainedElements(job.model());
   const v1::ParallelSpec& parallel = job.spec().parallel();
   if (json) {
     std::cout << Json{{"parameters", job.parameters()},
+                      {"trained_parameters", trained},
                       {"rank", rank},
                       {"micro", job.spec().batch().micro()},
                       {"model_state_bytes", bytes.model_state()},
@@ -55,10 +58,12 @@ void PrintMemoryPlan(const v1::ResolvedJob& job, Hardware hardware, int64_t memo
     return;
   }
   std::cout << absl::StrFormat(
-      "%d parameters. The fullest of %d ranks is rank %d. With batch.micro %d on a %s, it "
+      "%d parameters%s. The fullest of %d ranks is rank %d. With batch.micro %d on a %s, it "
       "needs:\n\n",
-      job.parameters(), WorldSize(WithReplicas(parallel, FewestReplicas(parallel))), rank,
-      job.spec().batch().micro(), hardware.gpu ? "GPU" : "CPU");
+      job.parameters(),
+      trained < job.parameters() ? absl::StrCat(", of which ", trained, " are trained") : "",
+      WorldSize(WithReplicas(parallel, FewestReplicas(parallel))), rank, job.spec().batch().micro(),
+      hardware.gpu ? "GPU" : "CPU");
   const std::pair<const char*, int64_t> rows[] = {
       {"weights", bytes[Use::kWeights]},
       {"gradients", bytes[Use::kGradients]},

@@ -25,6 +25,8 @@ cc_library(
 cc_library(
     name = "layers",
     srcs = [
+        "adapter.cc",
+        "adapter.h",
         "attention.cc",
         "attention.h",
         "block.cc",
@@ -37,6 +39,8 @@ cc_library(
         "mlp.h",
         "norm.cc",
         "norm.h",
+        "output_norm.cc",
+        "output_norm.h",
     ],
     hdrs = [
         "layer_builder.h",

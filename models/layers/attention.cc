@@ -8,8 +8,9 @@ namespace lockstep {
 namespace {
 
 // The cosines and sines that op::Rotate takes. Layers with the same frequencies share them.
-TensorHandle RotaryAngles(const std::vector<double>& frequencies, LayerBuilder& builder) {
-  std::string name = "rotary angles";
+TensorHandle RotaryAngles(const std::vector<double>& frequencies, double factor,
+                          LayerBuilder& builder) {
+  std::string name = absl::StrFormat("%a times rotary angles", factor);
   for (const double frequency : frequencies) absl::StrAppendFormat(&name, " %a", frequency);
   const int64_t length = builder.setup().length;
   const int64_t pairs = std::ssize(frequencies);
@@ -17,8 +18,8 @@ TensorHandle RotaryAngles(const std::vector<double>& frequencies, LayerBuilder& 
     for (int64_t position = 0; position < length; ++position) {
       const std::span<float> row = values.subspan(position * 2 * pairs, 2 * pairs);
       for (int64_t pair = 0; pair < pairs; ++pair) {
-        row[pair] = static_cast<float>(std::cos(position * frequencies[pair]));
-        row[pairs + pair] = static_cast<float>(std::sin(position * frequencies[pair]));
+        row[pair] = static_cast<float>(factor * std::cos(position * frequencies[pair]));
+        row[pairs + pair] = static_cast<float>(factor * std::sin(position * frequencies[pair]));
       }
     }
   });
@@ -34,17 +35,21 @@ Attention::Attention(const AttentionConfig& config, const AttentionShape& shape,
     : length_(builder.setup().length),
       heads_(shape.heads),
       kv_heads_(shape.kv_heads),
+      scale_(static_cast<float>(builder.model().attention_scale)),
+      window_(config.window < length_ ? config.window : 0),
       qkv_linear_(shape.qkv, builder),
       out_linear_(shape.out, builder),
       qkv_(builder.Save(builder.Activations(shape.qkv.outputs))),
       attended_(builder.Save(builder.Activations(shape.out.inputs))),
       log_sum_exp_(builder.Save(builder.Statistics(shape.heads))),
       d_attended_(builder.Scratch(kRowInputGradient, attended_.shape)) {
-  if (!config.rope_frequencies.empty()) angles_ = RotaryAngles(config.rope_frequencies, builder);
+  if (!config.rope_frequencies.empty())
+    angles_ = RotaryAngles(config.rope_frequencies, config.rope_factor, builder);
   if (config.qk_norm) {
     qk_norm_ = {.query_gain = builder.Bind(shape.query_gain),
                 .key_gain = builder.Bind(shape.key_gain),
                 .epsilon = static_cast<float>(config.qk_norm->epsilon),
+                .gain_offset = static_cast<float>(config.qk_norm->gain_offset),
                 .input = builder.Save(qkv_.shape),
                 .statistics = builder.Save(builder.Statistics(heads_ + kv_heads_))};
   }
@@ -60,7 +65,7 @@ Tensor Attention::Forward(const Pass& pass, Tensor x, Tensor y) const {
 
 void Attention::Backward(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
   const Tensor d_qkv = qkv_linear_.OutputGradient(pass);
-  pass.stream.Run(out_linear_.BackwardOp(pass, pass[attended_], d_y, pass[d_attended_]));
+  out_linear_.Backward(pass, pass[attended_], d_y, pass[d_attended_]);
   pass.stream.Run(op::AttentionBackward{AttentionOp(pass), pass[d_attended_], d_qkv});
   Rotate(pass, d_qkv, /*backward=*/true);
   if (qk_norm_) {
@@ -79,6 +84,8 @@ op::Attention Attention::AttentionOp(const Pass& pass) const {
           .heads = heads_,
           .y = pass[attended_],
           .log_sum_exp = pass[log_sum_exp_],
+          .scale = scale_,
+          .window = window_,
           .documents = pass.batch.documents};
 }
 
@@ -90,7 +97,8 @@ op::HeadNorm Attention::QkNormOp(const Pass& pass) const {
           .key_gain = pass.Weight(qk_norm_->key_gain),
           .epsilon = qk_norm_->epsilon,
           .y = pass[qkv_],
-          .statistics = pass[qk_norm_->statistics]};
+          .statistics = pass[qk_norm_->statistics],
+          .gain_offset = qk_norm_->gain_offset};
 }
 
 // Queries and keys turn, and values do not.

@@ -21,6 +21,7 @@ class Attention {
     ParameterHandle query_gain;
     ParameterHandle key_gain;
     float epsilon = 0;
+    float gain_offset = 0;
     TensorHandle input;
     TensorHandle statistics;
   };
@@ -35,6 +36,8 @@ class Attention {
   const int64_t length_;
   const int64_t heads_;
   const int64_t kv_heads_;
+  const float scale_;
+  const int64_t window_;
   const ColumnParallelLinear qkv_linear_;
   const RowParallelLinear out_linear_;
   const TensorHandle qkv_;  // As attention reads it, after any norm and rotation.

@@ -2,6 +2,7 @@
 #include "models/layers/attention.h"
 #include "models/layers/mlp.h"
 #include "models/layers/norm.h"
+#include "models/layers/output_norm.h"
 #include "models/layers/unit.h"
 
 namespace lockstep {
@@ -12,25 +13,32 @@ class Block final : public Unit {
   Block(const BlockConfig& config, LayerBuilder& builder)
       : attention_norm_(config.attention_norm, builder),
         attention_(config.attention, builder),
+        attention_output_norm_(config.attention_output_norm, builder),
         mlp_norm_(config.mlp_norm, builder),
         mlp_(config.mlp, builder),
+        mlp_output_norm_(config.mlp_output_norm, builder),
         middle_(builder.Save(builder.Activations(builder.model().width))) {}
 
   // Each half leaves its residual sum to the norm that comes next.
   Residual Forward(const Pass& pass, Residual residual, Tensor x, Tensor y) const override {
     const Tensor middle = pass[middle_];
     attention_norm_.Forward(pass, residual, x);
-    const Tensor attention_bias = attention_.Forward(pass, attention_norm_.Output(pass), middle);
-    mlp_norm_.Forward(pass, Residual{x, attention_bias}, middle);
-    const Tensor mlp_bias = mlp_.Forward(pass, mlp_norm_.Output(pass), y);
-    return Residual{middle, mlp_bias};
+    Tensor bias = attention_.Forward(pass, attention_norm_.Output(pass),
+                                     attention_output_norm_.Input(pass, middle));
+    bias = attention_output_norm_.Forward(pass, bias, middle);
+    mlp_norm_.Forward(pass, Residual{x, bias}, middle);
+    bias = mlp_.Forward(pass, mlp_norm_.Output(pass), mlp_output_norm_.Input(pass, y));
+    bias = mlp_output_norm_.Forward(pass, bias, y);
+    return Residual{middle, bias};
   }
 
   // Each norm adds its half's gradient to the one that flows along the residual stream.
   void Backward(const Pass& pass, Tensor x, Tensor d_hidden) const override {
-    mlp_.Backward(pass, mlp_norm_.Output(pass), d_hidden, mlp_norm_.OutputGradient(pass));
+    const Tensor d_mlp = mlp_output_norm_.Backward(pass, d_hidden);
+    mlp_.Backward(pass, mlp_norm_.Output(pass), d_mlp, mlp_norm_.OutputGradient(pass));
     mlp_norm_.Backward(pass, pass[middle_], /*d_residual=*/d_hidden, /*d_x=*/d_hidden);
-    attention_.Backward(pass, attention_norm_.Output(pass), d_hidden,
+    const Tensor d_attention = attention_output_norm_.Backward(pass, d_hidden);
+    attention_.Backward(pass, attention_norm_.Output(pass), d_attention,
                         attention_norm_.OutputGradient(pass));
     attention_norm_.Backward(pass, x, /*d_residual=*/d_hidden, /*d_x=*/d_hidden);
   }
@@ -38,8 +46,10 @@ class Block final : public Unit {
  private:
   const Norm attention_norm_;
   const Attention attention_;
+  const OutputNorm attention_output_norm_;
   const Norm mlp_norm_;
   const Mlp mlp_;
+  const OutputNorm mlp_output_norm_;
   const TensorHandle middle_;  // The residual stream between the two halves.
 };
 

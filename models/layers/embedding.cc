@@ -11,6 +11,7 @@ class Embedding final : public Unit {
       : length_(builder.setup().length),
         vocabulary_(VocabularyOf(builder)),
         shares_table_(shares_table),
+        scale_(static_cast<float>(builder.model().embedding.scale)),
         tokens_(builder.Bind(shape.tokens)),
         positions_(builder.Bind(shape.positions)) {}
 
@@ -23,10 +24,13 @@ class Embedding final : public Unit {
                                   .y = y,
                                   .documents = pass.batch.documents});
     pass.group.AllReduce(pass.stream, y);
+    if (scale_ != 1) pass.stream.Run(op::Scale{y, scale_});
     return {};
   }
 
   void Backward(const Pass& pass, Tensor, Tensor d_hidden) const override {
+    if (!pass.Gradient(tokens_) && !pass.Gradient(positions_)) return;
+    if (scale_ != 1) pass.stream.Run(op::Scale{d_hidden, scale_});
     // A tied head has already run backward, and has written the whole of the table's gradient.
     const op::Write table_write = shares_table_ ? op::Write::kAdd : pass.write;
     pass.stream.Run(op::EmbeddingBackward{.ids = pass.batch.learning_ids,
@@ -45,6 +49,7 @@ class Embedding final : public Unit {
   const int64_t length_;
   const op::VocabularyRange vocabulary_;
   const bool shares_table_;
+  const float scale_;
   const ParameterHandle tokens_;
   const ParameterHandle positions_;
 };

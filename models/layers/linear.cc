@@ -14,6 +14,7 @@ ColumnParallelLinear::ColumnParallelLinear(const LinearShape& shape, LayerBuilde
     : layout_(LayoutOf(shape)),
       weight_(builder.Bind(shape.weight)),
       bias_(builder.Bind(shape.bias)),
+      adapter_(shape.adapter, builder),
       d_y_(builder.Scratch("column-parallel output gradient", builder.Activations(shape.outputs))) {
 }
 
@@ -23,7 +24,9 @@ void ColumnParallelLinear::Forward(const Pass& pass, Tensor x, Tensor y, Tensor 
                              .layout = layout_,
                              .bias = pass.Weight(bias_),
                              .y = y,
-                             .activated = gelu});
+                             .activated = adapter_.empty() ? gelu : Tensor()});
+  adapter_.Forward(pass, x, y);
+  if (gelu && !adapter_.empty()) pass.stream.Run(op::Gelu{y, gelu});
 }
 
 void ColumnParallelLinear::Backward(const Pass& pass, Tensor x, Tensor d_x,
@@ -36,18 +39,37 @@ void ColumnParallelLinear::Backward(const Pass& pass, Tensor x, Tensor d_x,
                                      .d_weight = pass.Gradient(weight_),
                                      .d_bias = bias_gradient_done ? Tensor() : BiasGradient(pass),
                                      .write = pass.write});
+  adapter_.Backward(pass, x, pass[d_y_], d_x);
   pass.group.AllReduce(pass.stream, d_x);
 }
 
 RowParallelLinear::RowParallelLinear(const LinearShape& shape, LayerBuilder& builder)
     : layout_(LayoutOf(shape)),
       weight_(builder.Bind(shape.weight)),
-      bias_(builder.Bind(shape.bias)) {}
+      bias_(builder.Bind(shape.bias)),
+      adapter_(shape.adapter, builder) {}
 
 Tensor RowParallelLinear::Forward(const Pass& pass, Tensor x, Tensor y) const {
   pass.stream.Run(op::Linear{.x = x, .weight = pass.Weight(weight_), .layout = layout_, .y = y});
+  adapter_.Forward(pass, x, y);
   pass.group.AllReduce(pass.stream, y);
   return pass.Weight(bias_);
+}
+
+void RowParallelLinear::Backward(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
+  pass.stream.Run(BackwardOp(pass, x, d_y, d_x));
+  adapter_.Backward(pass, x, d_y, d_x);
+}
+
+// A GPU can fuse the two, unless an adapter must add to the gradient between them.
+void RowParallelLinear::BackwardWithGelu(const Pass& pass, Tensor x, Tensor d_y,
+                                         const op::GeluBackward& gelu) const {
+  if (adapter_.empty()) {
+    pass.stream.Run(op::LinearGeluBackward{BackwardOp(pass, x, d_y, gelu.gradient), gelu});
+  } else {
+    Backward(pass, x, d_y, gelu.gradient);
+    pass.stream.Run(gelu);
+  }
 }
 
 op::LinearBackward RowParallelLinear::BackwardOp(const Pass& pass, Tensor x, Tensor d_y,

@@ -4,6 +4,7 @@
 // layer. A pair needs one all-reduce in the forward pass and one in the backward pass.
 #pragma once
 
+#include "models/layers/adapter.h"
 #include "models/layers/layer_builder.h"
 
 namespace lockstep {
@@ -13,7 +14,7 @@ class ColumnParallelLinear {
  public:
   ColumnParallelLinear(const LinearShape& shape, LayerBuilder& builder);
 
-  // If `gelu` is given, the same op also writes the GELU of `y` there.
+  // If `gelu` is given, it also writes the GELU of `y` there.
   void Forward(const Pass& pass, Tensor x, Tensor y, Tensor gelu = {}) const;
 
   // Scratch, in which the caller puts the gradient of `y` before it calls Backward.
@@ -29,6 +30,7 @@ class ColumnParallelLinear {
   const op::WeightLayout layout_;
   const ParameterHandle weight_;
   const ParameterHandle bias_;
+  const Adapter adapter_;
   const TensorHandle d_y_;
 };
 
@@ -41,14 +43,19 @@ class RowParallelLinear {
   // added it before the sum, it would count once for each rank.
   [[nodiscard]] Tensor Forward(const Pass& pass, Tensor x, Tensor y) const;
 
-  // The op that writes the parameters' gradients and `d_x`. It needs no collective, so the caller
-  // may run it as it is or fuse it with the activation's backward pass.
-  op::LinearBackward BackwardOp(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const;
+  // Writes the parameters' gradients and `d_x`. It needs no collective.
+  void Backward(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const;
+
+  // The same, and then the backward pass of the GELU that gave `x`. Its `gradient` is `d_x`.
+  void BackwardWithGelu(const Pass& pass, Tensor x, Tensor d_y, const op::GeluBackward& gelu) const;
 
  private:
+  op::LinearBackward BackwardOp(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const;
+
   const op::WeightLayout layout_;
   const ParameterHandle weight_;
   const ParameterHandle bias_;
+  const Adapter adapter_;
 };
 
 // The name of the scratch for the gradient of a row-parallel layer's input.

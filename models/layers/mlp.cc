@@ -11,7 +11,7 @@ Mlp::Mlp(const MlpConfig& config, const MlpShape& shape, LayerBuilder& builder)
       down_linear_(shape.down, builder),
       up_(builder.Save(builder.Activations(shape.up.outputs))),
       activated_(builder.Save(builder.Activations(shape.down.inputs))) {
-  if (activation_ == MlpConfig::kSwiGlu)
+  if (activation_ != MlpConfig::kGelu)
     d_activated_ = builder.Scratch(kRowInputGradient, activated_.shape);
 }
 
@@ -20,7 +20,7 @@ Tensor Mlp::Forward(const Pass& pass, Tensor x, Tensor y) const {
     up_linear_.Forward(pass, x, pass[up_], /*gelu=*/pass[activated_]);
   } else {
     up_linear_.Forward(pass, x, pass[up_]);
-    pass.stream.Run(op::SwiGlu{pass[up_], pass[activated_]});
+    pass.stream.Run(op::SwiGlu{pass[up_], pass[activated_], activation_ == MlpConfig::kGeGlu});
   }
   return down_linear_.Forward(pass, pass[activated_], y);
 }
@@ -29,26 +29,25 @@ void Mlp::Backward(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
   if (activation_ == MlpConfig::kGelu) {
     BackwardThroughGelu(pass, x, d_y, d_x);
   } else {
-    BackwardThroughSwiGlu(pass, x, d_y, d_x);
+    BackwardThroughGate(pass, x, d_y, d_x);
   }
 }
 
-// One op covers the down layer, the GELU and the up layer's bias, so that a GPU can fuse them.
+// The GELU's pass over memory also serves the up layer's bias.
 void Mlp::BackwardThroughGelu(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
-  const Tensor d_up = up_linear_.OutputGradient(pass);
-  pass.stream.Run(
-      op::LinearGeluBackward{.linear = down_linear_.BackwardOp(pass, pass[activated_], d_y, d_up),
-                             .gelu = {.y = pass[up_],
-                                      .gradient = d_up,
-                                      .d_bias = up_linear_.BiasGradient(pass),
-                                      .write = pass.write}});
+  down_linear_.BackwardWithGelu(pass, pass[activated_], d_y,
+                                {.y = pass[up_],
+                                 .gradient = up_linear_.OutputGradient(pass),
+                                 .d_bias = up_linear_.BiasGradient(pass),
+                                 .write = pass.write});
   up_linear_.Backward(pass, x, d_x, /*bias_gradient_done=*/true);
 }
 
-void Mlp::BackwardThroughSwiGlu(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
+void Mlp::BackwardThroughGate(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const {
   const Tensor d_activated = pass[*d_activated_];
-  pass.stream.Run(down_linear_.BackwardOp(pass, pass[activated_], d_y, d_activated));
-  pass.stream.Run(op::SwiGluBackward{pass[up_], d_activated, up_linear_.OutputGradient(pass)});
+  down_linear_.Backward(pass, pass[activated_], d_y, d_activated);
+  pass.stream.Run(op::SwiGluBackward{pass[up_], d_activated, up_linear_.OutputGradient(pass),
+                                     activation_ == MlpConfig::kGeGlu});
   up_linear_.Backward(pass, x, d_x);
 }
 

@@ -20,7 +20,7 @@ class Mlp {
   Mlp(const MlpConfig& config, const MlpShape& shape, LayerBuilder& builder);
 
   void BackwardThroughGelu(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const;
-  void BackwardThroughSwiGlu(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const;
+  void BackwardThroughGate(const Pass& pass, Tensor x, Tensor d_y, Tensor d_x) const;
 
   const MlpConfig::Activation activation_;
   const ColumnParallelLinear up_linear_;

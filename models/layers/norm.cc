@@ -8,6 +8,7 @@ Norm::Norm(const NormConfig& config, LayerBuilder& builder)
 Norm::Norm(const NormConfig& config, const NormShape& shape, LayerBuilder& builder)
     : centered_(config.kind == NormConfig::kLayerNorm),
       epsilon_(static_cast<float>(config.epsilon)),
+      gain_offset_(static_cast<float>(config.gain_offset)),
       gain_(builder.Bind(shape.gain)),
       shift_(builder.Bind(shape.shift)),
       y_(builder.Save(builder.Activations(builder.model().width))),
@@ -19,6 +20,7 @@ void Norm::Forward(const Pass& pass, Residual residual, Tensor x) const {
   norm.gain = pass.Weight(gain_);
   norm.shift = pass.Weight(shift_);
   norm.epsilon = epsilon_;
+  norm.gain_offset = gain_offset_;
   norm.y = pass[y_];
   norm.statistics = pass[statistics_];
   pass.stream.Run(norm);
@@ -34,7 +36,8 @@ void Norm::Backward(const Pass& pass, Tensor x, Tensor d_residual, Tensor d_x) c
                                    .d_gain = pass.Gradient(gain_),
                                    .d_shift = pass.Gradient(shift_),
                                    .write = pass.write,
-                                   .centered = centered_});
+                                   .centered = centered_,
+                                   .gain_offset = gain_offset_});
 }
 
 }  // namespace lockstep

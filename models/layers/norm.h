@@ -26,6 +26,7 @@ class Norm {
 
   const bool centered_;
   const float epsilon_;
+  const float gain_offset_;
   const ParameterHandle gain_;
   const ParameterHandle shift_;
   const TensorHandle y_;

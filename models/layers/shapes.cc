@@ -1,5 +1,6 @@
 #include "models/layers/shapes.h"
 
+#include <cmath>
 #include <functional>
 #include <initializer_list>
 #include <string>
@@ -35,8 +36,8 @@ Parameter Replicated(std::string name, const std::vector<int64_t>& shape, Axis t
 }
 
 // Every rank holds the gain, but applies it only to its own heads.
-Parameter HeadGain(const std::string& name, const Architecture& model, Axis tensor) {
-  Parameter gain = Replicated(name + ".weight", {model.head_width}, tensor, /*mean=*/1);
+Parameter HeadGain(const std::string& name, double offset, const Architecture& model, Axis tensor) {
+  Parameter gain = Replicated(name + ".weight", {model.head_width}, tensor, /*mean=*/1 - offset);
   if (tensor.size > 1) gain.reduction = ReductionGroup::kTensorGroup;
   return gain;
 }
@@ -49,16 +50,60 @@ Parameter VocabularyTable(const std::string& name, const Architecture& model, Ax
   return table;
 }
 
+// Where one of a linear layer's names lies on a rank.
+struct Placement {
+  int64_t inputs = 0;  // These two are of the logical weight.
+  int64_t outputs = 0;
+  bool splits_inputs = false;
+  Range own_inputs;
+  std::vector<Range> own_outputs;  // They lie one after another, from `first_output` on.
+  int64_t first_output = 0;
+  int copies = 1;  // How many ranks have the same outputs.
+};
+
+// Does nothing unless `name` has an adapter. A new one starts as peft's does, with B at 0.
+void DeclareAdapter(const LinearConfig& config, const std::string& name, const Placement& place,
+                    Axis tensor, AdapterShape& shape) {
+  const auto found = config.adapters.find(name);
+  if (found == config.adapters.end()) return;
+  const auto [rank, scale] = found->second;
+  const auto share_among = [&](int ranks, Parameter& parameter) {
+    parameter.of_adapter = true;
+    parameter.copies = ranks;
+    if (ranks == 1) return;
+    parameter.reduction =
+        ranks == tensor.size ? ReductionGroup::kTensorGroup : ReductionGroup::kKvHead;
+  };
+
+  Parameter a = Declare(AdapterConfig::NameOfA(name), {rank, place.inputs},
+                        {{{0, rank}, place.own_inputs}}, 1 / std::sqrt(3.0 * place.inputs));
+  a.uniform = true;
+  a.joined = !shape.a.empty();
+  share_among(place.splits_inputs ? 1 : tensor.size, a);
+  shape.a.push_back(std::move(a));
+
+  Parameter b = {
+      .name = AdapterConfig::NameOfB(name), .shape = {place.outputs, rank}, .cols = rank};
+  for (const Range& rows : place.own_outputs) {
+    b.slices.push_back({.box = {rows, {0, rank}}, .local_row = b.rows});
+    b.rows += rows.count;
+  }
+  share_among(place.copies, b);
+  shape.parts.push_back({std::move(b), place.first_output, scale});
+}
+
 // One [in, out] weight holds all parts, and a rank takes some columns of each.
 void DeclareFusedParts(const LinearConfig& config, const std::vector<LinearShape::Part>& parts,
                        Axis tensor, LinearShape& shape) {
   CHECK_EQ(config.names.size(), 1U);
   std::vector<Box> weight_boxes, bias_boxes;
+  std::vector<Range> shares;
   int64_t outputs = 0;
   for (const LinearShape::Part& part : parts) {
     CHECK_EQ(part.copies, 1) << "ranks cannot share a KV head of " << config.names[0];
     Range share = ShareOf(part.outputs, tensor);
     share.first += outputs;
+    shares.push_back(share);
     weight_boxes.push_back({{0, shape.inputs}, share});
     bias_boxes.push_back({{0, 1}, share});
     outputs += part.outputs;
@@ -68,6 +113,12 @@ void DeclareFusedParts(const LinearConfig& config, const std::vector<LinearShape
   shape.weight = {
       Declare(name + ".weight", {shape.inputs, outputs}, weight_boxes, config.deviation)};
   if (config.bias) shape.bias = {Declare(name + ".bias", {outputs}, bias_boxes)};
+  DeclareAdapter(config, name,
+                 {.inputs = shape.inputs,
+                  .outputs = outputs,
+                  .own_inputs = {0, shape.inputs},
+                  .own_outputs = shares},
+                 tensor, shape.adapter);
 }
 
 // Each part has an [out, in] weight of its own. A rank takes some rows of each, and joins them.
@@ -87,6 +138,14 @@ void DeclareSeparateParts(const LinearConfig& config, const std::vector<LinearSh
                               {{share, {0, shape.inputs}}}, config.deviation));
     if (config.bias)
       add(shape.bias, Declare(config.names[i] + ".bias", {outputs}, {{{0, 1}, share}}));
+    DeclareAdapter(config, config.names[i],
+                   {.inputs = shape.inputs,
+                    .outputs = outputs,
+                    .own_inputs = {0, shape.inputs},
+                    .own_outputs = {share},
+                    .first_output = shape.outputs,
+                    .copies = copies},
+                   tensor, shape.adapter);
     shape.outputs += share.count;
   }
 }
@@ -100,7 +159,7 @@ Parameters Concatenate(std::initializer_list<std::reference_wrapper<const Parame
 }  // namespace
 
 NormShape::NormShape(const NormConfig& config, int64_t width, Axis tensor)
-    : gain{Replicated(config.name + ".weight", {width}, tensor, /*mean=*/1)} {
+    : gain{Replicated(config.name + ".weight", {width}, tensor, /*mean=*/1 - config.gain_offset)} {
   if (config.kind == NormConfig::kLayerNorm)
     shift = {Replicated(config.name + ".bias", {width}, tensor)};
 }
@@ -128,6 +187,14 @@ LinearShape LinearShape::RowParallel(const LinearConfig& config, int64_t inputs,
           : Declare(name + ".weight", {outputs, inputs}, {{{0, outputs}, share}},
                     config.deviation)};
   if (config.bias) shape.bias = {Replicated(name + ".bias", {outputs}, tensor)};
+  DeclareAdapter(config, name,
+                 {.inputs = inputs,
+                  .outputs = outputs,
+                  .splits_inputs = true,
+                  .own_inputs = share,
+                  .own_outputs = {{0, outputs}},
+                  .copies = tensor.size},
+                 tensor, shape.adapter);
   return shape;
 }
 
@@ -141,13 +208,14 @@ AttentionShape::AttentionShape(const AttentionConfig& config, const Architecture
                                     tensor);
   out = LinearShape::RowParallel(config.out, query.outputs, model.width, tensor);
   if (config.qk_norm) {
-    query_gain = {HeadGain(config.qk_norm->query_name, model, tensor)};
-    key_gain = {HeadGain(config.qk_norm->key_name, model, tensor)};
+    const double offset = config.qk_norm->gain_offset;
+    query_gain = {HeadGain(config.qk_norm->query_name, offset, model, tensor)};
+    key_gain = {HeadGain(config.qk_norm->key_name, offset, model, tensor)};
   }
 }
 
 MlpShape::MlpShape(const MlpConfig& config, int64_t model_width, Axis tensor) {
-  const std::vector<LinearShape::Part> parts(config.activation == MlpConfig::kSwiGlu ? 2 : 1,
+  const std::vector<LinearShape::Part> parts(config.activation == MlpConfig::kGelu ? 1 : 2,
                                              {config.width});
   up = LinearShape::ColumnParallel(config.up, model_width, parts, tensor);
   down = LinearShape::RowParallel(config.down, config.width, model_width, tensor);
@@ -197,9 +265,16 @@ Parameters BlockParameters(const Architecture& model, const BlockConfig& block, 
       mlp.down.weight,
       mlp.down.bias,
   });
+  for (const auto& norm : {block.attention_output_norm, block.mlp_output_norm}) {
+    if (norm) all.push_back(NormShape(*norm, model.width, tensor).gain.front());
+  }
   if (block.biases_last)
     std::ranges::stable_partition(all,
                                   [](const Parameter& p) { return !p.name.ends_with(".bias"); });
+  for (const LinearShape* linear : {&attention.qkv, &attention.out, &mlp.up, &mlp.down}) {
+    all.insert(all.end(), linear->adapter.a.begin(), linear->adapter.a.end());
+    for (const AdapterShape::Part& part : linear->adapter.parts) all.push_back(part.b);
+  }
   return all;
 }
 

@@ -34,6 +34,21 @@ struct NormShape {
   Parameters shift;  // [width]
 };
 
+// The low-rank adapters of one linear layer. Their A matrices are joined, so that one GEMM reads
+// the layer's input for all of them. A rank holds the columns of A for its own inputs, and the rows
+// of B for its own outputs. So one of the two is whole on every rank, and gets a term of its
+// gradient there.
+struct AdapterShape {
+  struct Part {
+    Parameter b;               // [outputs, rank]
+    int64_t first_output = 0;  // Among the rank's own outputs of the layer.
+    double scale = 0;
+  };
+
+  Parameters a;  // [rank, inputs] for each part
+  std::vector<Part> parts;
+};
+
 struct LinearShape {
   // The outputs of one part of a column-parallel layer, and how many ranks compute each share.
   struct Part {
@@ -54,6 +69,7 @@ struct LinearShape {
   int64_t outputs = 0;
   Parameters weight;
   Parameters bias;
+  AdapterShape adapter;
 };
 
 // A rank computes its share of the heads.

@@ -1,6 +1,7 @@
 #include "models/llama/llama.h"
 
 #include "models/family.h"
+#include "models/llama/layer_attention.h"
 #include "models/llama/rope.h"
 
 namespace lockstep::llama {
@@ -39,9 +40,11 @@ void ReadSizes(ConfigReader& config, const Variation& variation, v1::ModelConfig
 }
 
 // As in Python, a negative id counts from the end of the vocabulary.
-void ReadPaddingToken(ConfigReader& config, v1::ModelConfig& model) {
-  if (!config.Has("pad_token_id")) return;
-  const json& id = config.values()["pad_token_id"];
+void ReadPaddingToken(ConfigReader& config, const Variation& variation, v1::ModelConfig& model) {
+  const json fallback =
+      variation.default_padding_token ? json(*variation.default_padding_token) : json();
+  const json id = config.values().value("pad_token_id", fallback);
+  if (id.is_null()) return;
   if (id.is_number_integer() && id >= -model.vocabulary() && id < model.vocabulary()) {
     model.set_padding_token((id.get<int>() + model.vocabulary()) % model.vocabulary());
   } else {
@@ -50,12 +53,13 @@ void ReadPaddingToken(ConfigReader& config, v1::ModelConfig& model) {
 }
 
 // Related models change their function with these keys, and would otherwise train as a Llama.
-void RefuseOtherLayers(ConfigReader& config, const Variation& variation, int layers) {
-  config.OneOf("use_sliding_window", {false});
-  config.OneOf("layer_types", {std::vector<std::string>(layers, "full_attention")});
-  config.OneOf("hidden_act", {"silu", "swish"});
+void RefuseOtherLayers(ConfigReader& config, const Variation& variation) {
+  config.OneOf(variation.activation_key, variation.activations);
+  config.OneOf("partial_rotary_factor", {1});
+  config.OneOf("rope_interleaved", {false});
   config.OneOf("architectures", {json::array({variation.class_prefix + "ForCausalLM"}),
                                  json::array({variation.class_prefix + "Model"}),
+                                 json::array({variation.class_prefix + "TextModel"}),
                                  json::array({"LLaMAForCausalLM"})});
   for (const char* key :
        {"attn_logit_softcapping", "final_logit_softcapping", "attention_multiplier",
@@ -71,6 +75,9 @@ v1::ModelConfig ReadLlamaConfig(ConfigReader& config) {
   model.set_out_bias(model.qkv_bias());
   model.set_mlp_bias(config.OneOf("mlp_bias", {false, true}));
   config.OneOf("sliding_window", {nullptr});
+  config.OneOf("use_sliding_window", {false});
+  config.OneOf("layer_types", {std::vector<std::string>(model.layers(), "full_attention")});
+  StoreAttention({ReadRope(config, kDefaultTheta, model)}, std::vector<int>(model.layers()), model);
   return model;
 }
 
@@ -84,17 +91,18 @@ BlockConfig DescribeBlock(const v1::ModelConfig& model, int layer) {
     for (std::string& name : names) name.insert(0, prefix);
     return LinearConfig{std::move(names), LinearConfig::kLinear, bias, model.initializer_range()};
   };
-  const auto& frequencies = model.rope_frequencies();
-  return {.attention_norm = RmsNorm(prefix + "input_layernorm", model),
-          .attention = {.qkv = linear({"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
-                                      model.qkv_bias()),
-                        .out = linear({"self_attn.o_proj"}, model.out_bias()),
-                        .rope_frequencies = {frequencies.begin(), frequencies.end()}},
-          .mlp_norm = RmsNorm(prefix + "post_attention_layernorm", model),
-          .mlp = {.activation = MlpConfig::kSwiGlu,
-                  .width = model.mlp_width(),
-                  .up = linear({"mlp.gate_proj", "mlp.up_proj"}, model.mlp_bias()),
-                  .down = linear({"mlp.down_proj"}, model.mlp_bias())}};
+  BlockConfig block = {
+      .attention_norm = RmsNorm(prefix + "input_layernorm", model),
+      .attention = {.qkv = linear({"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
+                                  model.qkv_bias()),
+                    .out = linear({"self_attn.o_proj"}, model.out_bias())},
+      .mlp_norm = RmsNorm(prefix + "post_attention_layernorm", model),
+      .mlp = {.activation = MlpConfig::kSwiGlu,
+              .width = model.mlp_width(),
+              .up = linear({"mlp.gate_proj", "mlp.up_proj"}, model.mlp_bias()),
+              .down = linear({"mlp.down_proj"}, model.mlp_bias())}};
+  DescribeAttention(model, layer, block.attention);
+  return block;
 }
 
 }  // namespace
@@ -104,10 +112,10 @@ v1::ModelConfig ReadConfig(ConfigReader& config, const Variation& variation) {
   ReadSizes(config, variation, model);
   model.set_norm_epsilon(config.Real("rms_norm_eps", 1e-6));
   model.set_initializer_range(config.Real("initializer_range", 0.02));
-  model.set_tied_head(config.OneOf("tie_word_embeddings", {false, true}));
-  ReadPaddingToken(config, model);
-  RefuseOtherLayers(config, variation, model.layers());
-  ReadRope(config, model);
+  model.set_tied_head(
+      config.OneOf("tie_word_embeddings", {variation.tied_by_default, !variation.tied_by_default}));
+  ReadPaddingToken(config, variation, model);
+  RefuseOtherLayers(config, variation);
   return model;
 }
 
@@ -118,6 +126,7 @@ Architecture Describe(const v1::ModelConfig& model) {
       .heads = model.heads(),
       .kv_heads = model.kv_heads(),
       .head_width = model.head_width(),
+      .attention_scale = model.attention_scale(),
       .embedding = {.name = "model.embed_tokens", .deviation = model.initializer_range()},
       .head = {.norm = RmsNorm("model.norm", model), .name = "lm_head", .tied = model.tied_head()}};
   for (int layer = 0; layer < model.layers(); ++layer)

@@ -1,6 +1,8 @@
-// Mistral: a Llama with no biases, and a sliding window that bounds the sequence length.
+// Mistral: a Llama with no biases, and a sliding window.
 #include "models/family.h"
+#include "models/llama/layer_attention.h"
 #include "models/llama/llama.h"
+#include "models/llama/rope.h"
 
 namespace lockstep::mistral {
 namespace {
@@ -10,9 +12,15 @@ v1::ModelConfig ReadConfig(ConfigReader& config) {
       config, {.class_prefix = "Mistral", .default_positions = 131072, .default_kv_heads = 8});
   config.OneOf("attention_bias", {false});
   config.OneOf("mlp_bias", {false});
-  // A null turns the window off, and only a missing key gets the default.
-  const int fallback = config.values().contains("sliding_window") ? 0 : 4096;
-  model.set_sliding_window(config.Size("sliding_window", fallback, 1 << 24));
+  config.OneOf("use_sliding_window", {false});
+  model.set_sliding_window(llama::ReadWindow(config, 4096));
+  const v1::ModelConfig::Rope rope = llama::ReadRope(config, llama::kDefaultTheta, model);
+  // Where all layers slide and YaRN is off, `sliding_window` says it all, as in stored runs.
+  const bool per_layer = model.sliding_window() > 0 && rope.attention_factor() > 0;
+  const auto slides = [&](int) { return per_layer; };
+  llama::StoreAttention(
+      {rope}, llama::ReadLayerWindows(config, model.layers(), model.sliding_window(), slides),
+      model);
   return model;
 }
 

@@ -1,6 +1,8 @@
 // Qwen3: a Llama with an RMS norm on each query head and each key head.
 #include "models/family.h"
+#include "models/llama/layer_attention.h"
 #include "models/llama/llama.h"
+#include "models/llama/rope.h"
 
 namespace lockstep::qwen3 {
 namespace {
@@ -13,6 +15,8 @@ v1::ModelConfig ReadConfig(ConfigReader& config) {
   model.set_qkv_bias(config.OneOf("attention_bias", {false, true}));
   model.set_out_bias(model.qkv_bias());
   config.OneOf("mlp_bias", {false});
+  const v1::ModelConfig::Rope rope = llama::ReadRope(config, llama::kDefaultTheta, model);
+  llama::StoreAttention({rope}, llama::ReadQwenWindows(config, model.layers()), model);
   return model;
 }
 

@@ -21,13 +21,13 @@ cc_library(
     hdrs = ["initial_weights.h"],
     deps = [
         ":state_loader",
-        "//base:random",
         "//base:status_macros",
+        "//checkpoint:adapter_weights",
         "//checkpoint:model_weights",
         "//kernels/cpu",
         "//kernels/cpu:workspace",
+        "//models:random_weights",
         "//proto:job",
-        "//storage:fingerprint",
     ],
 )
 

@@ -7,8 +7,7 @@
 
 namespace lockstep {
 
-// The model folder's weights, or else random ones. A random value depends only on the seed, its
-// tensor's name and its place in that tensor, so every layout starts from the same model.
+// The weights of `model.from` and of `lora.from`, or random ones in place of either.
 absl::StatusOr<TensorSource> InitialWeights(const v1::ResolvedJob& job, int threads = 1);
 
 }  // namespace lockstep
