@@ -100,6 +100,13 @@ absl::StatusOr<std::vector<std::string>> ChangesOnFork(const v1::ResolvedJob& be
                     ", but a fork keeps its parent's model. Change model.from back to ",
                     before.spec().model().from(), ", or use a new --run-dir.");
   }
+  // A checkpoint has only the adapter, so the weights under it must be the parent's.
+  if (now.model().has_adapter()) {
+    RETURN_IF_ERROR(RequireSameFiles("model.from", before.weight_files(), now.weight_files()));
+    if (now.weight_files().empty() && now.spec().seed() != before.spec().seed())
+      return BadInput("seed decides the random weights that lora adapts. Change it back to ",
+                      before.spec().seed(), ", or use a new --run-dir.");
+  }
   v1::Fork& fork = *now.mutable_fork();
   if (now.spec().steps() < fork.step()) {
     return BadInput("steps is ", now.spec().steps(), ", but the fork begins after step ",

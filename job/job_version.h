@@ -35,10 +35,17 @@ inline bool NeedsSources(const v1::ResolvedJob& job) {
          job.spec().data().token_type() != v1::TOKEN_TYPE_AUTO;
 }
 
+// Whether a Mistral's window hides any token. Earlier releases store it, and refuse such a job.
+inline bool NeedsWindow(const v1::ResolvedJob& job) {
+  const int window = job.model().sliding_window();
+  return window > 0 && job.spec().data().sequence_length() > window;
+}
+
 // Returns the lowest version that has all that the job uses. Records and checkpoints are written
 // with it, and the coordinator refuses a worker whose newest version is lower.
 inline int VersionOf(const v1::ResolvedJob& job) {
-  if (NeedsSources(job) || job.model().has_adapter() || !job.model().layer_attention().empty() ||
+  if (NeedsSources(job) || NeedsWindow(job) || job.model().has_adapter() ||
+      !job.model().layer_attention().empty() ||
       job.spec().optimizer().schedule() == v1::OptimizerSpec::SCHEDULE_LINEAR)
     return 6;
   if (NeedsGuard(job)) return 5;

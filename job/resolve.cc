@@ -60,6 +60,11 @@ class KnownFiles {
 absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   ASSIGN_OR_RETURN(const fs::path folder, Absolute(file, "model.from", file.spec.model().from()));
   job.mutable_spec()->mutable_model()->set_from(folder.string());
+  if (!file.spec.lora().from().empty()) {
+    ASSIGN_OR_RETURN(*job.mutable_spec()->mutable_lora()->mutable_from(),
+                     Absolute(file, "lora.from", file.spec.lora().from()));
+  }
+  RETURN_IF_ERROR(CheckAdapterInModelFolder(file, job.spec()));
   std::error_code ignored;
   if (!fs::exists(folder / "config.json", ignored)) {
     return file.places.Refuse(
@@ -113,13 +118,6 @@ absl::Status CheckFit(const JobFile& file, const v1::ModelConfig& model) {
         model.kv_heads() < model.heads() ? absl::StrCat(" in ", model.kv_heads(), " groups") : "",
         tensor > model.mlp_width() ? absl::StrCat(" and an MLP width of ", model.mlp_width()) : "",
         ". Use ", absl::StrJoin(choices, ", "), choices.empty() ? "" : " or ", last, ".");
-  }
-  if (model.layer_attention().empty() && model.sliding_window() > 0 &&
-      file.spec.data().sequence_length() > model.sliding_window()) {
-    return file.places.Refuse("data.sequence_length", "is ", file.spec.data().sequence_length(),
-                              ", beyond the model's sliding_window, "
-                              "which Lockstep does not implement. Use ",
-                              model.sliding_window(), " or less.");
   }
   if (file.spec.data().sequence_length() > model.positions()) {
     return file.places.Refuse("data.sequence_length", "is ", file.spec.data().sequence_length(),
@@ -200,6 +198,10 @@ absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
         if (unit.kind == UnitLayout::kBlock && parameter.decay() && parameter.copies == 1)
           own_matrices.push_back(parameter.name);
       }
+    }
+    if (names.empty() && !flip) {
+      return file.places.Refuse(absl::StrCat("inject[", i, "].rank"), "is ", drill.rank(),
+                                ", whose pipeline stage has none of lora.targets. Use another.");
     }
     if (names.empty() || (flip && file.spec.audit().every_steps() == 0)) {
       return file.places.Refuse(absl::StrCat("inject[", i, "].value"),
