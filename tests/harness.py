@@ -17,7 +17,7 @@ from tests.reference_case import differences
 
 REFERENCE = Path(__file__).parent / "reference"
 # The reference cases that test_families.py and the CUDA tests run in every precision and layout.
-FAMILIES = ["llama", "qwen3"]
+FAMILIES = ["llama", "qwen3", "gemma3", "lora"]
 PROGRAMS = Path(os.environ["LOCKSTEP_BIN"])
 PORTS_GIVEN_OUT = set()
 

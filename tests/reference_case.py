@@ -40,12 +40,17 @@ def differences(
     ]
     ours = read_fp32(export / "model.safetensors")
     initial = read_fp32(case / "model/model.safetensors")
-    final = read_fp32(case / "final.safetensors")
+    # A case with an adapter lists only the tensors that change.
+    final = initial | read_fp32(case / "final.safetensors")
     if {name: shape for name, (shape, _) in ours.items()} != {
         name: shape for name, (shape, _) in final.items()
     }:
         return [*found, "the export has other tensors or shapes"]
     for name, (_, want) in final.items():
+        if want == initial[name][1]:
+            if ours[name][1] != want:
+                found.append(f"{name} has changed")
+            continue
         error = math.dist(ours[name][1], want) / math.dist(initial[name][1], want)
         if not error <= change:
             found.append(f"the change of {name} is off by {error:.2g}")

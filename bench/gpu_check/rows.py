@@ -49,6 +49,8 @@ def all_rows(shapes: dict[str, Shape], race: speed.Race, half: str, tiny: bool) 
         row("nccl-pipeline-2", 60, nccl.reference_case, half, {"pipeline": 2}),
         row("nccl-zero-3", 90, nccl.reference_case, half, {"data": 4, "zero": 3}),
         row("case-qwen3", 60, case, "qwen3", half),
+        row("case-gemma3", 60, case, "gemma3", half),
+        row("case-lora", 60, case, "lora", half),
         row("case-gpt2-fp16", 60, case, "gpt2", "fp16"),
         row("case-llama-fp16", 60, case, "llama", "fp16"),
         row("case-gpt2-fp32", 60, case, "gpt2", "fp32"),

@@ -1,14 +1,13 @@
 """Checks that need PyTorch and transformers: `./dev crosscheck`."""
 
-import json
 import random
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.crosscheck.torch_reference import make_case
-from tests.harness import REFERENCE, Run, assert_matches_case, lockstep
+from tests.crosscheck.odd_cases import ODD_LLAMA, check_config
+from tests.harness import REFERENCE, Run, lockstep
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -64,34 +63,11 @@ LLAMA3 = {
     ],
 )
 def test_the_llama_family_matches(tmp_path, changes, parallel):
-    config = {
-        "model_type": "llama",
-        "num_hidden_layers": 2,
-        "hidden_size": 60,
-        "intermediate_size": 37,
-        "vocab_size": 131,
-    }
-    config |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    check_config(tmp_path, config | changes, 70, parallel, 1)
+    check_config(tmp_path, ODD_LLAMA | changes, 70, parallel, 1)
     report = AutoModelForCausalLM.from_pretrained(
         tmp_path / "fp32/export", output_loading_info=True
     )[1]
     assert not any(report.values()), report
-
-
-def check_config(tmp_path, config, length, parallel, micro):
-    job = json.loads((REFERENCE / "odd/job.json").read_text())
-    job["data"] |= {"train": str(REFERENCE / "words.txt"), "sequence_length": length}
-    job["batch"] = {"global": 2 * parallel.get("data", 1) * micro, "micro": micro}
-    job["parallel"] = parallel
-    job["optimizer"] |= {"clip_norm": 1.0, "schedule": "cosine", "lr": 0.003, "eps": 1e-3}
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/config.json").write_text(json.dumps(config))
-    (tmp_path / "job.json").write_text(json.dumps(job))
-    make_case(tmp_path)
-    for precision in ("fp32", "fp16", "bf16"):
-        run = Run(tmp_path / precision, tmp_path / "job.json").train(f"precision={precision}")
-        assert_matches_case(run, tmp_path, precision)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "odd", "llama"])

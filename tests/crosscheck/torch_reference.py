@@ -2,7 +2,8 @@
 
     python -m tests.crosscheck.torch_reference FOLDER
 
-FOLDER holds job.json, with every optimizer key and no shuffling, and model/config.json.
+FOLDER holds job.json, with every optimizer key and no shuffling, and model/config.json. If
+the job has `lora.from`, that folder holds an adapter_config.json, and peft's adapter is trained.
 """
 
 import json
@@ -10,6 +11,7 @@ import math
 import sys
 from pathlib import Path
 
+import peft
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -27,6 +29,18 @@ def rate_of(update, steps, lr, min_lr, warmup_steps, schedule, **_):
     return lr if schedule == "constant" else min_lr + (lr - min_lr) * (1 + math.cos(angle)) / 2
 
 
+def with_adapter(model, folder):
+    """Draws an adapter's weights into its folder, and leaves its config as it was written."""
+    model = peft.get_peft_model(model, peft.LoraConfig.from_pretrained(folder))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.requires_grad = True
+            parameter.data += torch.randn_like(parameter) / 20
+    tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    return model.eval()
+
+
 def make_case(folder):
     job = json.loads((folder / "job.json").read_text())
     settings = job["optimizer"]
@@ -36,11 +50,14 @@ def make_case(folder):
         # Off their round values, so that a bias or a gain that is mishandled shows.
         parameter.data += torch.randn_like(parameter) / 20
     save(model, folder / "model/model.safetensors")
+    if "lora" in job:
+        model = with_adapter(model, folder / job["lora"]["from"])
     model.double()
 
     groups = [
         {"params": [parameter], "weight_decay": settings["weight_decay"] * (parameter.dim() > 1)}
         for parameter in model.parameters()
+        if parameter.requires_grad
     ]
     adamw = torch.optim.AdamW(groups, betas=settings["betas"], eps=settings["eps"])
     text = torch.tensor(list((folder / job["data"]["train"]).read_bytes()))
@@ -63,7 +80,7 @@ def make_case(folder):
             adamw.step()
             row = {"step": step, "applied": True, "loss": loss.item(), "grad_norm": norm.item()}
             print(json.dumps(row | {"learning_rate": rate}), file=expected)
-    save(model, folder / "final.safetensors")
+    save(model.merge_and_unload() if "lora" in job else model, folder / "final.safetensors")
 
 
 if __name__ == "__main__":

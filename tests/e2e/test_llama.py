@@ -1,6 +1,7 @@
 """The Llama family, and model folders as they are published."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -42,6 +43,31 @@ def test_weights_in_many_files_with_leftovers_and_no_prefix(run, tmp_path):
     assert_matches_case(run.train(f"model.from={folder}", "parallel.tensor=2"), CASE, "fp32")
 
 
+def test_weights_saved_from_torch_compile_give_the_loss_of_the_plain_ones(tmp_path):
+    case = REFERENCE.parent / "inputs/compiled-prefix"
+    file = shutil.copytree(case / "model", tmp_path / "model") / "model.safetensors"
+    compiled = load_file(file)
+    assert all(name.startswith("_orig_mod.") for name in compiled)
+    save_file({name.removeprefix("_orig_mod."): value for name, value in compiled.items()}, file)
+    plain = lockstep("eval", case / "job.yaml", "--json", f"--set=model.from={file.parent}")
+    assert lockstep("eval", case / "job.yaml", "--json").stdout == plain.stdout
+
+
+@pytest.mark.parametrize(
+    ("pattern", "wrapped"),
+    [
+        ("^", "module._orig_mod."),
+        ("^", "_forward_module.model."),
+        (r"(layers\.\d+\.)", r"\1_fsdp_wrapped_module._checkpoint_wrapped_module."),
+    ],
+)
+def test_the_names_of_wrappers_are_passed_over(run, tmp_path, pattern, wrapped):
+    file = shutil.copytree(CASE / "model", tmp_path / "model") / "model.safetensors"
+    weights = load_file(file)
+    save_file({re.sub(pattern, wrapped, name): value for name, value in weights.items()}, file)
+    assert_matches_case(run.train(f"model.from={file.parent}"), CASE, "fp32")
+
+
 def test_a_large_export_is_split_and_replaces_a_whole_one(run, tmp_path):
     folder = shutil.copytree(CASE / "model", tmp_path / "model")
     (folder / "generation_config.json").write_text("{}")
@@ -63,8 +89,8 @@ def test_a_large_export_is_split_and_replaces_a_whole_one(run, tmp_path):
     ("changes", "message"),
     [
         (
-            {"rope_scaling": {"rope_type": "yarn", "factor": 2}},
-            'rope_type is "yarn", which Lockstep does not',
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2}},
+            'rope_type is "dynamic", which Lockstep does not',
         ),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         (
@@ -75,14 +101,7 @@ def test_a_large_export_is_split_and_replaces_a_whole_one(run, tmp_path):
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"num_key_value_heads": 3}, "do not divide the 4 heads"),
         ({"hidden_size": None}, "hidden_size is missing"),
-        (
-            {"model_type": "mistral", "architectures": None, "sliding_window": 8},
-            "beyond the model's sliding_window",
-        ),
-        (
-            {"model_type": "qwen2", "architectures": None, "use_sliding_window": True},
-            "use_sliding_window is true",
-        ),
+        ({"sliding_window": 8}, "sliding_window is 8, which Lockstep does not"),
         (
             {"model_type": "qwen2", "architectures": None},
             "has no tensor model.layers.0.self_attn.k_proj.bias",

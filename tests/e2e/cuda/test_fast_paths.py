@@ -137,3 +137,24 @@ def test_the_counted_bytes_and_flops_agree_with_arithmetic(step_cost):
 )
 def test_the_cost_model_gives_the_mfu_that_the_manual_promises(step_cost, job, least):
     assert least <= step_cost(TOP / "bench" / job)["estimated_mfu"] < 0.75
+
+
+def test_layers_with_a_window_and_without_are_all_fused(train, tmp_path):
+    train(*HALF, "steps=1", "batch.global=4", case="gemma3", trace=tmp_path)
+    last_step = (tmp_path / "gpu-0.trace").read_text().split("upload")[-1]
+    assert last_step.count("cudnn-forward") == last_step.count("cudnn-backward") == 4
+
+
+def test_an_adapter_on_gpt2s_mlp_trains_as_on_the_cpu(train):
+    """The GELU leaves the GEMMs' epilogues, since the adapter comes between the two."""
+    settings = [
+        "lora.rank=3",
+        "precision=fp16",
+        "loss_scale.initial=1024",
+        "batch.micro=4",
+        "steps=4",
+    ]
+    on_gpu, on_cpu = train(*settings), train(*settings, "device=cpu", name="cpu")
+    for key, tolerance in (("loss", 5e-4), ("grad_norm", 5e-3)):
+        expected = [row[key] for row in on_cpu.history()]
+        assert [row[key] for row in on_gpu.history()] == pytest.approx(expected, rel=tolerance)
