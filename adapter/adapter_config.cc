@@ -67,7 +67,7 @@ std::vector<int> ReadBlocks(ConfigReader& config) {
 // `layers_pattern` names the list that holds the blocks. peft adapts nothing if it names another.
 void CheckLayersPattern(ConfigReader& config, const AdaptableLayer& first) {
   const json value = config.values().value("layers_pattern", json());
-  if (value.empty() || value == "") return;
+  if (value.is_string() ? value.get<std::string>().empty() : value.empty()) return;
   for (const json& pattern : value) {
     if (pattern.is_string() &&
         MatchingExpression(
