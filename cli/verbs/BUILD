@@ -27,6 +27,8 @@ cc_library(
         "sample_sources.cc",
         "sample_sources.h",
         "status.cc",
+        "step_follower.cc",
+        "step_follower.h",
         "steward.cc",
         "train.cc",
         "workers.cc",
