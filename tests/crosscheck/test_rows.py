@@ -76,11 +76,11 @@ def one_at_a_time(folder, rows, length):
     for row in rows:
         tokens, mask = (torch.tensor(one[: length + 1]) for one in tokens_and_mask(tokenizer, row))
         supervised = mask[1:].bool()
-        logits = model(tokens[None, :-1]).logits[0, supervised].double()
+        logits = model(tokens[None, :-1]).logits[0, supervised]
         losses += torch.nn.functional.cross_entropy(
             logits, tokens[1:][supervised], reduction="none"
         )
-    return torch.stack(losses).mean().item(), len(losses)
+    return torch.stack(losses).double().mean().item(), len(losses)
 
 
 def assert_eval_agrees(tmp_path, folder, rows, length, settings=()):
