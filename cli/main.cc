@@ -37,7 +37,7 @@ constexpr Verb kVerbs[] = {
     {"export", ExportVerb, kAction,
      "Writes a run's newest checkpoint, or another, as a Hugging Face folder."},
     {"prepare", PrepareVerb, kAction,
-     "Turns text and JSONL, plain or gzipped, into a dataset of a model's tokens."},
+     "Turns text, rows, chats and token shards into a dataset of a model's tokens."},
     {"eval", EvalVerb, kQuestion,
      "Computes the loss on a job's validation data, for its model or a run's checkpoint."},
     {"plan", PlanVerb, kQuestion,

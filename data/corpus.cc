@@ -2,10 +2,9 @@
 
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
 #include "base/error.h"
 #include "base/status_macros.h"
-#include "data/token_files.h"
+#include "data/lookalikes.h"
 #include "job/layout.h"
 #include "storage/fingerprint.h"
 
@@ -33,48 +32,15 @@ absl::Status ReadTextBlock(const InputFile& file, int64_t offset, std::string& b
   return absl::OkStatus();
 }
 
-absl::Status RefuseOtherFormats(const InputFile& file) {
-  const std::string path = file.path();
-  const std::string extension = absl::AsciiStrToLower(file.path().extension().string());
-  for (const char* other : {".npy", ".parquet", ".arrow", ".tar"}) {
-    if (extension == other)
-      return BadInput(path, ": reading ", other,
-                      " files is not implemented. Use text, JSONL or a token file.");
-  }
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json")
-    return BadInput(path, ": JSONL needs a model with a tokenizer. Use one, or plain text.");
-  struct Signature {
-    size_t offset;
-    std::string_view bytes, format;
-  };
-  constexpr Signature kSignatures[] = {{0, "\xFF\xFE", "in UTF-16"},
-                                       {0, "\xFE\xFF", "in UTF-16"},
-                                       {0, "\x1F\x8B\x08", "a gzip archive"},
-                                       {0,
-                                        "\xFD"
-                                        "7zXZ",
-                                        "an xz archive"},
-                                       {4, "1AY&SY", "a bzip2 archive"},
-                                       {0, "\x28\xB5\x2F\xFD", "a zstd archive"},
-                                       {0, "PK\x03\x04", "a zip archive"},
-                                       {0, "7z\xBC\xAF", "a 7z archive"},
-                                       {0, "%PDF-", "a PDF document"}};
-  std::string start;
-  RETURN_IF_ERROR(ReadBytes(file, 0, 16, start));
-  for (const auto& [offset, bytes, format] : kSignatures) {
-    if (start.find(bytes, offset) == offset)
-      return BadInput(path, ": is ", format, ". Save it as plain text, in UTF-8.");
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& path,
-                                                int32_t vocabulary) {
-  if (const auto bin = TokenFileOf(path)) return InspectTokenFile(*bin, vocabulary);
+                                                const Reading& reading) {
+  if (const auto bin = TokenFileOf(path)) return InspectTokenFile(*bin, reading);
+  const int32_t vocabulary = reading.vocabulary;
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  RETURN_IF_ERROR(RefuseOtherFormats(file));
+  RETURN_IF_ERROR(RefuseOtherThanText(file));
+  if (!reading.any_text) RETURN_IF_ERROR(RefuseRowsAsText(file));
   std::string block;
   ASSIGN_OR_RETURN(v1::Fingerprint fingerprint, FingerprintOf(file));
   bool text = true;
@@ -154,9 +120,9 @@ absl::Status Corpus::Read(int64_t first, std::span<int32_t> tokens) {
     const int64_t count = std::ssize(block_) / std::max(width, 1);
     if (count == 0) return FileChanged(file.path());
     for (int64_t i = 0; i < count; ++i) {
-      const uint32_t token =
+      const uint64_t token =
           width == 0 ? static_cast<uint8_t>(block_[i]) : TokenAt(block_, i, width);
-      if (token >= static_cast<uint32_t>(vocabulary_)) return FileChanged(file.path());
+      if (token >= static_cast<uint64_t>(vocabulary_)) return FileChanged(file.path());
       tokens[i] = static_cast<int32_t>(token);
     }
     first += count;

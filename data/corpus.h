@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "data/token_files.h"
 #include "proto/job.pb.h"
 #include "storage/mapped_file.h"
 
@@ -24,7 +25,7 @@ int64_t TokensIn(const DataFiles& files);
 
 // Reads a whole file once, to count and check its tokens.
 absl::StatusOr<v1::Fingerprint> InspectDataFile(const std::filesystem::path& path,
-                                                int32_t vocabulary);
+                                                const Reading& reading);
 
 class Corpus {
  public:

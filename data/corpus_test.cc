@@ -15,9 +15,9 @@ class CorpusTest : public testing::Test {
     job.mutable_model()->set_vocabulary(256);
     for (const std::string& text : contents) {
       ASSIGN_OR_RETURN(*job.add_train_files(),
-                       InspectDataFile(folder_.Write(absl::StrCat(files_++, ".txt"), text), 256));
+                       InspectDataFile(folder_.Write(absl::StrCat(files_++, ".txt"), text), {256}));
     }
-    return Corpus::Open(job.train_files(), 256);
+    return Corpus::Open(job.train_files(), {256});
   }
 
   static std::string Read(Corpus& corpus, int64_t first, int64_t count) {
@@ -54,9 +54,9 @@ TEST_F(CorpusTest, BinaryDataIsTakenAsItIs) {
 TEST_F(CorpusTest, RefusesWhatItCannotRead) {
   EXPECT_THAT(Open({""}).status(), IsBadInput("is empty"));
   EXPECT_THAT(Open({"\xFF\xFEh"}).status(), IsBadInput("UTF-16"));
-  EXPECT_THAT(InspectDataFile(folder_.Write("a.NPY", "ab"), 256).status(),
-              IsBadInput(".npy files"));
-  EXPECT_THAT(InspectDataFile(folder_.Write("a.txt", "a\nb\xC3"), 128).status(),
+  EXPECT_THAT(InspectDataFile(folder_.Write("a.NPY", "ab"), {256}).status(),
+              IsBadInput("is a NumPy array"));
+  EXPECT_THAT(InspectDataFile(folder_.Write("a.txt", "a\nb\xC3"), {128}).status(),
               IsBadInput("a.txt:2: token 3 is the byte 195"));
 }
 

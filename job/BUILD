@@ -24,6 +24,7 @@ cc_library(
     ],
     deps = [
         ":batch_order",
+        ":blend_weights",
         ":layout",
         "//base:error",
         "//base:status_macros",
@@ -51,6 +52,24 @@ cc_library(
 )
 
 cc_library(
+    name = "blend_weights",
+    hdrs = ["blend_weights.h"],
+    deps = ["//proto:job"],
+)
+
+cc_library(
+    name = "one_stream",
+    hdrs = ["one_stream.h"],
+    deps = [":job_version"],
+)
+
+cc_library(
+    name = "epochs",
+    hdrs = ["epochs.h"],
+    deps = ["//proto:job"],
+)
+
+cc_library(
     name = "job_keys",
     srcs = ["job_keys.cc"],
     hdrs = ["job_keys.h"],
@@ -62,6 +81,7 @@ cc_library(
     srcs = ["amendments.cc"],
     hdrs = ["amendments.h"],
     deps = [
+        ":epochs",
         ":job_keys",
         ":job_spec",
         "//base:error",
@@ -98,39 +118,59 @@ cc_library(
     name = "resolve",
     srcs = [
         "job_paths.cc",
+        "known_files.h",
         "resolve.cc",
+        "resolve_data.cc",
+        "resolve_data.h",
+        "resolve_sources.cc",
+        "resolve_sources.h",
     ],
     hdrs = [
         "job_paths.h",
         "resolve.h",
     ],
     deps = [
+        ":blend_weights",
+        ":epochs",
         ":file_digest",
         ":job_file",
+        ":job_version",
+        ":one_stream",
         "//adapter:resolve_adapter",
         "//base:random",
         "//base:status_macros",
         "//base:text",
         "//checkpoint:model_weights",
         "//data:corpus",
+        "//data:preparation",
+        "//data:sampler",
         "//models:model_config",
         "//models:parameter_table",
         "//proto:job",
         "//storage:address",
         "//storage:fingerprint",
+        "//tokenizer:tokenizer_files",
     ],
 )
 
 cc_library(
     name = "job_changes",
-    srcs = ["job_changes.cc"],
+    srcs = [
+        "job_changes.cc",
+        "same_inputs.cc",
+        "same_inputs.h",
+    ],
     hdrs = ["job_changes.h"],
     deps = [
+        ":blend_weights",
+        ":epochs",
         ":file_digest",
         ":job_file",
         ":job_keys",
+        ":one_stream",
         "//base:error",
         "//base:status_macros",
+        "//data:preparation",
         "//proto:control",
         "//proto:job",
         "//storage:fingerprint",

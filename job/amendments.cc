@@ -2,21 +2,25 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "base/error.h"
 #include "base/status_macros.h"
+#include "job/epochs.h"
 #include "job/job_rules.h"
 #include "job/job_spec.h"
 
 namespace lockstep {
 namespace {
 
-constexpr std::string_view kSettableKeys[] = {"optimizer.",  "loss_scale.", "guard.",   "steps",
-                                              "checkpoint.", "validation.", "data.skip"};
+constexpr std::string_view kSettableKeys[] = {"optimizer.", "loss_scale.", "guard.",
+                                              "steps",      "checkpoint.", "validation.",
+                                              "data.skip",  "data.weights"};
 // Workers open their storage and plan their memory by these.
 constexpr std::string_view kKeysForARestart[] = {"checkpoint.dir", "checkpoint.copy"};
 // The resolving of a job rewrites these, so the stored value is not the file's.
-constexpr std::string_view kResolvedKeys[] = {"model.from", "data.train", "data.validation",
-                                              "checkpoint.dir", "inject"};
+constexpr std::string_view kResolvedKeys[] = {"model.from",     "data.train",     "data.validation",
+                                              "data.tokenizer", "checkpoint.dir", "inject",
+                                              "lora."};
 
 constexpr char kJobPlace[] = "the run's job";
 
@@ -36,6 +40,23 @@ absl::StatusOr<Amendments> ParseAmendments(const v1::ResolvedJob& job,
   v1::LossScaleSpec& scale = *spec.mutable_loss_scale();
   if (scale.initial() == job.spec().loss_scale().initial())
     scale.set_initial(std::max(scale.min(), std::min(scale.initial(), scale.max())));
+  if (spec.data().weights_size() != job.spec().data().weights_size()) {
+    return places.Refuse("data.weights", "has ", spec.data().weights_size(),
+                         " weights, and the run blends ", job.spec().data().weights_size(),
+                         " sources. Give one for each. Other sources need a fork.");
+  }
+  // The run follows its steps, so a number of epochs is set as that.
+  const auto sets_epochs = [](const std::string& one) {
+    return absl::StartsWithIgnoreCase(one, "epochs=");
+  };
+  if (spec.has_epochs() && std::ranges::any_of(assignments, sets_epochs) &&
+      job.batches_per_epoch() > 0) {
+    RETURN_IF_ERROR(CheckJobRules(spec, places));
+    spec.set_steps(StepsForEpochs(spec.epochs(), job));
+    job.spec().has_epochs() ? spec.set_epochs(job.spec().epochs()) : spec.clear_epochs();
+  }
+  if (spec.steps() == 0)
+    return places.Refuse("steps", "is below 1. Say how many steps to train for.");
 
   Amendments amendments;
   for (const Change& change : ChangedKeys(job.spec(), spec)) {
@@ -43,7 +64,8 @@ absl::StatusOr<Amendments> ParseAmendments(const v1::ResolvedJob& job,
       return places.Refuse(
           change.key,
           "cannot be set in mid-run. Change it in the job file and start the run again, or in a "
-          "fork if the run refuses that. `lockstep set` takes steps, data.skip, and the keys of "
+          "fork if the run refuses that. `lockstep set` takes steps, epochs, data.skip, "
+          "data.weights, and the keys of "
           "optimizer, loss_scale, guard, validation and checkpoint, but for its dir and copy.");
     }
     v1::Amendment& amendment = *amendments.Add();
@@ -84,6 +106,8 @@ absl::StatusOr<bool> Withdraw(const std::string& key, v1::ResolvedJob& job) {
 }
 
 absl::Status CarryAdditions(const v1::ResolvedJob& before, v1::ResolvedJob& now) {
+  if (before.has_fork()) *now.mutable_fork() = before.fork();
+  SettleEpochs(now);
   if (const absl::Status amended = Amend(before.amendments(), now).status(); !amended.ok()) {
     std::string standing;
     for (const v1::Amendment& one : before.amendments())
@@ -92,7 +116,6 @@ absl::Status CarryAdditions(const v1::ResolvedJob& before, v1::ResolvedJob& now)
                     " The job file does not go with what was set in mid-run:", standing,
                     ". Give such a key another value in the file, which then counts.");
   }
-  if (before.has_fork()) *now.mutable_fork() = before.fork();
   const bool drops_skip = !before.spec().data().skip().empty() && now.spec().data().skip().empty();
   now.set_batches_shifted(before.batches_shifted() || drops_skip);
   return absl::OkStatus();
@@ -102,6 +125,7 @@ std::vector<Change> EditsSince(const v1::ResolvedJob& job, const v1::JobSpec& in
   std::vector<Change> edits = ChangedKeys(job.spec(), in_file);
   std::erase_if(edits, [&](const Change& edit) {
     return edit.IsAmong(kResolvedKeys) || edit.now == WrittenValue(job, edit.key) ||
+           (edit.key == "steps" && in_file.has_epochs()) ||
            (edit.key == "batch.micro" && job.micro_is_auto() && in_file.batch().micro() == 0);
   });
   return edits;

@@ -12,6 +12,7 @@ inline v1::FileDigest DigestOf(const google::protobuf::RepeatedPtrField<v1::Fing
   for (const v1::Fingerprint& file : files) {
     crc = absl::ExtendCrc32c(
         crc, absl::StrCat(file.bytes(), " ", file.crc32c(), " ", file.mask().crc32c(), "\n"));
+    if (file.has_index()) crc = absl::ExtendCrc32c(crc, absl::StrCat(file.index().crc32c(), "\n"));
   }
   v1::FileDigest digest;
   digest.set_files(files.size());

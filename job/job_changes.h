@@ -23,6 +23,14 @@ absl::StatusOr<std::vector<std::string>> ChangesOnResume(const v1::ResolvedJob& 
 absl::StatusOr<std::vector<std::string>> ChangesOnFork(const v1::ResolvedJob& before,
                                                        v1::ResolvedJob& now);
 
+// A run that began before there were sources reads each list of files as one stream. This makes
+// `now` do the same, unless it asks for something else by name. Call it before the two above.
+void KeepOneStream(const v1::ResolvedJob& before, v1::ResolvedJob& now);
+
+// Gives a resumed job the tokenizer files that its run began with, and the blend's weights up to
+// `last_batch`.
+void CarryInputs(const v1::ResolvedJob& before, int64_t last_batch, v1::ResolvedJob& now);
+
 // A resumed run keeps its bits on GPUs only if it computes as it did before. So this keeps
 // `choices`, and sets `now`'s first_gpu_arithmetic if the run began under a release without fused
 // attention. If the user has changed a key that those depend on, it clears both.

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "job/job_spec.h"
@@ -22,5 +23,9 @@ struct JobFile {
 // checked without the model and the data.
 absl::StatusOr<JobFile> LoadJobFile(const std::filesystem::path& path,
                                     std::span<const std::string> overrides);
+
+// These return the items of data.train and of data.validation, in whichever form they were written.
+std::vector<v1::DataEntry> TrainEntries(const v1::DataSpec& data);
+std::vector<v1::DataEntry> ValidationEntries(const v1::DataSpec& data);
 
 }  // namespace lockstep

@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "data/token_files.h"
 #include "storage/address.h"
+#include "tokenizer/tokenizer_files.h"
 
 namespace lockstep {
 namespace {
@@ -85,13 +86,22 @@ absl::StatusOr<std::vector<std::string>> ListDataFiles(
   return paths;
 }
 
-std::optional<fs::path> FindTokenizer(const fs::path& folder) {
-  for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
-                           "merges.txt", "tokenizer_config.json", "spiece.model",
-                           "sentencepiece.bpe.model", "encoder.json", "vocab.bpe"}) {
-    if (std::error_code ignored; fs::exists(folder / name, ignored)) return folder / name;
+bool NamesBytes(const v1::DataSpec& data) {
+  return absl::EqualsIgnoreCase(data.tokenizer(), kBytesAsTokens);
+}
+
+absl::StatusOr<fs::path> TokenizerFolder(const JobFile& file) {
+  const std::string& written = file.spec.data().tokenizer();
+  if (NamesBytes(file.spec.data())) return fs::path();
+  if (written.empty() || absl::EqualsIgnoreCase(written, "auto")) {
+    ASSIGN_OR_RETURN(const fs::path model, Absolute(file, "model.from", file.spec.model().from()));
+    return FindTokenizer(model) ? model : fs::path();
   }
-  return std::nullopt;
+  ASSIGN_OR_RETURN(const fs::path folder, Absolute(file, "data.tokenizer", written));
+  if (FindTokenizer(folder)) return folder;
+  return file.places.Refuse("data.tokenizer", "is ", folder.string(),
+                            ", which is not a folder with a tokenizer. Name the folder of a "
+                            "tokenizer.json, or use auto or bytes.");
 }
 
 absl::StatusOr<std::string> ResolveCheckpointDir(const JobFile& file) {

@@ -18,8 +18,12 @@ absl::StatusOr<std::vector<std::string>> ListDataFiles(
     const JobFile& file, std::string_view key,
     const google::protobuf::RepeatedPtrField<std::string>& patterns);
 
-// Returns one of a model folder's tokenizer files, if it has any.
-std::optional<std::filesystem::path> FindTokenizer(const std::filesystem::path& folder);
+// The value of `data.tokenizer` for text that is read as bytes.
+inline constexpr char kBytesAsTokens[] = "bytes";
+bool NamesBytes(const v1::DataSpec& data);
+
+// Returns the folder that has the job's tokenizer, or an empty path if it has none.
+absl::StatusOr<std::filesystem::path> TokenizerFolder(const JobFile& file);
 
 // Returns `checkpoint.dir` as an absolute path or an s3:// address, or nothing if it is not set.
 absl::StatusOr<std::string> ResolveCheckpointDir(const JobFile& file);

@@ -1,6 +1,7 @@
 #include "job/job_rules.h"
 
 #include <algorithm>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,6 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "job/batch_order.h"
+#include "job/blend_weights.h"
+#include "job/job_spec.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -109,6 +112,28 @@ void CheckGuard(const v1::JobSpec& spec, Rules& rules) {
   }
 }
 
+void CheckSources(const v1::JobSpec& spec, Rules& rules) {
+  const v1::DataSpec& data = spec.data();
+  rules.Require(data.validation_share() >= 0 && data.validation_share() < 1,
+                "data.validation_share", "is ", data.validation_share(),
+                ". Use a share from 0 up to, but not including, 1, such as 0.05 for 5%.");
+  if (data.weights().empty()) return;
+  rules.Require(data.weights_size() <= kMostSources, "data.train", "blends ", data.weights_size(),
+                " sources. Join them into ", kMostSources, " at most.");
+  const double all = std::accumulate(data.weights().begin(), data.weights().end(), 0.0);
+  for (const double weight : data.weights()) {
+    rules.Require(weight >= 0 && weight <= 1e30, "data.weights", "holds ", weight,
+                  ". Use weights from 0 to 1e30.");
+    rules.Require(weight == 0 || weight * kBlendPeriod >= all, "data.weights", "holds ", weight,
+                  ", which is less than one part in ", kBlendPeriod,
+                  " of their sum. Raise it, or use 0.");
+  }
+  rules.Require(all > 0, "data.weights", "are all 0. Give a source more.");
+  rules.Require(!spec.has_epochs(), "epochs",
+                "has no meaning in a blend, whose sources each repeat at their own pace. Use "
+                "steps, or list the files without weights.");
+}
+
 void CheckReplicas(const v1::ParallelSpec& parallel, Rules& rules) {
   const int data = parallel.data();
   std::vector<int> divisors;
@@ -175,12 +200,14 @@ absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
                 "is missing. Name a Hugging Face model folder.");
   rules.Require(!spec.data().train().empty(), "data.train",
                 "is missing. Name a text file, a glob or a list.");
-  rules.Require(spec.steps() > 0, "steps",
-                "is missing or below 1. Say how many steps to train for.");
+  rules.Require(spec.steps() > 0 || spec.has_epochs(), "steps",
+                "is missing or below 1. Say how many steps to train for, or how many epochs.");
+  rules.Require(!spec.has_epochs() || spec.epochs() > 0, "epochs", "is ", spec.epochs(),
+                ". Use more than 0.");
   rules.AtLeast("validation.every_steps", spec.validation().every_steps(), 0);
   rules.AtLeast("validation.batches", spec.validation().batches(), 0);
   rules.AtLeast("data.sequence_length", spec.data().sequence_length(), 1);
-  rules.Between("steps", spec.steps(), 1, kMaxSteps);
+  if (spec.steps() != 0) rules.Between("steps", spec.steps(), 1, kMaxSteps);
   rules.Require(spec.threads() <= 1024, "threads", "is ", spec.threads(), ". Use 1024 at most.");
   if (spec.attention() == v1::ATTENTION_FUSED) {
     rules.Require(spec.device() != v1::DEVICE_CPU, "attention",
@@ -193,11 +220,11 @@ absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
   CheckOptimizer(spec.optimizer(), rules);
   CheckLayout(spec, rules);
   CheckGuard(spec, rules);
+  CheckSources(spec, rules);
   rules.AtLeast("checkpoint.every_steps", spec.checkpoint().every_steps(), 0);
   rules.AtLeast("checkpoint.keep", spec.checkpoint().keep(), 1);
   rules.AtLeast("checkpoint.keep_best", spec.checkpoint().keep_best(), 0);
-  rules.Require(spec.checkpoint().keep_best() == 0 || !spec.data().validation().empty(),
-                "checkpoint.keep_best",
+  rules.Require(spec.checkpoint().keep_best() == 0 || HasValidation(spec), "checkpoint.keep_best",
                 "goes by the validation loss, but data.validation is missing. Add it, or use 0.");
   rules.AtLeast("checkpoint.keep_every_steps", spec.checkpoint().keep_every_steps(), 0);
   rules.AtLeast("audit.every_steps", spec.audit().every_steps(), 0);

@@ -18,6 +18,10 @@ inline bool IsDeterministic(const v1::JobSpec& spec) {
   return !spec.has_deterministic() || spec.deterministic();
 }
 
+inline bool HasValidation(const v1::JobSpec& spec) {
+  return !spec.data().validation().empty() || spec.data().validation_share() > 0;
+}
+
 inline absl::Duration ToDuration(const google::protobuf::Duration& duration) {
   return absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
 }

@@ -25,14 +25,26 @@ inline bool NeedsGuard(const v1::ResolvedJob& job) {
          std::ranges::any_of(job.amendments(), unheard);
 }
 
+// Whether the job is that of a run which began before there were sources.
+inline bool BeganAsStream(const v1::ResolvedJob& stored) {
+  return stored.has_spec() && stored.train_sources().empty();
+}
+
+inline bool JoinsInputs(const v1::Fingerprint& file) {
+  return file.preparation().inputs_size() > 1;
+}
+
 // Whether the job's samples are other than those of one stream of tokens for each list of files.
 inline bool NeedsSources(const v1::ResolvedJob& job) {
   const auto packed = [](const v1::DataSource& one) { return one.packing() == v1::PACKING_ROWS; };
-  return job.train_sources_size() > 1 || job.validation_sources_size() > 1 ||
+  const bool shuffles_validation = !job.validation_sources().empty() &&
+                                   (job.validation_sources(0).files() > 1 ||
+                                    std::ranges::any_of(job.validation_files(), JoinsInputs));
+  return !job.blend().empty() || job.validation_sources_size() > 1 || shuffles_validation ||
          std::ranges::any_of(job.train_sources(), packed) ||
          std::ranges::any_of(job.validation_sources(), packed) ||
          job.spec().data().validation_share() > 0 ||
-         job.spec().data().token_type() != v1::TOKEN_TYPE_AUTO;
+         job.spec().data().token_type() == v1::TOKEN_TYPE_INT64;
 }
 
 // Whether a Mistral's window hides any token. Earlier releases store it, and refuse such a job.

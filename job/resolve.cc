@@ -1,7 +1,6 @@
 #include "job/resolve.h"
 
 #include <algorithm>
-#include <map>
 #include <vector>
 
 #include "absl/crc/crc32c.h"
@@ -10,11 +9,11 @@
 #include "base/random.h"
 #include "base/status_macros.h"
 #include "checkpoint/model_weights.h"
-#include "data/corpus.h"
-#include "data/token_files.h"
-#include "job/file_digest.h"
 #include "job/job_file.h"
 #include "job/job_paths.h"
+#include "job/known_files.h"
+#include "job/resolve_data.h"
+#include "job/resolve_sources.h"
 #include "models/model_config.h"
 #include "models/parameter_table.h"
 #include "storage/fingerprint.h"
@@ -32,31 +31,6 @@ constexpr int64_t kAutoMicroTokensOnGpu = 65536;
 // Every worker is sent the whole job.
 constexpr size_t kMostJobBytes = 512 << 20;
 
-// The input files that an earlier resolving of the job has read and checked.
-class KnownFiles {
- public:
-  KnownFiles(const v1::ResolvedJob& earlier, const v1::ModelConfig& model) {
-    if (earlier.model().SerializeAsString() != model.SerializeAsString()) return;
-    for (const auto* files :
-         {&earlier.weight_files(), &earlier.train_files(), &earlier.validation_files()}) {
-      for (const v1::Fingerprint& file : *files) by_path_[file.path()] = &file;
-    }
-  }
-
-  // Returns null unless the file is known, and neither it nor its mask looks changed.
-  const v1::Fingerprint* Find(const std::string& path) const {
-    const auto found = by_path_.find(path);
-    if (found == by_path_.end() || !LooksUnchanged(*found->second)) return nullptr;
-    const v1::Fingerprint& file = *found->second;
-    const bool same_mask = file.has_mask() ? LooksUnchanged(file.mask())
-                                           : file.token_bytes() == 0 || !MaskFileOf(path);
-    return same_mask ? &file : nullptr;
-  }
-
- private:
-  std::map<std::string_view, const v1::Fingerprint*> by_path_;
-};
-
 absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   ASSIGN_OR_RETURN(const fs::path folder, Absolute(file, "model.from", file.spec.model().from()));
   job.mutable_spec()->mutable_model()->set_from(folder.string());
@@ -69,7 +43,8 @@ absl::Status ResolveModel(const JobFile& file, v1::ResolvedJob& job) {
   if (!fs::exists(folder / "config.json", ignored)) {
     return file.places.Refuse(
         "model.from", "is ", folder.string(),
-        ", which is not a folder with a config.json. Name a Hugging Face model folder on disk.");
+        ", which is not a folder with a config.json. Name a Hugging Face model folder on disk. "
+        "`lockstep train` and `eval` also take a model's name on the hub.");
   }
   std::vector<std::string> notices;
   ASSIGN_OR_RETURN(*job.mutable_model(), ReadModelConfig(folder / "config.json", notices));
@@ -125,55 +100,6 @@ absl::Status CheckFit(const JobFile& file, const v1::ModelConfig& model) {
                               model.positions(), " or less.");
   }
   return absl::OkStatus();
-}
-
-// Replaces the patterns with the paths that they match.
-absl::Status ResolveData(const JobFile& file, std::string_view key, const v1::ResolvedJob& job,
-                         const KnownFiles& known,
-                         google::protobuf::RepeatedPtrField<std::string>& patterns,
-                         DataFiles& files) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> paths, ListDataFiles(file, key, patterns));
-  patterns.Assign(paths.begin(), paths.end());
-  const std::optional<fs::path> tokenizer = FindTokenizer(job.spec().model().from());
-  for (const std::string& path : paths) {
-    if (tokenizer && !TokenFileOf(path)) {
-      return file.places.Refuse(
-          key, "has the text ", path, ", but the model has a tokenizer (", tokenizer->string(),
-          "). Turn it into tokens with `lockstep prepare`, as `lockstep train` does by itself.");
-    }
-    const v1::Fingerprint* read = known.Find(path);
-    ASSIGN_OR_RETURN(*files.Add(),
-                     read != nullptr ? *read : InspectDataFile(path, job.model().vocabulary()));
-  }
-  const int64_t length = job.spec().data().sequence_length();
-  if (!paths.empty() && TokensIn(files) <= length) {
-    return file.places.Refuse(key, "is too short: ", paths.front(),
-                              paths.size() > 1 ? " and the others have " : " has ", TokensIn(files),
-                              " tokens, and one sample takes ", length + 1,
-                              ". Add text, or lower data.sequence_length.");
-  }
-  return absl::OkStatus();
-}
-
-// A sample's first token is no target, and nor are the tokens after the last whole sample.
-absl::Status RequireSupervisedToken(const JobFile& file, std::string_view key,
-                                    const v1::ResolvedJob& job, const DataFiles& files) {
-  constexpr int64_t kTokensAtOnce = 1 << 20;
-  if (files.empty() || !std::ranges::all_of(files, &v1::Fingerprint::has_mask))
-    return absl::OkStatus();
-  ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(files, job.model().vocabulary()));
-  const int64_t length = job.spec().data().sequence_length();
-  const int64_t end = 1 + (corpus.size() - 1) / length * length;
-  std::vector<uint8_t> mask;
-  for (int64_t first = 1; first < end; first += kTokensAtOnce) {
-    mask.resize(std::min(kTokensAtOnce, end - first));
-    RETURN_IF_ERROR(corpus.ReadMask(first, mask));
-    if (std::ranges::find(mask, 1) != mask.end()) return absl::OkStatus();
-  }
-  return file.places.Refuse(
-      key, "has no supervised token in a whole sample: ", files[0].mask().path(),
-      files.size() > 1 ? " and the others mask" : " masks",
-      " them all. Add rows with a completion, or lower data.sequence_length.");
 }
 
 absl::Status ResolveDrills(const JobFile& file, v1::ResolvedJob& job) {
@@ -306,20 +232,12 @@ absl::StatusOr<v1::ResolvedJob> ResolveJob(const JobFile& file, const v1::Resolv
   job.set_source_crc32c(SourceChecksum(file));
   v1::JobSpec& spec = *job.mutable_spec();
   ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(), ResolveCheckpointDir(file));
-  const KnownFiles known(earlier, job.model());
+  const KnownFiles known(earlier, job);
   RETURN_IF_ERROR(ResolveWeights(known, job));
   RETURN_IF_ERROR(ResolveAdapterWeights(file, job));
   RETURN_IF_ERROR(ResolveDrills(file, job));
-  RETURN_IF_ERROR(ResolveData(file, "data.train", job, known, *spec.mutable_data()->mutable_train(),
-                              *job.mutable_train_files()));
-  RETURN_IF_ERROR(ResolveData(file, "data.validation", job, known,
-                              *spec.mutable_data()->mutable_validation(),
-                              *job.mutable_validation_files()));
-  // A run that has begun with such validation data goes on with it.
-  if (DigestOf(job.validation_files()).crc32c() != DigestOf(earlier.validation_files()).crc32c())
-    RETURN_IF_ERROR(RequireSupervisedToken(file, "data.validation", job, job.validation_files()));
-  RETURN_IF_ERROR(RequireSupervisedToken(file, "data.train", job, job.train_files()));
-  job.set_train_tokens(TokensIn(job.train_files()));
+  RETURN_IF_ERROR(ResolveData(file, earlier, known, job));
+  RETURN_IF_ERROR(ResolveSources(file, earlier, job));
   NoteIdleSettings(job);
   if (job.ByteSizeLong() > kMostJobBytes) {
     return file.places.Refuse("data.train", "has ", job.train_files_size(),

@@ -56,6 +56,10 @@ bool AllowsNull(const Field& field) {
          field.name() == "lora";
 }
 
+// A list of paths whose items may be sections has a second field for those, which is no key.
+constexpr std::string_view kEntries = "_entries";
+bool IsKey(const Field* field) { return field != nullptr && !field->name().ends_with(kEntries); }
+
 std::string Join(std::string_view section, std::string_view name) {
   return absl::StrCat(section, section.empty() ? "" : ".", name);
 }
@@ -77,11 +81,13 @@ std::string HintForUnknownKey(const std::string& name, const Descriptor& section
                               const Descriptor& root) {
   std::vector<std::string_view> known;
   known.reserve(section.field_count());
-  for (int i = 0; i < section.field_count(); ++i) known.push_back(section.field(i)->name());
+  for (int i = 0; i < section.field_count(); ++i) {
+    if (IsKey(section.field(i))) known.push_back(section.field(i)->name());
+  }
   for (int i = 0; i < root.field_count(); ++i) {
     const Field& field = *root.field(i);
     if (field.name() == name) return absl::StrCat("It belongs at the top level.");
-    if (IsSection(field) && field.message_type()->FindFieldByName(name) != nullptr) {
+    if (IsSection(field) && IsKey(field.message_type()->FindFieldByName(name))) {
       return absl::StrCat("Did you mean ", Join(field.name(), name), "?");
     }
   }
@@ -143,12 +149,12 @@ class Reader {
       const std::string written = entry.first.Scalar().substr(0, 100);
       const std::string name = absl::AsciiStrToLower(written);
       const Field* field = message.GetDescriptor()->FindFieldByName(name);
-      if (field == nullptr) {
+      if (!IsKey(field)) {
         return BadInput(PlaceOf(entry.first), ": unknown key \"", Join(path, written), "\". ",
                         HintForUnknownKey(name, *message.GetDescriptor(), root_));
       }
       const std::string key = Join(path, name);
-      if (has_lines_ || !IsSection(*field) || field->is_repeated())
+      if (has_lines_ || !IsSection(*field) || field->is_repeated() || AllowsNull(*field))
         places_.Set(key, PlaceOf(entry.first));
       if (!seen.insert(name).second) return places_.Refuse(key, "appears twice. Keep one.");
       RETURN_IF_ERROR(ReadField(entry.second, key, *field, message));
@@ -169,6 +175,14 @@ class Reader {
     }
     const bool clears = field.is_repeated() || field.cpp_type() == Field::CPPTYPE_STRING;
     if (clears) message.GetReflection()->ClearField(&message, &field);
+    const Field* entries =
+        message.GetDescriptor()->FindFieldByName(absl::StrCat(field.name(), kEntries));
+    if (entries != nullptr) {
+      message.GetReflection()->ClearField(&message, entries);
+      const auto is_map = [](const YAML::Node& item) { return item.IsMap(); };
+      if (node.IsMap() || (node.IsSequence() && std::any_of(node.begin(), node.end(), is_map)))
+        return ReadField(node, key, *entries, message);
+    }
     if (clears && node.IsNull()) return absl::OkStatus();
     if (!field.is_repeated()) return ReadValue(node, key, field, message);
     const auto read_item = [&](const YAML::Node& item) {
@@ -197,6 +211,8 @@ class Reader {
     if (IsSection(field)) {
       Message& section = *(list ? reflection.AddMessage(&message, &field)
                                 : reflection.MutableMessage(&message, &field));
+      if (!IsKey(&field) && !node.IsMap())  // An entry may be its path alone.
+        return ReadField(node, key, *section.GetDescriptor()->field(0), section);
       return IsPair(field) ? ReadPair(node, key, section) : ReadSection(node, key, section);
     }
     const auto refuse = [&](std::string_view wanted) {

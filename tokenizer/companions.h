@@ -10,6 +10,11 @@
 
 namespace lockstep {
 
+// Copies those files into the run folder, unless it has them. `parent` is the folder of the run
+// that this one is forked from, or empty.
+absl::Status KeepCompanions(const v1::ResolvedJob& job, const std::filesystem::path& run,
+                            const std::filesystem::path& parent = {});
+
 // Copies those files to `out` as they were when the run began. `run` is the run folder, or empty.
 // If `replace` is set, such a file that only `out` has is an earlier model's, and is removed.
 absl::Status CopyCompanions(const v1::ResolvedJob& job, const std::filesystem::path& run,

@@ -43,7 +43,7 @@ run_suite() (
   unread=$(mktemp)
   trap 'rm "$unread"' EXIT
   unread_files >"$unread"
-  LOCKSTEP_UNREAD_FILES=$unread OMP_WAIT_POLICY=passive run_pytest "$@" --numprocesses "$(nproc)" --dist worksteal
+  HF_HUB_OFFLINE=1 LOCKSTEP_UNREAD_FILES=$unread OMP_WAIT_POLICY=passive run_pytest "$@" --numprocesses "$(nproc)" --dist worksteal
 )
 
 run_suite_with_deploy_tools() (

@@ -16,7 +16,7 @@ cc_library(
         ":read_input",
         "//base:status_macros",
         "//data:corpus",
-        "//data:sample_order",
+        "//data:sampler",
         "//job:batch_order",
         "//job:job_file",
         "//job:layout",

@@ -19,6 +19,7 @@ absl::Status CheckData(const v1::ResolvedJob& job, absl::FunctionRef<void()> on_
     for (const v1::Fingerprint& file : *files) {
       RETURN_IF_ERROR(OpenUnchanged(file).status());
       if (file.has_mask()) RETURN_IF_ERROR(OpenUnchanged(file.mask()).status());
+      if (file.has_index()) RETURN_IF_ERROR(OpenUnchanged(file.index()).status());
       on_file();
     }
   }

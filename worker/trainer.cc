@@ -33,7 +33,8 @@ Stage BuildStage(const v1::ResolvedJob& job, const Architecture& model, const Mo
                        .sequences = job.spec().batch().micro(),
                        .length = job.spec().data().sequence_length(),
                        .tensor = state.position().tensor,
-                       .logit_elements = small_chunks ? kLogitElements : kLogitElementsOnGpu});
+                       .logit_elements = small_chunks ? kLogitElements : kLogitElementsOnGpu,
+                       .documents = Batches::DocumentsOf(job)});
 }
 
 v1::Vote VoteOn(const v1::StepOrder& order) {
@@ -77,8 +78,8 @@ Trainer::Trainer(const v1::ResolvedJob& job, const Architecture& model, int rank
       timeout_(ToDuration(spec_.faults().step_timeout())),
       optimizer_(std::make_unique<AdamW>()),
       state_(model, spec_, position_, optimizer_->Slots(), plan_),
-      batches_(job, Batches::Kind::kTraining, position_.data, plan_),
-      validation_(job, Batches::Kind::kValidation, position_.data, plan_),
+      batches_(job, Split::kTraining, position_.data, plan_),
+      validation_(job, Split::kValidation, position_.data, plan_),
       executor_(BuildStage(job, model, state_, on_host), state_, batches_.micro_batches(),
                 spec_.parallel().recompute(), plan_),
       local_scan_(state_, GradientScan::Scope::kWhole,
@@ -214,6 +215,7 @@ absl::StatusOr<absl::Duration> Trainer::RunPasses(const v1::StepOrder& order) {
   };
   const absl::Duration begun = own_clock();
   const int64_t batch = order.batch() > 0 ? order.batch() : order.step();
+  batches_.SetBlend(order.blend());
   RETURN_IF_ERROR(batches_.Load(batch, order.rotation(), order.loss_scale(), *stream_));
   if (order.purpose() != v1::StepOrder::PURPOSE_FIRST) replicas_->DoubtZeros();
   local_scan_.QueueReset(*stream_);
@@ -245,18 +247,39 @@ absl::StatusOr<const GradientScan*> Trainer::FinishReduction() {
 
 absl::StatusOr<v1::Vote> Trainer::Validate(const v1::StepOrder& order) {
   v1::Vote vote = VoteOn(order);
-  // 0 is all of them.
+  // 0 is all of them. The sources share the batches, and each gets at least one.
   const int64_t most =
       order.has_validation_batches() ? order.validation_batches() : spec_.validation().batches();
-  for (int64_t batch = 1; batch <= validation_.count() && (most == 0 || batch <= most); ++batch) {
+  const int sources = validation_.sources();
+  for (int source = 0; source < sources; ++source) {
+    int64_t batches = validation_.Select(source);
+    if (most > 0) batches = std::clamp<int64_t>(ShareOf(most, {source, sources}).count, 1, batches);
+    v1::Vote part;
+    RETURN_IF_ERROR(Evaluate(batches, part));
+    vote.set_loss_sum(vote.loss_sum() + part.loss_sum());
+    vote.set_tokens(vote.tokens() + part.tokens());
+    if (part.nonfinite_loss() && !vote.nonfinite_loss()) {
+      vote.set_nonfinite_loss(true);
+      *vote.mutable_holding_nan() = part.holding_nan();
+    }
+    if (sources == 1) continue;
+    v1::SourceLoss& loss = *vote.add_sources();
+    loss.set_loss_sum(part.loss_sum());
+    loss.set_tokens(part.tokens());
+  }
+  *vote.mutable_update() = LastUpdate();
+  return vote;
+}
+
+absl::Status Trainer::Evaluate(int64_t batches, v1::Vote& vote) {
+  for (int64_t batch = 1; batch <= batches; ++batch) {
     RETURN_IF_ERROR(validation_.Load(batch, /*rotation=*/0, /*loss_scale=*/0, *stream_));
     executor_.QueueEvaluation({validation_, groups_, *replicas_, *stream_});
     if (position_.last_stage()) validation_.QueueLossDownload(*stream_);
     RETURN_IF_ERROR(WaitForStream());
     AddLoss(validation_, vote);
   }
-  *vote.mutable_update() = LastUpdate();
-  return vote;
+  return absl::OkStatus();
 }
 
 void Trainer::AddLoss(const Batches& batches, v1::Vote& vote) const {

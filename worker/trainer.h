@@ -94,6 +94,8 @@ class Trainer {
   absl::StatusOr<absl::Duration> RunPasses(const v1::StepOrder& order);
   // Waits for the reduced gradients, and returns the scan that covers them.
   absl::StatusOr<const GradientScan*> FinishReduction();
+  // Adds the loss over the first batches of the selected source for validation.
+  absl::Status Evaluate(int64_t batches, v1::Vote& vote);
   void AddLoss(const Batches& batches, v1::Vote& vote) const;
   void AddEvidence(const v1::StepOrder& order, v1::Vote& vote) const;  // For the guard.
   void QueueUpdate(const v1::Decision& decision, Stream& stream);

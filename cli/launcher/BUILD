@@ -94,9 +94,14 @@ cc_library(
 cc_library(
     name = "tokenize",
     srcs = [
+        "hub_model.cc",
+        "new_folders.h",
         "tokenize.cc",
     ],
-    hdrs = ["tokenize.h"],
+    hdrs = [
+        "hub_model.h",
+        "tokenize.h",
+    ],
     deps = [
         ":children",
         ":python",
@@ -107,8 +112,10 @@ cc_library(
         "//base:random",
         "//base:status_macros",
         "//data:corpus",
+        "//job:blend_weights",
         "//job:resolve",
         "//storage:file",
+        "//tokenizer:tokenizer_files",
     ],
 )
 

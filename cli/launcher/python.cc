@@ -95,13 +95,13 @@ absl::StatusOr<int> RunPythonModule(const std::string& module,
     return absl::ErrnoToStatus(errno, "cannot run " + words[0]);
   if (!WIFEXITED(status)) {
     const bool memory = WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGABRT;
-    return PassingError("the tokenizer died of signal ", WTERMSIG(status),
-                        memory ? ". It most likely ran out of memory: allow it 1.25 GiB." : "");
+    return PassingError("Python's ", module, " died of signal ", WTERMSIG(status),
+                        memory ? ". It most likely ran out of memory: allow it 1.5 GiB." : "");
   }
   if (WEXITSTATUS(status) != kCannotRun) return WEXITSTATUS(status);
   return BadInput("cannot run ", words[0],
                   ". Use the programs that ./dev install gives, or set LOCKSTEP_PYTHON to a Python "
-                  "with the tokenizers library.");
+                  "with the libraries that pyproject.toml lists.");
 }
 
 }  // namespace lockstep

@@ -98,6 +98,9 @@ absl::Status Supervisor::CheckWhetherListening() {
   spec_ = header.job.spec();
   policy_.OnCoordinatorListening(spec_.faults(), WorldSize(spec_.parallel()) + options_.standbys);
   progress_.SetTotalSteps(spec_.steps());
+  if (spec_.has_epochs() ||
+      std::ranges::any_of(header.job.train_files(), &v1::Fingerprint::has_index))
+    progress_.SetBatchesPerEpoch(header.job.batches_per_epoch());
   if (!first) return absl::OkStatus();
   // A resumed run shows only what happens from now on.
   last_step_ = header.state.head().decision().step();

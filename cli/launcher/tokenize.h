@@ -14,8 +14,8 @@ namespace lockstep {
 absl::StatusOr<int> Tokenize(const std::filesystem::path& model, const std::string& prefix,
                              const std::vector<std::string>& inputs);
 
-// If the job's model has a tokenizer, turns the job's text files into datasets in `cache`, and
-// appends to `overrides` the settings that use them. A dataset that is already there is reused.
+// Turns the job's text, rows and token shards into datasets in `cache`, as far as it needs that,
+// and appends to `overrides` the settings that use them. A dataset that is already there is reused.
 // Returns the module's exit code, or 0 if it did not have to run.
 absl::StatusOr<int> TokenizeForJob(const std::filesystem::path& job_file,
                                    const std::filesystem::path& cache,

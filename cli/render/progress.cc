@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "base/text.h"
 #include "coordinator/core/decide.h"
+#include "coordinator/core/rows.h"
 
 namespace lockstep {
 namespace {
@@ -44,11 +45,14 @@ void Progress::OnStep(const v1::StepRecord& step) {
   const std::string count =
       absl::StrFormat("step %*d/%d", static_cast<int>(std::to_string(total_steps_).size()),
                       decision.step(), total_steps_);
-  status_ =
-      absl::StrFormat("%s  loss %.4f  scale %.10g  skips %d  %.0f tokens/s  %s left", count,
-                      step.loss(), decision.loss_scale(), decision.step() - decision.adam_count(),
-                      step.tokens() / std::max(seconds_per_step_, 1e-9),
-                      FormatClock((total_steps_ - decision.step()) * seconds_per_step_));
+  const std::string epoch =
+      batches_per_epoch_ > 0 ? absl::StrFormat("  epoch %.2f", BatchOf(step) / batches_per_epoch_)
+                             : "";
+  status_ = absl::StrFormat("%s%s  loss %.4f  scale %.10g  skips %d  %.0f tokens/s  %s left", count,
+                            epoch, step.loss(), decision.loss_scale(),
+                            decision.step() - decision.adam_count(),
+                            step.tokens() / std::max(seconds_per_step_, 1e-9),
+                            FormatClock((total_steps_ - decision.step()) * seconds_per_step_));
 
   if (!decision.apply()) {
     ClearLiveLine();

@@ -23,6 +23,8 @@ class Progress {
   ~Progress() { ClearLiveLine(); }
 
   void SetTotalSteps(int64_t steps) { total_steps_ = steps; }
+  // The lines then show the epoch. 0 leaves it out.
+  void SetBatchesPerEpoch(double batches) { batches_per_epoch_ = batches; }
   void OnStep(const v1::StepRecord& step);
   void OnMessage(std::string_view line);
 
@@ -36,6 +38,7 @@ class Progress {
   std::ostream& steps_;
   std::ostream& messages_;
   int64_t total_steps_ = 0;
+  double batches_per_epoch_ = 0;
   std::string status_;  // The line for the newest step.
   bool live_line_shown_ = false;
   double seconds_per_step_ = 0;   // A moving average, for the rate and the time left.

@@ -184,6 +184,13 @@ Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(t
 
 }  // namespace
 
+Json ToJson(const google::protobuf::RepeatedPtrField<v1::SourceValidation>& sources) {
+  Json all = Json::array();
+  for (const v1::SourceValidation& source : sources)
+    all.push_back({{"name", source.name()}, {"loss", source.loss()}, {"tokens", source.tokens()}});
+  return all;
+}
+
 Json ToJson(const v1::StepRecord& step) {
   const v1::Decision& decision = step.decision();
   Json row = {{"step", decision.step()},
@@ -201,6 +208,8 @@ Json ToJson(const v1::StepRecord& step) {
   if (step.diagnosis() != v1::DIAGNOSIS_NONE) row["diagnosis"] = NameOf(step.diagnosis());
   if (step.data() > 0) row["data"] = step.data();
   if (step.has_validation_loss()) row["validation_loss"] = step.validation_loss();
+  if (!step.validation_sources().empty())
+    row["validation_sources"] = ToJson(step.validation_sources());
   if (decision.apply()) return row;
   row["reason"] = NameOf(decision.reason());
   row["origins"] = Json::array();
@@ -244,6 +253,11 @@ Json ToJson(const v1::RunStatus& status) {
   Json time = Json::object();
   for (int use = 0; use <= v1::TimeUse_MAX; ++use)
     time[NameOf(static_cast<v1::TimeUse>(use))] = SecondsOf(totals, static_cast<v1::TimeUse>(use));
+  Json validation;
+  if (status.has_validation())
+    validation = {{"step", status.validation().step()}, {"loss", status.validation().loss()}};
+  if (!status.validation().sources().empty())
+    validation["sources"] = ToJson(status.validation().sources());
   const double all = AllSeconds(totals);
   const v1::Decision& last = status.head().decision();
   return {
@@ -257,9 +271,7 @@ Json ToJson(const v1::RunStatus& status) {
       {"loss_scale", status.head().scaler().scale()},
       {"last_applied", step_and_age(totals.applied_step(), totals.applied_unix_micros())},
       {"last_checkpoint", step_and_age(totals.checkpoint_step(), totals.checkpoint_unix_micros())},
-      {"validation", status.has_validation() ? Json{{"step", status.validation().step()},
-                                                    {"loss", status.validation().loss()}}
-                                             : Json()},
+      {"validation", std::move(validation)},
       {"generation", status.generation()},
       {"time_seconds", std::move(time)},
       {"training_share", all > 0 ? Json(SecondsOf(totals, v1::TIME_USE_TRAINING) / all) : Json()},
@@ -299,6 +311,8 @@ std::string ToText(const v1::RunStatus& status) {
   if (status.has_validation())
     line("validation", absl::StrFormat("%.4f, after step %d", status.validation().loss(),
                                        status.validation().step()));
+  for (const v1::SourceValidation& source : status.validation().sources())
+    line("", absl::StrFormat("%.4f on %s", source.loss(), source.name()));
   line("loss scale", DescribeScale(status));
   if (const std::string guard = DescribeGuard(status); !guard.empty()) line("guard", guard);
   if (status.interventions() > 0)

@@ -13,6 +13,7 @@ using Json = nlohmann::ordered_json;
 
 // docs/commands.md lists the fields of these objects. They are released, so none may go or change.
 Json ToJson(const v1::StepRecord& step);
+Json ToJson(const google::protobuf::RepeatedPtrField<v1::SourceValidation>& sources);
 Json ToJson(const v1::RunStatus& status);
 
 // Writes `value` on one line. A file's name may hold bytes that are not UTF-8, and they are

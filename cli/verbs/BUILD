@@ -71,6 +71,7 @@ cc_library(
         "//storage:address",
         "//storage:file",
         "//storage:fingerprint",
+        "//tokenizer:companions",
         "//worker:inventory",
         "//worker/optimizer",
         "//worker/state:model_state",

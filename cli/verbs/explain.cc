@@ -87,6 +87,15 @@ Json AsJson(const v1::Explanation& explanation, const std::vector<Json>& sources
     if (i < step.sample_losses_size()) one["loss"] = step.sample_losses(i);
     if (sources[i].contains("file")) one["dataset"] = sample.file();
     one.update(sources[i]);
+    for (int row = 0; row < sample.rows_size(); ++row) {
+      const v1::Sample::Row& place = sample.rows(row);
+      Json& shown = one["rows"][row];
+      if (shown.contains("file")) shown["dataset"] = place.file();
+      shown.emplace("file", place.file());
+      shown["first_token"] = place.first_token();
+      shown["tokens"] = place.tokens();
+    }
+    if (sample.file().empty()) one["rows"] = Json::array();
     all["samples"].push_back(std::move(one));
   }
   AddUnits(step, all);
@@ -115,6 +124,10 @@ void PrintUnits(const v1::StepRecord& step) {
       });
 }
 
+std::string OtherRowsOf(const v1::Sample& sample) {
+  return sample.rows_size() > 1 ? absl::StrCat(" (first of ", sample.rows_size(), " rows)") : "";
+}
+
 void PrintWorstSamples(const v1::Explanation& explanation, const std::vector<Json>& sources) {
   constexpr size_t kBytesShown = 60;
   const auto& losses = explanation.step().sample_losses();
@@ -124,14 +137,15 @@ void PrintWorstSamples(const v1::Explanation& explanation, const std::vector<Jso
                            [&](int i) { return std::isnan(losses[i]) ? -1 : losses[i]; });
   PrintRows("The samples, with the highest loss first:", worst, explanation.batch(), [&](int i) {
     const v1::Sample& sample = explanation.samples(i);
+    if (sample.file().empty()) return std::string("          padding");
     const std::string file = sources[i].value("file", sample.file());
     const std::string text = absl::StrReplaceAll(sources[i].value("text", ""), {{"\n", "\\n"}});
     return absl::StrFormat(
-        "%8.4f  %s  %s%s", losses[i],
+        "%8.4f  %s%s  %s%s", losses[i],
         sources[i].contains("row")
             ? absl::StrCat(file, ":", sources[i]["row"].get<int64_t>())
             : absl::StrCat("token ", sample.first_token(), " of ", sample.file()),
-        text.substr(0, kBytesShown), text.size() > kBytesShown ? "..." : "");
+        OtherRowsOf(sample), text.substr(0, kBytesShown), text.size() > kBytesShown ? "..." : "");
   });
 }
 
@@ -169,8 +183,11 @@ void Print(const v1::Explanation& explanation, const std::vector<Json>& sources)
   if (!step.sample_losses().empty()) return PrintWorstSamples(explanation, sources);
   PrintRows("The samples:", explanation.samples(), explanation.batch(),
             [](const v1::Sample& sample) {
-              return absl::StrFormat("%-8d on data rank %d, from token %d of %s", sample.index(),
-                                     sample.data_rank(), sample.first_token(), sample.file());
+              if (sample.file().empty())
+                return absl::StrFormat("padding  on data rank %d", sample.data_rank());
+              return absl::StrFormat("%-8d on data rank %d, from token %d of %s%s", sample.index(),
+                                     sample.data_rank(), sample.first_token(), sample.file(),
+                                     OtherRowsOf(sample));
             });
 }
 

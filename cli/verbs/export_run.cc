@@ -97,7 +97,11 @@ absl::StatusOr<int64_t> ExportModel(const fs::path& from, const fs::path& out,
   if (!address && IsMeantAsUrl(from.native()))
     return BadInput(from.string(), ": is not a folder. ", kHowToWriteS3);
   const fs::path folder = from.has_filename() ? from : from.parent_path();
-  const Exporter exporter = {address.value_or(folder), out, options, choice};
+  // A checkpoint that lies in a run folder is two levels below it.
+  ExportOptions of_run = options;
+  const bool is_a_checkpoint = ParseCheckpointFolderName(folder.filename().native()).has_value();
+  if (!address) of_run.run = is_a_checkpoint ? folder / "../.." : folder;
+  const Exporter exporter = {address.value_or(folder), out, of_run, choice};
   return Retry(kPatience, [&] { return exporter.Export(); });
 }
 

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <iostream>
+#include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
@@ -17,8 +18,10 @@
 #include "job/job_file.h"
 #include "job/job_paths.h"
 #include "storage/file.h"
+#include "storage/file_error.h"
 #include "storage/file_system.h"
 #include "storage/local_storage.h"
+#include "tokenizer/companions.h"
 
 namespace lockstep {
 namespace {
@@ -32,6 +35,7 @@ v1::ResolvedJob JobOfFork(const Record::Header& parent, const v1::Manifest& mani
   v1::JobSpec& spec = *job.mutable_spec();
   v1::DataSpec data = spec.data();
   *data.mutable_skip() = manifest.job().spec().data().skip();
+  *data.mutable_weights() = manifest.job().spec().data().weights();
   spec = manifest.job().spec();
   *spec.mutable_data() = std::move(data);
   spec.mutable_checkpoint()->clear_dir();
@@ -64,6 +68,28 @@ v1::RunState StateOfFork(const v1::RunState& parent, const v1::Manifest& manifes
 int64_t TimesGoneBack(const v1::RunState& state) {
   return CountOf(v1::Event::KIND_ROLLBACK, state.totals()) +
          CountOf(v1::Event::KIND_MISMATCH, state.totals());
+}
+
+// The same files may give other tokens on another day or under another release, and the hub may
+// have a newer model. So the fork gets what `lockstep train` has fetched and prepared for its
+// parent.
+absl::Status CopyPreparedInputs(const v1::ResolvedJob& job, const RunFolder& run,
+                                const RunFolder& fork) {
+  std::set<fs::path> used = {"hub"};
+  for (const auto* files : {&job.train_files(), &job.validation_files()}) {
+    for (const v1::Fingerprint& file : *files) used.insert(fs::path(file.path()).stem());
+  }
+  std::error_code error;
+  if (!fs::exists(run.path / "data", error)) return absl::OkStatus();
+  RETURN_IF_ERROR(CreateFolders(fork.path / "data"));
+  for (fs::directory_iterator entry(run.path / "data", error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (!used.contains(entry->path().stem())) continue;
+    fs::copy(entry->path(), fork.path / "data" / entry->path().filename(),
+             fs::copy_options::recursive | fs::copy_options::copy_symlinks, error);
+    if (error) break;
+  }
+  return error ? IoError(error.value(), run.path / "data", "be copied") : absl::OkStatus();
 }
 
 // Fills the empty folder `fork`, and returns the step that it begins after.
@@ -109,6 +135,8 @@ absl::StatusOr<int64_t> Fork(const RunFolder& run, StepChoice choice, const RunF
   event.set_message(
       Printable(absl::StrCat("forked from step ", checkpoint.step(), " of run ", parent.run_id,
                              " in ", fs::absolute(run.path).string())));
+  RETURN_IF_ERROR(CopyPreparedInputs(parent.job, run, fork));
+  RETURN_IF_ERROR(KeepCompanions(parent.job, fork.path, run.path));
   RETURN_IF_ERROR(copy.Write(run_id, writes));
   return checkpoint.step();
 }

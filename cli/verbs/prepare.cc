@@ -21,9 +21,9 @@ struct PrepareFlags {
 absl::StatusOr<int> PrepareVerb(CommandLine& line) {
   PrepareFlags flags;
   line.AddArguments("FILE", &flags.inputs);
-  line.AddText("model", "DIR", &flags.model, "the folder with the tokenizer.json").Required();
+  line.AddText("model", "DIR", &flags.model, "the folder with the tokenizer").Required();
   line.AddText("out", "PREFIX", &flags.out,
-               "writes PREFIX.bin, .idx, .rows, and .mask if there are prompts")
+               "writes PREFIX.bin, .idx, .rows, .meta, and .mask if there are prompts")
       .Required();
   line.AddSwitch("force", &flags.force, "replace a dataset that is there");
   RETURN_IF_ERROR(line.Parse());

@@ -76,14 +76,24 @@ absl::Status FindInTokens(const std::string& model, const Json& requests,
 
 std::vector<Json> FindSources(const v1::Explanation& explanation) {
   std::vector<Json> sources(explanation.samples_size(), Json::object());
+  for (int i = 0; i < explanation.samples_size(); ++i) {
+    for (int row = 0; row < explanation.samples(i).rows_size(); ++row)
+      sources[i]["rows"].push_back(Json::object());
+  }
   Json requests = Json::array();
   std::vector<Json*> tokenized;
   absl::Status found;
   for (const v1::Fingerprint& file : explanation.files()) {
     std::vector<Stretch> stretches;
     for (int i = 0; i < explanation.samples_size(); ++i) {
-      const int64_t first = explanation.samples(i).first_token();
-      if (explanation.samples(i).file() != file.path()) continue;
+      const v1::Sample& sample = explanation.samples(i);
+      for (int row = 0; row < sample.rows_size(); ++row) {
+        const v1::Sample::Row& place = sample.rows(row);
+        if (place.file() == file.path())
+          stretches.push_back({place.first_token(), place.tokens(), &sources[i]["rows"][row]});
+      }
+      const int64_t first = sample.first_token();
+      if (sample.file() != file.path() || !sample.rows().empty()) continue;
       stretches.push_back({first,
                            std::min<int64_t>(explanation.sequence_length(), file.tokens() - first),
                            &sources[i]});
@@ -108,6 +118,10 @@ std::vector<Json> FindSources(const v1::Explanation& explanation) {
     found.Update(FindInTokens(explanation.model_folder(), requests, tokenized));
   if (!found.ok())
     Log(absl::StrCat("the rows and text of some samples cannot be shown here: ", found.message()));
+  for (Json& source : sources) {
+    if (source.contains("rows"))
+      source.update(Json(source["rows"][0]));  // Its first row stands for a sample.
+  }
   return sources;
 }
 

@@ -2,6 +2,7 @@
 #include "base/command_line.h"
 #include "base/exit_code.h"
 #include "base/status_macros.h"
+#include "cli/launcher/hub_model.h"
 #include "cli/launcher/supervisor.h"
 #include "cli/launcher/tokenize.h"
 #include "cli/verbs/verbs.h"
@@ -43,8 +44,9 @@ absl::StatusOr<int> TrainVerb(CommandLine& line) {
   options.folder = {flags.run_dir};
   if (flags.adopt_checkpoint) options.coordinator_flags.emplace_back("--adopt-checkpoint");
   if (flags.insecure) options.coordinator_flags.emplace_back("--insecure");
-  ASSIGN_OR_RETURN(const int code,
-                   TokenizeForJob(options.job, options.folder.path / "data", options.overrides));
+  const std::filesystem::path cache = options.folder.path / "data";
+  RETURN_IF_ERROR(FetchHubModel(options.job, cache, options.overrides));
+  ASSIGN_OR_RETURN(const int code, TokenizeForJob(options.job, cache, options.overrides));
   if (code != kExitDone) return code;
   return Supervisor(std::move(options)).Run();
 }

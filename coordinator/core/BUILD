@@ -30,6 +30,7 @@ cc_library(
         "//checkpoint:names",
         "//job:amendments",
         "//job:batch_order",
+        "//job:blend_weights",
         "//job:file_digest",
         "//job:job_spec",
         "//job:job_version",

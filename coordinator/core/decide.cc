@@ -70,14 +70,35 @@ std::string ReasonToRefuseVote(const v1::Vote& vote, const v1::StepOrder* open) 
     return absl::StrCat("its loss scale is ", vote.loss_scale(), ", not ", open->loss_scale());
   if (vote.squared_norm() < 0 || !std::ranges::all_of(vote.norm_shares(), usable))
     return "it has a negative norm";
-  if (vote.tokens() < 0 || vote.tokens() > kMostTokens || !usable(vote.compute_seconds()) ||
-      !usable(vote.saving_seconds()))
+  const auto countable = [](const auto& part) {
+    return part.tokens() >= 0 && part.tokens() <= kMostTokens;
+  };
+  if (!countable(vote) || !std::ranges::all_of(vote.sources(), countable) ||
+      !usable(vote.compute_seconds()) || !usable(vote.saving_seconds()))
     return "its tokens or its time are out of range";
   if (vote.ByteSizeLong() > kMostBytes ||
       std::max({vote.nonfinite_before_reduction_size(), vote.nonfinite_after_reduction_size()}) >
           kMostNames)
     return "it is too large";
   return "";
+}
+
+void AddSourceLosses(const v1::ResolvedJob& job, std::span<const v1::Vote> votes,
+                     v1::Validation& validation) {
+  if (job.validation_sources_size() < 2) return;
+  for (int i = 0; i < job.validation_sources_size(); ++i) {
+    double loss_sum = 0;
+    int64_t tokens = 0;
+    for (const v1::Vote& vote : votes) {
+      if (i >= vote.sources_size()) continue;
+      loss_sum += vote.sources(i).loss_sum();
+      tokens += vote.sources(i).tokens();
+    }
+    v1::SourceValidation& source = *validation.add_sources();
+    source.set_name(job.validation_sources(i).name());
+    source.set_loss(tokens > 0 ? loss_sum / tokens : kNan);
+    source.set_tokens(tokens);
+  }
 }
 
 double LearningRate(const v1::OptimizerSpec& optimizer, int64_t update, int64_t steps) {

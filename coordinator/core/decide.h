@@ -46,6 +46,10 @@ v1::StepRecord Decide(const v1::JobSpec& spec, const Scaler& scaler, const v1::S
 void AddLargestNorms(std::span<const v1::Vote> votes, std::span<const std::string> tensors,
                      v1::StepRecord& step);
 
+// Adds the loss of each source to a validation, if the job has several.
+void AddSourceLosses(const v1::ResolvedJob& job, std::span<const v1::Vote> votes,
+                     v1::Validation& validation);
+
 // Compares the checksums in the votes of an audit. Returns a sentence about the first tensor whose
 // copies differ, which names the minority of ranks first, or an empty string if all agree.
 std::string DescribeDifferingCopies(std::span<const v1::Vote> votes,

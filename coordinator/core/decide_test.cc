@@ -83,6 +83,9 @@ TEST(LearningRate, WarmsUpAndThenFallsOrHolds) {
   EXPECT_EQ(LearningRate(optimizer, 2, 2), 3);
   EXPECT_DOUBLE_EQ(LearningRate(optimizer, 6, 10), 2);
   EXPECT_DOUBLE_EQ(LearningRate(optimizer, 10, 10), 1);
+  optimizer.set_schedule(v1::OptimizerSpec::SCHEDULE_LINEAR);
+  EXPECT_EQ(LearningRate(optimizer, 4, 10), 2.5);
+  EXPECT_EQ(LearningRate(optimizer, 10, 10), 1);
   optimizer.set_schedule(v1::OptimizerSpec::SCHEDULE_CONSTANT);
   EXPECT_EQ(LearningRate(optimizer, 10, 10), 3);
 }

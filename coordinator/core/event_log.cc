@@ -141,9 +141,12 @@ void EventLog::AddVerdict(const Verdict& verdict) {
     Add(v1::Event::KIND_MISMATCH, DescribeMismatch(spec_, *mismatch)).set_step(mismatch->step);
   } else if (const auto* validated = std::get_if<Validated>(&verdict)) {
     const v1::Validation& validation = validated->validation;
-    Add(v1::Event::KIND_VALIDATION,
+    std::string message =
         absl::StrFormat("validation loss %.4f after step %d, over %d tokens", validation.loss(),
-                        validation.step(), validation.tokens()));
+                        validation.step(), validation.tokens());
+    for (const v1::SourceValidation& source : validation.sources())
+      absl::StrAppendFormat(&message, "; %s %.4f", source.name(), source.loss());
+    Add(v1::Event::KIND_VALIDATION, message);
     if (validation.tokens() == 0)
       AddNotice("those batches of data.validation have no supervised token");
   } else if (std::holds_alternative<StepReplayed>(verdict) && !steps_.catching_up()) {

@@ -7,6 +7,7 @@
 #include "absl/log/check.h"
 #include "coordinator/core/effect_executor.h"
 #include "coordinator/core/run.h"
+#include "job/blend_weights.h"
 #include "job/job_file.h"
 
 namespace lockstep {
@@ -21,6 +22,9 @@ class MemoryRecord final : public RecordWriter {
     Places places;
     for (const std::string& text : job)
       CHECK_OK(MergeYaml(text, "test", *stored_.job.mutable_spec(), places));
+    ReweighFrom(1, stored_.job);
+    for (const std::string& name : stored_.job.spec().data().validation())
+      stored_.job.add_validation_sources()->set_name(name);
   }
 
   // Returns what a new coordinator finds. The record must outlive the Run that is made from it.
@@ -42,8 +46,7 @@ class MemoryRecord final : public RecordWriter {
     if (writes.supersede_from)
       steps_.erase(steps_.lower_bound(*writes.supersede_from), steps_.end());
     if (writes.step) CHECK(steps_.emplace(writes.step->decision().step(), *writes.step).second);
-    if (writes.validation)
-      steps_.at(writes.validation->step()).set_validation_loss(writes.validation->loss());
+    if (writes.validation) AddValidation(*writes.validation, steps_.at(writes.validation->step()));
     return absl::OkStatus();
   }
 

@@ -44,6 +44,11 @@ inline bool HasOwnSamples(const v1::ResolvedJob& job, int64_t step) {
   return !job.has_fork() || step > job.fork().foreign_step();
 }
 
+inline void AddValidation(const v1::Validation& validation, v1::StepRecord& row) {
+  row.set_validation_loss(validation.loss());
+  *row.mutable_validation_sources() = validation.sources();
+}
+
 inline int64_t CountOf(v1::Event::Kind kind, const v1::Totals& totals) {
   return totals.events().contains(kind) ? totals.events().at(kind) : 0;
 }

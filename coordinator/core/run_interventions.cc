@@ -7,6 +7,7 @@
 #include "coordinator/core/interventions.h"
 #include "coordinator/core/run.h"
 #include "job/amendments.h"
+#include "job/blend_weights.h"
 #include "job/job_version.h"
 #include "job/protocol.h"
 
@@ -67,7 +68,9 @@ absl::Status Run::Follow(const v1::Intervention& intervention) {
   const Scaler before = steps_.scaler();
   // The parts of the run refer to the spec, so it is changed in its place.
   RETURN_IF_ERROR(Amend(intervention.amendments(), job_).status());
-  if (!changes.empty()) StoreJob();
+  // Like any other key, the weights hold from here on, also where the run has gone back.
+  ReweighFrom(LastBatchUsed(job_, steps_.head()) + 1, job_);
+  if (!changes.empty() || !job_.blend().empty()) StoreJob();
   if (intervention.has_rollback_step()) {
     if (intervention.skip() > 0) NoteShiftedBatches();
     events_.AddRollback("an operator", head, steps_.PassOver(std::nullopt, intervention.skip()));

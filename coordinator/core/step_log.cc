@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "coordinator/core/decide.h"
 #include "job/batch_order.h"
+#include "job/job_spec.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -94,7 +95,7 @@ absl::StatusOr<std::optional<v1::StepRecord>> StepLog::Row(int64_t step) const {
   ASSIGN_OR_RETURN(std::optional<v1::StepRecord> row, read_(step));
   // The head of a run that has just adopted a checkpoint is no row, and has no loss.
   if (!row && step == head_.decision().step() && head_.has_trend()) row = head_;
-  if (row && validation().step() == step) row->set_validation_loss(validation().loss());
+  if (row && validation().step() == step) AddValidation(validation(), *row);
   return row;
 }
 
@@ -173,7 +174,7 @@ absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes,
   const v1::StepOrder round = *open_round();
   Verdict verdict = StepPostponed();
   if (round.validate()) {
-    verdict = SettleValidation(Tally(votes), writes);
+    verdict = SettleValidation(votes, writes);
   } else if (catching_up()) {
     verdict = SettleReplay(Tally(votes), replicas, writes);
   } else if (row) {
@@ -199,11 +200,13 @@ absl::StatusOr<Verdict> StepLog::Settle(std::span<const v1::Vote> votes,
   return verdict;
 }
 
-Verdict StepLog::SettleValidation(const Tally& tally, Writes& writes) {
+Verdict StepLog::SettleValidation(std::span<const v1::Vote> votes, Writes& writes) {
+  const Tally tally(votes);
   v1::Validation& validation = validation_.emplace();
   validation.set_step(position());
   validation.set_loss(tally.loss());
   validation.set_tokens(tally.tokens);
+  AddSourceLosses(job_, votes, validation);
   writes.validation = validation;
   return Validated{validation};
 }
@@ -252,6 +255,7 @@ absl::Status StepLog::MoveTo(v1::StepRecord step) {
   cursor_.mutable_at()->clear_origins();
   cursor_.mutable_at()->clear_largest();
   cursor_.mutable_at()->clear_units();
+  cursor_.mutable_at()->clear_validation_sources();
   cursor_.mutable_at()->clear_sample_losses();
   return absl::OkStatus();
 }
@@ -272,7 +276,7 @@ const v1::StepOrder* StepLog::open_round() const {
 bool StepLog::ValidationDue() const {
   const int64_t period = spec_.validation().every_steps();
   const bool validated = validation_ && validation_->step() == position();
-  if (spec_.data().validation().empty() || catching_up() || validated) return false;
+  if (!HasValidation(spec_) || catching_up() || validated) return false;
   return position() >= spec_.steps() || (period > 0 && position() > 0 && position() % period == 0);
 }
 
@@ -291,6 +295,7 @@ v1::StepOrder StepLog::NextRound() const {
   order.set_batch(
       catching_up() ? BatchOf(cursor_.expected())
                     : BatchAfter(LastBatchUsed(job_, head_), 1, spec_.data().skip(), passed_over_));
+  *order.mutable_blend() = job_.blend();
   // An audit also precedes each planned checkpoint, which would otherwise preserve a corruption.
   const auto due = [&](int64_t period) { return period > 0 && order.step() % period == 0; };
   const int64_t period = spec_.audit().every_steps();

@@ -131,7 +131,7 @@ class StepLog {
 
   // Settle() calls one of these. Only a new step is decided: a replay repeats the recorded
   // decision.
-  Verdict SettleValidation(const Tally& tally, Writes& writes);
+  Verdict SettleValidation(std::span<const v1::Vote> votes, Writes& writes);
   Verdict SettleNewStep(const v1::StepRecord& step, Writes& writes);
   Verdict SettleReplay(const Tally& tally, int replicas, Writes& writes);
 

@@ -26,9 +26,10 @@ cc_library(
     ],
     deps = [
         "//base:error",
+        "//base:log",
         "//base:status_macros",
         "//coordinator/core",
-        "//data:sample_order",
+        "//data:sampler",
         "//job:batch_order",
         "//job:job_version",
         "//job:layout",

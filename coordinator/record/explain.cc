@@ -3,45 +3,71 @@
 #include <algorithm>
 #include <set>
 
+#include "base/log.h"
 #include "base/status_macros.h"
-#include "data/sample_order.h"
+#include "data/sampler.h"
 #include "job/batch_order.h"
 #include "job/layout.h"
 
 namespace lockstep {
 
-absl::StatusOr<v1::Explanation> Explain(const Record& record, const v1::ResolvedJob& job,
-                                        int64_t step) {
+constexpr int64_t kMostRowsExplained = 10'000;  // A reply's size is limited.
+
+v1::Explanation ExplainRow(const v1::StepRecord& row, const v1::ResolvedJob& job) {
   v1::Explanation explanation;
-  ASSIGN_OR_RETURN(*explanation.mutable_step(), record.ReadStep(step));
-  if (!HasOwnSamples(job, step)) return explanation;
+  *explanation.mutable_step() = row;
+  if (!HasOwnSamples(job, row.decision().step())) return explanation;
+  absl::StatusOr<Sampler> sampler = Sampler::Open(job, Split::kTraining);
+  if (!sampler.ok()) {
+    Log(absl::StrCat("the samples of a step cannot be listed: ", sampler.status().message()));
+    return explanation;
+  }
 
   std::vector<int64_t> starts = {0};
   for (const v1::Fingerprint& file : job.train_files())
     starts.push_back(starts.back() + file.tokens());
-  const v1::JobSpec& spec = job.spec();
-  const int64_t length = spec.data().sequence_length();
-  const int batch = spec.batch().global();
-  const SampleOrder order((job.train_tokens() - 1) / length, spec.data().shuffle(), spec.seed());
-  explanation.set_batch(batch);
-  const int recorded = explanation.step().data();
-  Axis replica = {0, recorded > 0 ? recorded : spec.parallel().data()};
   std::set<int> files;
-  for (int i = 0; i < std::min(batch, kMostSamplesExplained); ++i) {
+  const auto locate = [&](Range piece) {
+    const auto start = std::ranges::upper_bound(starts, piece.first) - 1;
+    const int file = *files.insert(static_cast<int>(start - starts.begin())).first;
+    v1::Sample::Row place;
+    place.set_file(job.train_files(file).path());
+    place.set_first_token(piece.first - *start);
+    place.set_tokens(piece.count);
+    return place;
+  };
+
+  const v1::JobSpec& spec = job.spec();
+  const int batch = spec.batch().global();
+  explanation.set_batch(batch);
+  Axis replica = {0, row.data() > 0 ? row.data() : spec.parallel().data()};
+  int64_t rows = 0;
+  for (int i = 0; i < std::min(batch, kMostSamplesExplained) && rows < kMostRowsExplained; ++i) {
+    const Sample taken = sampler->At((BatchOf(row) - 1) * batch + i);
     v1::Sample& sample = *explanation.add_samples();
-    sample.set_index(order.At((BatchOf(explanation.step()) - 1) * batch + i));
+    sample.set_index(taken.index);
     if (Overlap(ShareOf(batch, replica), {i, 1}).count == 0) ++replica.index;
     sample.set_data_rank(replica.index);
-    const auto start = std::ranges::upper_bound(starts, sample.index() * length) - 1;
-    const int file = *files.insert(static_cast<int>(start - starts.begin())).first;
-    sample.set_file(job.train_files(file).path());
-    sample.set_first_token(sample.index() * length - *start);
+    if (taken.padding) continue;
+    const v1::Sample::Row first = locate(taken.pieces.front());
+    sample.set_file(first.file());
+    sample.set_first_token(first.first_token());
+    if (!taken.packed) continue;
+    for (const Range piece : taken.pieces) *sample.add_rows() = locate(piece);
+    rows += sample.rows_size();
   }
-  if (!explanation.step().suspicious()) return explanation;
+  if (!row.suspicious()) return explanation;
   for (const int file : files) *explanation.add_files() = job.train_files(file);
   explanation.set_sequence_length(spec.data().sequence_length());
-  explanation.set_model_folder(spec.model().from());
+  const std::string& tokenizer = job.tokenizer().folder();
+  explanation.set_model_folder(tokenizer.empty() ? spec.model().from() : tokenizer);
   return explanation;
+}
+
+absl::StatusOr<v1::Explanation> Explain(const Record& record, const v1::ResolvedJob& job,
+                                        int64_t step) {
+  ASSIGN_OR_RETURN(const v1::StepRecord row, record.ReadStep(step));
+  return ExplainRow(row, job);
 }
 
 }  // namespace lockstep

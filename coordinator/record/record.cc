@@ -79,7 +79,7 @@ absl::Status Record::Write(const std::string& run_id, const Writes& writes) {
                                         {writes.step->decision().step(), Blob{*writes.step}}));
     if (writes.validation) {
       RETURN_IF_ERROR(AmendStep(writes.validation->step(), [&](v1::StepRecord& row) {
-        row.set_validation_loss(writes.validation->loss());
+        AddValidation(*writes.validation, row);
       }));
     }
     if (writes.update_norm) {

@@ -99,6 +99,7 @@ cc_library(
         "//coordinator/core",
         "//coordinator/record",
         "//job:amendments",
+        "//job:blend_weights",
         "//job:job_changes",
         "//job:job_file",
         "//rpc:credentials",
@@ -106,6 +107,7 @@ cc_library(
         "//storage",
         "//storage:address",
         "//storage:file",
+        "//tokenizer:companions",
     ],
 )
 
@@ -118,6 +120,7 @@ cc_library(
         "daemon.h",
         "edited_job.cc",
         "edited_job.h",
+        "explainer.h",
         "main.cc",
     ],
     deps = [

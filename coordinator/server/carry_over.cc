@@ -5,6 +5,7 @@
 #include "coordinator/core/interventions.h"
 #include "coordinator/core/scaler.h"
 #include "job/amendments.h"
+#include "job/blend_weights.h"
 #include "job/job_changes.h"
 
 namespace lockstep {
@@ -28,11 +29,16 @@ bool RevivesDiverged(const Record::Header& stored, const v1::ResolvedJob& job) {
 }
 
 absl::StatusOr<std::vector<std::string>> CarryOver(Record::Header& stored, v1::ResolvedJob& job) {
+  v1::RunState& state = stored.state;
+  const bool has_begun = state.head().decision().step() > 0 || state.totals().steps() > 0;
+  const bool may_have_other_data = !has_begun || IsNewFork(stored);
+  if (!may_have_other_data || stored.job.train_tokens() == job.train_tokens())
+    KeepOneStream(stored.job, job);
   RETURN_IF_ERROR(CarryAdditions(stored.job, job));
   std::vector<std::string> changes;
   if (stored.job.SerializeAsString() == job.SerializeAsString()) return changes;
-  v1::RunState& state = stored.state;
-  if (state.head().decision().step() == 0 && state.totals().steps() == 0) {
+  if (!has_begun) {
+    ReweighFrom(1, job);
     v1::RunState fresh;
     fresh.mutable_interventions()->Swap(state.mutable_interventions());
     fresh.mutable_passed_over()->Swap(state.mutable_passed_over());
@@ -44,6 +50,7 @@ absl::StatusOr<std::vector<std::string>> CarryOver(Record::Header& stored, v1::R
   ASSIGN_OR_RETURN(changes, IsNewFork(stored)
                                 ? ChangesOnFork(stored.job, job)
                                 : ChangesOnResume(stored.job, job, HeadAfterInterventions(state)));
+  if (!IsNewFork(stored)) CarryInputs(stored.job, LastBatchUsed(stored.job, state.head()), job);
   if (state.finish().outcome() == v1::OUTCOME_DIVERGED && !changes.empty() &&
       !RevivesDiverged(stored, job)) {
     return BadInput(changes.front(), ", but the run diverged at step ",
@@ -55,6 +62,10 @@ absl::StatusOr<std::vector<std::string>> CarryOver(Record::Header& stored, v1::R
     state.clear_passed_over();
     ASSIGN_OR_RETURN(const bool withdrawn, Withdraw("data.skip", job));
     if (withdrawn) changes.emplace_back("the data.skip that was set in the parent no longer holds");
+    if (job.fork().batch() == 0) {  // The parent's weights are those of other sources.
+      RETURN_IF_ERROR(Withdraw("data.weights", job).status());
+      ReweighFrom(1, job);
+    }
   }
   CarryGpuArithmetic(stored.job, job, *state.mutable_gpu_choices());
   FitScaler(stored.job.spec(), job.spec(), *state.mutable_head()->mutable_scaler());
@@ -62,9 +73,11 @@ absl::StatusOr<std::vector<std::string>> CarryOver(Record::Header& stored, v1::R
 }
 
 absl::StatusOr<std::vector<std::string>> CarryOver(v1::Manifest& manifest, v1::ResolvedJob& job) {
+  KeepOneStream(manifest.job(), job);
   RETURN_IF_ERROR(CarryAdditions(manifest.job(), job));
   ASSIGN_OR_RETURN(std::vector<std::string> changes,
                    ChangesOnResume(manifest.job(), job, manifest.step()));
+  CarryInputs(manifest.job(), manifest.batch() > 0 ? manifest.batch() : manifest.step(), job);
   CarryGpuArithmetic(manifest.job(), job, *manifest.mutable_gpu_choices());
   FitScaler(manifest.job().spec(), job.spec(), *manifest.mutable_scaler());
   return changes;

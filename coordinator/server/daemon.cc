@@ -16,11 +16,11 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "coordinator/core/effect_executor.h"
-#include "coordinator/record/explain.h"
 #include "coordinator/record/tally.h"
 #include "coordinator/record/write_watch.h"
 #include "coordinator/server/checkpoint_keeper.h"
 #include "coordinator/server/edited_job.h"
+#include "coordinator/server/explainer.h"
 #include "coordinator/server/metrics.h"
 #include "coordinator/server/resume.h"
 #include "coordinator/server/rpc_server.h"
@@ -160,7 +160,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   }
 
   absl::StatusOr<v1::Explanation> Explain(int64_t step) override {
-    return lockstep::Explain(opened_.record, run_.job(), step);
+    return explainer_.Explain(opened_.record, run_.job(), step);
   }
 
   // A command is a batch of its own, so that it is durable before the operator gets the answer.
@@ -247,6 +247,7 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   CheckpointKeeper keeper_;
   Run run_;
   Metrics metrics_;
+  Explainer explainer_;
   std::unique_ptr<RpcServer> server_;
   std::vector<WorkerInput> backlog_;  // Inputs that arrived while the record was blocked.
   absl::Time batch_began_;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <deque>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "base/error.h"
@@ -119,6 +120,13 @@ class Metrics::Collector final : public prometheus::Collectable {
       page.Sample({{"state", NameOfNumber<v1::State>(state)}}, state == status.state() ? 1 : 0);
     page.Add("validation_loss", "The last one, or NaN.",
              status.has_validation() ? status.validation().loss() : NAN);
+    if (!status.validation().sources().empty())
+      page.Begin("validation_source_loss", "The last validation loss of each source.");
+    std::set<std::string> named;  // Prometheus refuses a page with a series twice.
+    for (const v1::SourceValidation& source : status.validation().sources()) {
+      if (named.insert(source.name()).second)
+        page.Sample({{"source", source.name()}}, source.loss());
+    }
     page.Add("final_step", "The job's steps.", status.steps());
     page.Add("applied_timestamp_seconds", "When the last update was applied or redone, or 0.",
              status.totals().applied_unix_micros() / 1e6);

@@ -18,6 +18,7 @@
 #include "job/job_file.h"
 #include "storage/address.h"
 #include "storage/file_error.h"
+#include "tokenizer/companions.h"
 
 namespace lockstep {
 namespace {
@@ -273,6 +274,8 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
   // Workers may be waiting for a run that is under way, so its storage is checked as it is served.
   setup.storage_open = !under_way;
   if (!under_way) RETURN_IF_ERROR(OpenStorageNow(checks, setup, used_storage));
+  if (!under_way)
+    RETURN_IF_ERROR(Retry(patience, [&] { return KeepCompanions(setup.job, folder.path); }));
   return OpenedRun{std::move(lock), std::move(record), std::move(storage), std::move(setup),
                    checks};
 }

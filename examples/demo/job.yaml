@@ -2,8 +2,8 @@
 model:
   from: model # A config.json and no weights, so they start random.
 data:
-  # The model has no tokenizer, so each byte is a token. The second file is a bad batch.
-  train: [opticks.txt, garbled.txt]
+  train: [opticks.txt, garbled.txt] # The second file is a bad batch.
+  tokenizer: bytes
   shuffle: false
   sequence_length: 64
 batch: {global: 16}

@@ -7,6 +7,7 @@ cc_library(
         "//base:error",
         "//checkpoint:safetensors",
         "//data:corpus",
+        "//data:sampler",
         "//job:job_file",
         "//models:model_config",
         "//storage:file",

@@ -7,9 +7,11 @@
 #include "base/error.h"
 #include "checkpoint/safetensors.h"
 #include "data/corpus.h"
+#include "data/rows.h"
 #include "job/job_file.h"
 #include "models/model_config.h"
 #include "storage/file.h"
+#include "storage/fingerprint.h"
 
 namespace lockstep {
 namespace {
@@ -25,7 +27,7 @@ std::filesystem::path Write(std::string_view name, std::string_view bytes) {
 
 // A data file that passes inspection must then be readable from end to end.
 absl::Status ReadData(const std::filesystem::path& path) {
-  const absl::StatusOr<v1::Fingerprint> file = InspectDataFile(path, kVocabulary);
+  const absl::StatusOr<v1::Fingerprint> file = InspectDataFile(path, {kVocabulary});
   if (!file.ok()) return file.status();
   DataFiles files;
   *files.Add() = *file;
@@ -34,7 +36,10 @@ absl::Status ReadData(const std::filesystem::path& path) {
   std::vector<uint8_t> mask(corpus.size());
   CHECK_OK(corpus.Read(0, tokens));
   CHECK_OK(corpus.ReadMask(0, mask));
-  return absl::OkStatus();
+  const std::filesystem::path index = std::filesystem::path(path).replace_extension(".idx");
+  if (!std::filesystem::exists(index)) return absl::OkStatus();
+  *files[0].mutable_index() = FingerprintOf(InputFile::Open(index).value()).value();
+  return ReadRows({.files = files, .length = 2}).status();
 }
 
 absl::Status Parse(std::string_view parser, std::string_view bytes) {

@@ -25,8 +25,8 @@ constexpr const char* kLayouts[] = {"{data: 1}",
 
 std::string Job(std::string_view layout) {
   return absl::StrCat(
-      "{model: {from: m}, data: {train: t, validation: v}, batch: {global: 12}, steps: ", kSteps,
-      ", precision: fp16, parallel: ", layout,
+      "{model: {from: m}, data: {train: [s, t], weights: [1, 1], validation: [v, w]},",
+      " batch: {global: 12}, steps: ", kSteps, ", precision: fp16, parallel: ", layout,
       ", checkpoint: {every_steps: 4, keep: 1, keep_best: 1}, validation: {every_steps: 9},",
       " optimizer: {schedule: constant},",
       " loss_scale: {initial: 128, growth_interval: 3, on_overflow: retry},",
@@ -45,7 +45,7 @@ void RunGuarded(World& world) {
   send(3, "kind: KIND_SET assignments: 'checkpoint.keep=2'");
   send(17,
        "kind: KIND_ROLLBACK step: 15 skip: 1 assignments: ['optimizer.lr=1e-4', "
-       "'loss_scale.current=512']");
+       "'loss_scale.current=512', 'data.weights=[3, 1]']");
   const int ranks = WorldSize(world.record.stored().job.spec().parallel());
   ASSERT_TRUE(Cluster(world, ranks + 1).RunToTheEnd());
   const v1::Finish& finish = world.record.stored().state.finish();
@@ -114,6 +114,9 @@ TEST(GuardSimulation, EveryScheduleReachesTheVerdictsOfAnUndisturbedRun) {
     EXPECT_EQ(world.ReadCheckpoint("/checkpoints/" + last.name(), /*part=*/0), expected);
     EXPECT_EQ(CountOf(v1::Event::KIND_ROLLBACK, stored.state.totals()), 2);
     EXPECT_EQ(stored.job.spec().checkpoint().keep(), 2);
+    ASSERT_EQ(stored.job.blend_size(), 2);
+    EXPECT_EQ(stored.job.blend(1).first_batch(), world.record.steps().at(15).batch() + 1);
+    EXPECT_EQ(world.record.steps().at(kSteps).validation_sources(1).loss(), kLossOfSecondSource);
     for (const auto& [what, count] : world.seen) seen[what] += count;
   }
   RecordProperty("schedules_not_compared", seen["schedules_not_compared"]);

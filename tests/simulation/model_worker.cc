@@ -318,8 +318,19 @@ void ModelWorker::VoteForGuard(v1::Vote& vote) const {
   const double noise =
       static_cast<double>(batch % 3) / 16 + static_cast<double>(key.Bits(0) % 64) / 4096;
   const bool garbage = std::ranges::count(kGarbageBatches, batch) > 0;
+  double weight = 0;  // Of the first source. It shows in the loss.
+  for (const v1::BlendWeights& era : order_.blend()) {
+    if (era.first_batch() <= batch) weight = era.weights(0);
+  }
+  if (order_.validate()) {
+    vote.add_sources();
+    v1::SourceLoss& second = *vote.add_sources();
+    second.set_tokens(2);
+    second.set_loss_sum(2 * kLossOfSecondSource);
+  }
   vote.set_tokens(1);
-  vote.set_loss_sum(20 + noise + (garbage || batch >= kFirstBatchOfNewKind ? 4 : 0) +
+  vote.set_loss_sum(20 + noise + weight / 4096 +
+                    (garbage || batch >= kFirstBatchOfNewKind ? 4 : 0) +
                     (weights_.damaged ? 8 : 0));
   vote.set_squared_norm(order_.spoil().empty() ? 1 + noise : 1e12);
   // No batch that a drill strikes overflows, and a spike would hide the overflow of garbage.

@@ -39,6 +39,8 @@ struct Weights {
 };
 
 // What the processes of one schedule share. A schedule is one simulated run, fixed by its seed.
+inline constexpr double kLossOfSecondSource = 7;
+
 struct World {
   World(uint64_t seed, const std::string& job) : random(seed), record({job}) {}
 

@@ -48,6 +48,7 @@ lockstep/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{/* The job file. */}}
 {{- define "lockstep.job" -}}
 {{- $job := deepCopy .Values.job }}
+{{- if $job.epochs }}{{ $_ := unset $job "steps" }}{{ end }}
 {{- if hasKey ($job.faults | default dict) "grace_period" }}
 {{- fail "job.faults.grace_period must agree with the pods' own. Set gracePeriodSeconds instead." }}
 {{- end }}

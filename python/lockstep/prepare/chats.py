@@ -8,6 +8,7 @@ from lockstep.prepare.chat_template import ChatTemplates, Template, any_of
 from lockstep.prepare.examples import Example
 from lockstep.prepare.losses import notice_surprises, refuse_lost_messages
 from lockstep.prepare.markers import marker, remove_markers
+from lockstep.prepare.messages import Message
 from lockstep.prepare.notices import Notices
 from lockstep.prepare.rows import Chat
 from lockstep.prepare.turns import MarkedChat, find_end_tokens, unknown
@@ -31,6 +32,11 @@ def generation_spans(chat: MarkedChat) -> list[range]:
             "Move its filters into the blocks."
         )
     return [range(start, end) for start, end in zip(starts, ends, strict=True)]
+
+
+def weight_of(message: Message) -> object:
+    """Axolotl and ms-swift have their own keys for an answer that is not trained on."""
+    return 0 if False in (message.get("train"), message.get("loss")) else message.get("weight", 1)
 
 
 class ChatRenderer:
@@ -62,7 +68,7 @@ class ChatRenderer:
     def supervised_turns(self, chat: MarkedChat) -> list[range]:
         """OpenAI's format gives the weight 0 to an answer that is not to be trained on."""
         answers = [at for at, one in enumerate(chat.messages) if one["role"] == "assistant"]
-        weights = [chat.messages[index].get("weight", 1) for index in answers]
+        weights = [weight_of(chat.messages[index]) for index in answers]
         if any(weight not in (0, 1) for weight in weights):
             raise BadRow('has a message with a "weight" other than 0 or 1. Use one of those.')
         if not any(weights):

@@ -13,6 +13,14 @@ from lockstep.prepare.rows_writer import absolute_name
 from lockstep.tokenizer_file import read_json
 
 MOST_INPUTS = 64
+OTHER_VOCABULARY_FILES = (
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "added_tokens.json",
+)
 
 
 @dataclass
@@ -50,11 +58,18 @@ def digest_lines(spec: dict[str, Any]) -> Iterator[str]:
         yield (merge if isinstance(merge, str) else " ".join(merge)) + "\n"
 
 
+def digest_of_other_files(folder: Path) -> str:
+    with reading(folder):
+        files = [folder / name for name in OTHER_VOCABULARY_FILES]
+        contents = b"".join(file.read_bytes() for file in files if file.is_file())
+    return hashlib.sha256(contents).hexdigest() if contents else ""
+
+
 def tokenizer_digest(folder: Path) -> str:
     """Is the same however tokenizer.json is laid out. The C++ programs compute it too."""
     file = folder / "tokenizer.json"
     if not file.is_file():
-        return ""
+        return digest_of_other_files(folder)
     digest = hashlib.sha256()
     try:
         for line in digest_lines(read_json(file)):

@@ -13,6 +13,9 @@ from lockstep.prepare.records import NAME_THE_COLUMNS, Record, are_sufficient, k
 # The start of a list of messages that a table holds as a string.
 STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
+# Other trainers read these, and without them a row may lose its question or its answer.
+TELLING_KEYS = {"context", "system_prompt", "response", "answer", "chosen", "question", "query"}
+
 
 @dataclass(slots=True)
 class Text:
@@ -94,12 +97,16 @@ def is_message_list(value: Any) -> bool:
     )
 
 
+def is_stored_chat(value: Any) -> bool:
+    return isinstance(value, str) and is_message_list(value) and value.rstrip().endswith("]")
+
+
 def read_pair(columns: Columns) -> Text | Chat:
     prompt, completion = columns.take("prompt"), columns.take("completion")
     if is_message_list(prompt) and is_message_list(completion):
         first, second = read_messages(prompt, "prompt"), read_messages(completion, "completion")
         return Chat(first + second, len(first), read_variables(columns, wrap_tools=False))
-    if isinstance(prompt, list) or isinstance(completion, list):
+    if is_message_list(prompt) or isinstance(completion, list):
         raise BadRow(
             'has a list as only one of "prompt" and "completion". '
             f"{keys_found(columns.record.keys)} Make both lists of messages, or both strings."
@@ -136,6 +143,8 @@ def read_columns(columns: Columns) -> Text | Chat | None:
     for key in ("messages", "conversations"):
         if key in columns:
             return read_chat(columns, key)
+    if "text" in columns and is_stored_chat(columns.take("text")):
+        raise BadRow('has a list of messages in "text". Rename that key to "messages".')
     if "text" in columns:
         return Text(columns.string("text"))
     if "instruction" in columns or ("output" in columns and "instruction" in columns.record.fields):
@@ -159,4 +168,6 @@ def read_row(record: Record, notices: Notices) -> Text | Chat | None:
         used = " and ".join(f'"{key}"' for key in sorted(columns.values.keys() - columns.unused))
         unused = " and ".join(f'"{key}"' for key in sorted(columns.unused))
         notices.give(f"is read from {used}, so {unused} is not used. Later rows are read alike.")
+    if row is not None and (keys := [key for key in record.keys if key.lower() in TELLING_KEYS]):
+        notices.give(f'has "{keys[0]}", which is not used. If it matters, move it to a known key.')
     return row
