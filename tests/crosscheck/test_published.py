@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.harness import REFERENCE, Run, assert_matches_case, lockstep
 
@@ -35,12 +35,6 @@ def download(name):
     return snapshot_download(
         name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns=["*/*"]
     )
-
-
-def published_tokenizer(folder):
-    """AutoTokenizer's class for SmolLM2 leaves out the file's rule for splitting digits."""
-    end = AutoTokenizer.from_pretrained(folder).eos_token
-    return PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json", eos_token=end)
 
 
 def torch_losses(folder, tokens):
@@ -79,7 +73,7 @@ def test_fine_tuning_tracks_pytorch_and_the_export_generates(tmp_path, name):
     }
     (tmp_path / "job.json").write_text(json.dumps(job))
     run = Run(tmp_path / "run", tmp_path / "job.json").train()
-    theirs = published_tokenizer(folder)
+    theirs = AutoTokenizer.from_pretrained(folder)
     tokens = [token for ids in theirs(rows).input_ids for token in (*ids, theirs.eos_token_id)]
     errors = [
         abs(row["loss"] - loss)
@@ -119,7 +113,7 @@ def test_megatron_reads_what_prepare_wrote_and_it_is_what_transformers_gives(
         "--out",
         tmp_path / "d",
     )
-    tokenizer = published_tokenizer(download(name))
+    tokenizer = AutoTokenizer.from_pretrained(download(name))
     dataset = megatron.IndexedDataset(str(tmp_path / "d"))
     assert list(dataset.document_indices) == list(range(len(pages) + 2))
     for index, text in enumerate([*pages, "".join(pages) * 12]):
