@@ -4,7 +4,18 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import fine_tune, growth, kills, recovery, state, train_step, vote, watch
+from bench import (
+    fine_tune,
+    growth,
+    kills,
+    lora_memory,
+    preparing,
+    recovery,
+    state,
+    train_step,
+    vote,
+    watch,
+)
 from bench.processes import Programs
 
 # Each benchmark's function, and its default number of rounds.
@@ -13,6 +24,8 @@ BENCHMARKS: dict[str, tuple[Callable[..., None], int]] = {
     "large": (train_step.run_large, 3),
     "parallel": (train_step.run_parallel, 5),
     "fine-tune": (fine_tune.run, 3),
+    "preparing": (preparing.run, 1),
+    "lora-memory": (lora_memory.run, 1),
     "tail": (state.run_tail, 5),
     "vote": (vote.run_eight, 5),
     "crowds": (vote.run_crowds, 3),
