@@ -21,13 +21,28 @@ namespace {
 
 using Sources = google::protobuf::RepeatedPtrField<v1::DataSource>;
 
-// A mask that another tool has made marks prompts too, if an index says where the rows lie.
+// Without a .meta, a mask marks prompts if there are several documents, and most of them end
+// with something to train on. The first thousand decide.
 absl::StatusOr<bool> HasPrompts(const v1::Fingerprint& file) {
+  constexpr size_t kDocumentsLookedAt = 1000;
+  constexpr int64_t kTokensLookedAt = 8;  // A newline or the like may follow the end token.
   const auto path = file.has_mask() ? Beside(file.path(), ".idx") : std::nullopt;
   if (!path || file.has_preparation()) return file.preparation().has_prompts();
   ASSIGN_OR_RETURN(const InputFile input, InputFile::Open(*path));
   ASSIGN_OR_RETURN(const MegatronIndex index, MegatronIndex::ReadHeader(input));
-  return index.bounds > 2;
+  std::vector<Range> documents;
+  RETURN_IF_ERROR(index.ForEachDocument(input, [&](Range one) {
+    if (documents.size() < kDocumentsLookedAt) documents.push_back(one);
+  }));
+  ASSIGN_OR_RETURN(const InputFile mask, InputFile::Open(file.mask().path()));
+  size_t supervised = 0;
+  for (const Range document : documents) {
+    std::string end(std::min(document.count, kTokensLookedAt), 0);
+    RETURN_IF_ERROR(
+        mask.Read(kMaskHeaderBytes + document.first + document.count - std::ssize(end), end));
+    if (end.find('\1') != std::string::npos) ++supervised;
+  }
+  return documents.size() > 1 && 2 * supervised > documents.size();
 }
 
 absl::Status AddIndex(const JobFile& file, std::string_view key, v1::Fingerprint& data) {

@@ -53,8 +53,11 @@ def samples_of(run, step):
     return json.loads(said)["samples"]
 
 
-def assert_trains_as_padded(train, folder, tolerance, *settings):
-    """`train(name, *settings)` returns a finished run. Each step has all the rows, in both runs."""
+def assert_trains_as_padded(train, folder, tolerances, *settings):
+    """`train(name, *settings)` returns a finished run. Each step has all the rows, in both runs.
+
+    `tolerances` are those of the loss and of the gradient norm.
+    """
     rows = random_rows(24, longest=14)
     common = ["steps=3", "inject=[]", "loss_scale.initial=256", "data.shuffle=true"]
     packed = train(
@@ -71,6 +74,6 @@ def assert_trains_as_padded(train, folder, tolerance, *settings):
         *common,
         *(one for one in settings if one.startswith("precision")),
     )
-    for key in ("loss", "grad_norm"):
+    for key, tolerance in zip(("loss", "grad_norm"), tolerances, strict=True):
         ours, theirs = ([row[key] for row in run.history()] for run in (packed, padded))
         np.testing.assert_allclose(ours, theirs, rtol=tolerance)

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.harness import PROGRAMS, free_address
+from tests.harness import PROGRAMS, REFERENCE, free_address, lockstep
 from tests.hub_server import Hub
 
 NAME = "owner/model"
@@ -253,3 +253,21 @@ def test_a_write_that_fails_leaves_no_link_and_the_next_try_goes_on(hub, downloa
     download()
     assert contents(link) == model
     assert hub.files_sent.count("tokenizer.json") == 1
+
+
+def test_train_takes_a_hub_name_and_its_run_stays_at_that_revision(hub, run, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    for variable, value in {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "cache"}.items():
+        monkeypatch.setenv(variable, str(value))
+    model = {file.name: file.read_bytes() for file in (REFERENCE / "gpt2/model").iterdir()}
+    hub.publish(NAME, model)
+    run.train(f"model.from={NAME}", "steps=1")
+    hub.publish(NAME, model | files("model.safetensors", version=2))
+    run.train(f"model.from={NAME}", "steps=2")
+    expected = json.loads((REFERENCE / "gpt2/expected.jsonl").read_text().splitlines()[1])
+    assert run.history()[1]["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+
+    said = lockstep(
+        "eval", run.job, "--set=model.from=owner/typo", "--set=data.validation=a", expect=2
+    )
+    assert "owner/typo: is neither a folder nor a model" in said.stderr

@@ -86,6 +86,20 @@ def test_the_tokenizer_is_tied_to_a_prepared_dataset(copy_of):
     assert (export / "tokenizer.json").read_text() == (folder / "other/tokenizer.json").read_text()
 
 
+def test_a_tokenizer_without_a_tokenizer_json_is_tied_too(copy_of):
+    folder, run = copy_of("export-takes-changed-tokenizer")
+    model = folder / "model"
+    bpe = json.loads((model / "tokenizer.json").read_text())["model"]
+    (model / "tokenizer.json").unlink()
+    (model / "vocab.json").write_text(json.dumps(bpe["vocab"]))
+    (model / "merges.txt").write_text("".join(f"{a} {b}\n" for a, b in bpe["merges"]))
+    edit_json(model / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    lockstep("prepare", folder / "a.txt", "--model", model, "--out", folder / "d")
+    run.train("data.train=d", "data.validation=null")
+    (model / "merges.txt").write_text("")
+    assert "prepared with another tokenizer" in refusal(run, "data.train=d", "data.validation=null")
+
+
 def test_errors_name_the_users_file(copy_of):
     folder, run = copy_of("messages-name-the-cache-file")
     said = refusal(run, "data.train=tool.txt")

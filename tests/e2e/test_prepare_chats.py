@@ -307,3 +307,19 @@ def test_a_chat_that_cannot_be_known_is_refused_with_its_row(tmp_path, template,
     refusal = Workshop(tmp_path, chat_template=template).refusal(("a.jsonl", rows))
     assert refusal.startswith("a.jsonl:2: ")
     assert cause in refusal
+
+
+def test_other_trainers_keys_are_honoured_or_named(tmp_path):
+    shop = Workshop(tmp_path, chat_template=PLAIN)
+    question = {"role": "user", "content": "Q"}
+    answer = {"role": "assistant", "content": "A"}
+
+    def masks(**keys):
+        return shop.rows({"messages": [question, answer | keys, question, answer]}).masks
+
+    assert masks(train=False) == masks(loss=False) == masks(weight=0) != masks()
+    [notice] = shop.rows({"instruction": "Q", "context": "C", "output": "A"}).notices
+    assert 'has "context", which is not used' in notice
+    stored = json.dumps([question])
+    assert "Make both lists" in shop.row_refusal({"prompt": stored, "completion": "A"})
+    assert 'Rename that key to "messages"' in shop.row_refusal({"text": stored})

@@ -112,7 +112,9 @@ def test_a_vocabulary_and_merges_do_without_tokenizer_json(shop):
     shop.write("model/merges.txt", "#version: 0.2\n" + merges)
     change(shop.model / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     dataset = assert_as_transformers(shop)
-    assert (dataset.documents, dataset.meta["tokenizer"]) == (expected.documents, "")
+    assert dataset.documents == expected.documents
+    files = b"".join((shop.model / name).read_bytes() for name in ("vocab.json", "merges.txt"))
+    assert dataset.meta["tokenizer"] == hashlib.sha256(files).hexdigest()
 
 
 def test_a_sentencepiece_model_does_without_tokenizer_json(shop):

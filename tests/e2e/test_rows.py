@@ -34,7 +34,7 @@ def test_packed_rows_train_as_rows_taken_one_at_a_time(tmp_path, job, layout):
     def train(name, *settings):
         return Run(tmp_path / name, job).train(*settings)
 
-    assert_trains_as_padded(train, tmp_path, 1e-5, f"parallel={layout}")
+    assert_trains_as_padded(train, tmp_path, (1e-5, 1e-5), f"parallel={layout}")
 
 
 @pytest.mark.parametrize(

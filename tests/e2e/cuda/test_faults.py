@@ -111,6 +111,7 @@ def test_a_host_with_a_bad_gpu_costs_only_its_worker(
     cluster = start("device=cuda", "steps=3", patient, network=network, hosts=[])
     cluster.add_worker(network.add("bad"), scene, programs=doubled)
     cluster.add_worker(network.add("a"), programs=doubled)
+    endless.endpoints()  # Until then there may be no record to read.
     [loss, *_] = cluster.wait_for(lambda: endless.events("loss"))
     cluster.add_worker(network.add("b"), programs=doubled)
     cluster.wait_for_exit(0)

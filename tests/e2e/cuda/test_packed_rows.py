@@ -14,6 +14,5 @@ def test_packed_rows_train_as_rows_taken_one_at_a_time(train, tmp_path, case, pr
     def start(name, *settings):
         return train(*settings, case=case, name=name)
 
-    tolerance = 1e-5 if precision == "fp32" else TOLERANCES[precision][0]
     settings = [f"precision={precision}", f"parallel={layout}"]
-    assert_trains_as_padded(start, tmp_path, tolerance, *settings)
+    assert_trains_as_padded(start, tmp_path, TOLERANCES[precision][:2], *settings)
