@@ -27,6 +27,7 @@ TEST(HeldOut, EachItemIsKeptOrHeldAndNotBoth) {
 
 TEST(RowSource, EachEpochHasEveryRowOnceWithOtherPartners) {
   std::vector<Range> rows;
+  rows.reserve(90);
   for (int64_t row = 0; row < 90; ++row)
     rows.push_back({1000 * row, 2 + row});  // No two of a size.
   RowSource source({.length = 256, .shuffle = true, .batch = 4}, rows);

@@ -97,7 +97,7 @@ absl::StatusOr<fs::path> TokenizerFolder(const JobFile& file) {
     ASSIGN_OR_RETURN(const fs::path model, Absolute(file, "model.from", file.spec.model().from()));
     return FindTokenizer(model) ? model : fs::path();
   }
-  ASSIGN_OR_RETURN(const fs::path folder, Absolute(file, "data.tokenizer", written));
+  ASSIGN_OR_RETURN(fs::path folder, Absolute(file, "data.tokenizer", written));
   if (FindTokenizer(folder)) return folder;
   return file.places.Refuse("data.tokenizer", "is ", folder.string(),
                             ", which is not a folder with a tokenizer. Name the folder of a "
