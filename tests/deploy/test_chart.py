@@ -218,6 +218,12 @@ def test_a_worker_gets_only_its_own_part_of_cert_managers_secrets():
     assert "operator-token" not in json.dumps(pod_of(objects, "workers"))
 
 
+def test_epochs_replace_the_default_steps():
+    objects = render({"job": {"epochs": 1.5, "lora": {"rank": 8}}})
+    job = json.loads(objects["ConfigMap", "trial-job"]["data"]["job.json"])
+    assert (job["epochs"], job["lora"], "steps" in job) == (1.5, {"rank": 8}, False)
+
+
 def test_the_workers_follow_from_the_job_and_text_stays_text():
     odd = '/shared/a: "b" {{ .Values }} $(HOME)\n#c'
     job = {"parallel": {"tensor": 2, "pipeline": 3}, "steps": 5_000_000, "data": {"train": odd}}
