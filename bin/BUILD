@@ -19,3 +19,18 @@ cc_binary(
         "//worker:main",
     ],
 )
+
+# A wheel that is built with CUDA also has these two. tools/package.sh puts them in place.
+cc_binary(
+    name = "lockstep-worker-cpu",
+    deps = [
+        "//worker:main",
+        "//worker:without_cuda",
+    ],
+)
+
+cc_binary(
+    name = "worker-chooser",
+    srcs = ["worker_chooser.cc"],
+    deps = ["//base:exit_code"],
+)

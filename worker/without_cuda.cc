@@ -1,4 +1,7 @@
-// Takes the place of the CUDA back end and of NCCL, in a build that has no toolkit.
+// Takes the place of the CUDA back end and of NCCL, in a build that has no toolkit and in a wheel's
+// worker for CPUs.
+#include <cstdlib>
+
 #include "absl/log/log.h"
 #include "kernels/errors.h"
 #include "worker/collectives/nccl_group.h"
@@ -8,6 +11,9 @@ namespace lockstep {
 namespace {
 
 absl::Status NotBuilt() {
+  // In a wheel, bin/worker_chooser.cc says why it did not start the worker that has CUDA.
+  if (const char* why = std::getenv("LOCKSTEP_WHY_NOT_CUDA"); why != nullptr)
+    return NoGpuError(why);
   return NoGpuError("this worker was built without CUDA (build it with LOCKSTEP_CUDA=on)");
 }
 

@@ -21,16 +21,30 @@ namespace fs = std::filesystem;
 
 constexpr int kCannotRun = 127;  // The exit code that a shell gives for a missing program.
 
-std::string FindInterpreter() {
-  if (const char* chosen = std::getenv("LOCKSTEP_PYTHON"); chosen != nullptr && *chosen != '\0')
-    return chosen;
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+struct Interpreter {
+  std::string program;
+  // Where the Python that pip installed Lockstep for finds its libraries. Empty for any other.
+  std::string pip_search_path;
+};
+
+Interpreter FindInterpreter() {
+  if (std::string chosen = Variable("LOCKSTEP_PYTHON"); !chosen.empty()) return {chosen};
+  // The commands that pip installs set these two, in python/lockstep/commands.py.
+  if (std::string from_pip = Variable("LOCKSTEP_PIP_PYTHON"); !from_pip.empty())
+    return {from_pip, Variable("LOCKSTEP_PIP_SEARCH_PATH")};
   std::error_code ignored;
   const fs::path installed = ProgramFolder() / "../lib/lockstep/python/bin/python3";
-  return fs::exists(installed, ignored) ? installed.string() : "python3";
+  return {fs::exists(installed, ignored) ? installed.string() : "python3"};
 }
 
 // Returns the folder that holds the package. tools/install.sh fills the first place, in an
-// installation, an image or the GPU check's bundle. python/BUILD fills the second, in bazel-bin.
+// installation, a wheel, an image or the GPU check's bundle. python/BUILD fills the second, in
+// bazel-bin.
 absl::StatusOr<fs::path> FindPackageFolder() {
   const fs::path prefix = ProgramFolder().parent_path();
   const fs::path installed = prefix / "share/lockstep/python";
@@ -46,8 +60,8 @@ absl::StatusOr<fs::path> FindPackageFolder() {
 // The user's PYTHONPATH, PYTHONHOME and the like are meant for another Python, and the current
 // folder may have a lockstep.py or a json.py. Python's -I would ignore both, but also our own
 // PYTHONPATH. So the variables are left out here, and PYTHONSAFEPATH excludes the current folder.
-std::vector<std::string> IsolatedEnvironment(const std::string& package_folder) {
-  std::vector<std::string> variables = {"PYTHONPATH=" + package_folder, "PYTHONSAFEPATH=1"};
+std::vector<std::string> IsolatedEnvironment(const std::string& search_path) {
+  std::vector<std::string> variables = {"PYTHONPATH=" + search_path, "PYTHONSAFEPATH=1"};
   for (char** variable = environ; *variable != nullptr; ++variable) {
     if (!std::string_view(*variable).starts_with("PYTHON")) variables.emplace_back(*variable);
   }
@@ -77,10 +91,17 @@ absl::StatusOr<int> RunPythonModule(const std::string& module,
     folder = absl::StrCat("/proc/self/fd/", descriptor);
   }
 
+  const Interpreter python = FindInterpreter();
   // -s leaves out the user's site-packages, and -B writes no bytecode into the installation.
-  std::vector<std::string> words = {FindInterpreter(), "-s", "-B", "-m", module};
+  std::vector<std::string> words = {python.program, "-s", "-B", "-m"};
+  std::string search_path = folder;
+  if (!python.pip_search_path.empty()) {
+    absl::StrAppend(&search_path, ":", python.pip_search_path);
+    words.emplace_back("lockstep.extras");  // It checks the module's libraries, and then runs it.
+  }
+  words.push_back(module);
   words.insert(words.end(), arguments.begin(), arguments.end());
-  std::vector<std::string> variables = IsolatedEnvironment(folder);
+  std::vector<std::string> variables = IsolatedEnvironment(search_path);
   const std::vector<char*> argv = ForExec(words), envp = ForExec(variables);
 
   const pid_t pid = fork();
