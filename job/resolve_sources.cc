@@ -191,13 +191,22 @@ absl::Status SettleValidation(const JobFile& file, const v1::ResolvedJob& earlie
     }
   }
   const std::vector<SourcePlan> plans = PlanSources(job, Split::kValidation);
+  // A listed stream may have nothing to predict, as long as another source has.
+  std::vector<absl::Status> barren;
   for (int i = 0; i < std::ssize(plans); ++i) {
-    RETURN_IF_ERROR(Settle(file, i < listed ? "data.validation" : "data.validation_share", plans[i],
-                           /*checks_masks=*/!BeganAsStream(earlier),
-                           *job.mutable_validation_sources(i), job)
-                        .status());
+    const absl::Status settled =
+        Settle(file, i < listed ? "data.validation" : "data.validation_share", plans[i],
+               /*checks_masks=*/!BeganAsStream(earlier), *job.mutable_validation_sources(i), job)
+            .status();
+    const bool may_be_barren = i < listed && plans[i].settings.packing() == v1::PACKING_STREAM &&
+                               TokensIn(plans[i].files) > 0;
+    if (may_be_barren && ClassOf(settled) == ErrorClass::kJob) {
+      barren.push_back(settled);
+    } else {
+      RETURN_IF_ERROR(settled);
+    }
   }
-  return absl::OkStatus();
+  return !barren.empty() && barren.size() == plans.size() ? barren.front() : absl::OkStatus();
 }
 
 }  // namespace

@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness import REFERENCE, Run, lockstep
 from tests.rows import evaluate, random_rows, samples_of, write_rows
+from tests.token_files import mask
 
 WORDS = REFERENCE / "words.txt"
 
@@ -73,3 +74,15 @@ def test_validation_draws_from_every_source_and_gives_each_a_loss(run, tmp_path)
         alone = evaluate(run.job, f"data.validation={sources[index]}", flags=of_the_run)
         assert together["sources"][index]["loss"] == pytest.approx(alone["loss"], abs=1e-6)
     assert recorded[1]["loss"] == pytest.approx(together["sources"][1]["loss"], abs=1e-5)
+
+
+def test_validation_may_list_files_with_nothing_to_predict_unless_all_are_so(run, tmp_path):
+    (tmp_path / "one.txt").write_text("x")
+    (tmp_path / "masked.bin").write_bytes(bytes(2 * 500))
+    (tmp_path / "masked.mask").write_bytes(mask([0] * 500))
+    barren = [f"{tmp_path}/one.txt", f"{tmp_path}/masked.bin"]
+    run.train("steps=1", f"data.validation={json.dumps(barren)}", expect=2)
+    run.train("steps=1", f"data.validation={json.dumps([*barren, str(WORDS)])}")
+    (row,) = run.history()
+    assert [source["tokens"] > 0 for source in row["validation_sources"]] == [False, False, True]
+    assert row["validation_loss"] == row["validation_sources"][2]["loss"]
