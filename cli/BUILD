@@ -18,6 +18,8 @@ cc_library(
         "//base:status_macros",
         "//coordinator/core",
         "//coordinator/record",
+        "//coordinator/record:endpoints",
+        "//job:external",
         "//proto:coordinator",
         "//proto:operator",
         "//rpc:credentials",

@@ -31,6 +31,8 @@ constexpr Verb kVerbs[] = {
      "Runs the workers of one host for a coordinator elsewhere, and restarts any that dies."},
     {"steward", StewardVerb, kAction,
      "Runs the coordinator in the chart's pod, and scales the workers' pods."},
+    {"relay", RelayVerb, kAction,
+     "Carries the votes of one rank of another program, such as PyTorch's, to a coordinator."},
     {"check", CheckVerb, kQuestion,
      "Says whether a coordinator with these flags would take the job, and changes nothing."},
     {"history", HistoryVerb, kQuestion, "Prints every step of a run, also while it is live."},

@@ -3,14 +3,15 @@
 #include "absl/time/clock.h"
 #include "base/command_line.h"
 #include "base/error.h"
-#include "base/json.h"
 #include "base/net.h"
 #include "base/retry.h"
 #include "base/status_macros.h"
 #include "coordinator/core/interventions.h"
 #include "coordinator/core/run.h"
+#include "coordinator/record/endpoints.h"
 #include "coordinator/record/explain.h"
 #include "coordinator/record/run_lock.h"
+#include "job/external.h"
 #include "proto/coordinator.grpc.pb.h"
 #include "rpc/dial.h"
 #include "storage/file.h"
@@ -36,19 +37,25 @@ absl::StatusOr<OperatorClient> OperatorClient::Open(const OperatorFlags& flags) 
   OperatorClient client;
   if (!flags.run_dir.empty()) client.folder_ = {flags.run_dir};
   client.address_ = flags.coordinator.empty() ? "127.0.0.1:7070" : flags.coordinator;
-  ASSIGN_OR_RETURN(client.credentials_, ClientCredentials::Read(flags.credentials));
+  ClientCredentialFlags files = flags.credentials;
+  if (std::error_code ignored;
+      client.folder_ && files.token_file.empty() &&
+      std::filesystem::exists(client.folder_->relay_credentials() / "operator-token", ignored)) {
+    files.tls.authority = client.folder_->relay_credentials() / "ca.crt";
+    files.token_file = client.folder_->relay_credentials() / "operator-token";
+  }
+  ASSIGN_OR_RETURN(client.credentials_, ClientCredentials::Read(files));
   return client;
 }
 
 absl::StatusOr<HostPort> OperatorClient::Address() const {
   if (!folder_) return HostPort::Parse("--coordinator", address_);
   RETURN_IF_ERROR(Record::OpenToRead(*folder_).status());
-  const absl::StatusOr<nlohmann::json> endpoints =
-      ParseJsonObject(ReadFile(folder_->endpoints(), 1 << 16).value_or(""), "");
-  if (!endpoints.ok() || !endpoints->value("listen", nlohmann::json()).is_string())
+  const std::optional<Endpoints> endpoints = ReadEndpoints(*folder_);
+  if (!endpoints)
     return PassingError(folder_->path.string(), ": has no coordinator. Start the run again.");
-  ASSIGN_OR_RETURN(HostPort address, HostPort::Parse(folder_->endpoints().native(),
-                                                     endpoints->at("listen").get<std::string>()));
+  ASSIGN_OR_RETURN(HostPort address,
+                   HostPort::Parse(folder_->endpoints().native(), endpoints->listen));
   // The folder is on this machine, so loopback reaches a coordinator that listens everywhere.
   if (address.host == "0.0.0.0" || address.host == "[::]") address.host = "127.0.0.1";
   return address;
@@ -100,6 +107,7 @@ absl::StatusOr<v1::Explanation> OperatorClient::Explain(int64_t step) const {
 
 absl::StatusOr<v1::RunStatus> OperatorClient::Command(v1::CommandRequest::Kind kind) const {
   ASSIGN_OR_RETURN(const v1::RunStatus status, GetStatus());
+  if (status.workload() == v1::WORKLOAD_EXTERNAL) RETURN_IF_ERROR(RefuseExternalCommand(kind));
   if (status.state() == v1::STATE_NOT_RUNNING)
     return PassingError("the run has no coordinator. ", status.detail());
   if (status.state() >= v1::STATE_DONE) return BadInput("the run has ended: ", status.detail());

@@ -205,3 +205,13 @@ cc_library(
     hdrs = ["resized.h"],
     deps = [":layout"],
 )
+
+cc_library(
+    name = "external",
+    hdrs = ["external.h"],
+    deps = [
+        ":job_spec",
+        "//base:error",
+        "//proto:operator",
+    ],
+)

@@ -17,6 +17,7 @@ constexpr std::string_view kSettableKeys[] = {"optimizer.", "loss_scale.", "guar
                                               "data.skip",  "data.weights"};
 // Workers open their storage and plan their memory by these.
 constexpr std::string_view kKeysForARestart[] = {"checkpoint.dir", "checkpoint.copy"};
+constexpr std::string_view kFixedExternalKeys[] = {"workload", "workers", "precision"};
 // The resolving of a job rewrites these, so the stored value is not the file's.
 constexpr std::string_view kResolvedKeys[] = {"model.from",     "data.train",     "data.validation",
                                               "data.tokenizer", "checkpoint.dir", "inject",
@@ -55,12 +56,18 @@ absl::StatusOr<Amendments> ParseAmendments(const v1::ResolvedJob& job,
     spec.set_steps(StepsForEpochs(spec.epochs(), job));
     job.spec().has_epochs() ? spec.set_epochs(job.spec().epochs()) : spec.clear_epochs();
   }
-  if (spec.steps() == 0)
+  const bool external = IsExternal(job.spec());
+  if (external && IsExternal(spec)) RETURN_IF_ERROR(CheckJobRules(spec, places));
+  if (spec.steps() == 0 && !external)
     return places.Refuse("steps", "is below 1. Say how many steps to train for.");
 
   Amendments amendments;
   for (const Change& change : ChangedKeys(job.spec(), spec)) {
-    if (change.IsAmong(kKeysForARestart) || !change.IsAmong(kSettableKeys)) {
+    if (external && change.IsAmong(kFixedExternalKeys))
+      return places.Refuse(change.key,
+                           "cannot be set in mid-run. Change it in the coordinator's job file, and "
+                           "start that again.");
+    if (!external && (change.IsAmong(kKeysForARestart) || !change.IsAmong(kSettableKeys))) {
       return places.Refuse(
           change.key,
           "cannot be set in mid-run. Change it in the job file and start the run again, or in a "

@@ -74,8 +74,19 @@ absl::StatusOr<JobFile> LoadJobFile(const std::filesystem::path& path,
                                     std::span<const std::string> overrides) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
   JobFile job = {DefaultJobSpec(), Places(path), std::filesystem::absolute(path).parent_path()};
-  RETURN_IF_ERROR(MergeYaml(text, path, job.spec, job.places));
-  for (const std::string& assignment : overrides) RETURN_IF_ERROR(Override(assignment, job));
+  const auto merge = [&] {
+    RETURN_IF_ERROR(MergeYaml(text, path, job.spec, job.places));
+    for (const std::string& assignment : overrides) RETURN_IF_ERROR(Override(assignment, job));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(merge());
+  if (IsExternal(job.spec)) {
+    job.spec = DefaultExternalSpec();
+    RETURN_IF_ERROR(merge());
+    job.spec.mutable_parallel()->set_data(job.spec.workers());
+    RETURN_IF_ERROR(CheckJobRules(job.spec, job.places));
+    return job;
+  }
   if (job.spec.has_epochs() && job.spec.steps() != 0)
     return job.places.Refuse("epochs", "is in place of steps, which is set too. Keep one.");
   RETURN_IF_ERROR(SpreadEntries(job.places, *job.spec.mutable_data()));

@@ -192,10 +192,53 @@ void CheckLayout(const v1::JobSpec& spec, Rules& rules) {
   }
 }
 
+// Whether the key is one of an external job's, or a section that has some.
+bool AppliesToExternal(std::string_view key) {
+  constexpr std::string_view kKeys[] = {"workload",
+                                        "workers",
+                                        "steps",
+                                        "precision",
+                                        "optimizer",
+                                        "optimizer.clip_norm",
+                                        "guard",
+                                        "guard.action",
+                                        "guard.window",
+                                        "guard.sigma",
+                                        "guard.patience",
+                                        "faults",
+                                        "faults.heartbeat_timeout",
+                                        "faults.step_timeout",
+                                        "faults.coordinator_outage"};
+  return key.starts_with("loss_scale") || std::ranges::count(kKeys, key) > 0;
+}
+
+void CheckExternal(const v1::JobSpec& spec, const Places& places, Rules& rules) {
+  for (const auto& [key, place] : places.all()) {
+    rules.Require(AppliesToExternal(key), key,
+                  "does not apply to workload: external, where another program trains. Remove it.");
+  }
+  rules.Require(spec.workers() > 0, "workers",
+                "is missing or below 1. Say how many ranks the training program has.");
+  rules.Between("workers", spec.workers(), 1, kMaxWorkers);
+  rules.Between("steps", spec.steps(), 0, kMaxSteps);
+  rules.Require(spec.loss_scale().on_overflow() != v1::LossScaleSpec::OVERFLOW_RETRY,
+                "loss_scale.on_overflow",
+                "is retry, but with workload: external no step can be computed again. Use skip.");
+  rules.AtLeast("optimizer.clip_norm", spec.optimizer().clip_norm(), 0);
+  CheckLossScale(spec.loss_scale(), rules);
+  CheckGuard(spec, rules);
+}
+
 }  // namespace
 
 absl::Status CheckJobRules(const v1::JobSpec& spec, const Places& places) {
   Rules rules(places);
+  if (IsExternal(spec)) {
+    CheckExternal(spec, places, rules);
+    return rules.status();
+  }
+  rules.Require(spec.workers() == 0, "workers",
+                "is only for workload: external. Add that, or set the layout under parallel.");
   rules.Require(!spec.model().from().empty(), "model.from",
                 "is missing. Name a Hugging Face model folder.");
   rules.Require(!spec.data().train().empty(), "data.train",

@@ -31,12 +31,26 @@ guard: {action: watch, window: 128, sigma: 6, patience: 16, max_rollbacks: 3, re
         probe_every_steps: 100}
 )";
 
+constexpr char kExternalDefaults[] = R"(
+workload: external
+precision: fp16
+loss_scale: {min: 1.0e-30, max: 1.0e+30}
+optimizer: {clip_norm: 0}
+)";
+
 }  // namespace
 
 v1::JobSpec DefaultJobSpec() {
   v1::JobSpec spec;
   Places unused;
   CHECK_OK(MergeYaml(kDefaults, "defaults", spec, unused));
+  return spec;
+}
+
+v1::JobSpec DefaultExternalSpec() {
+  v1::JobSpec spec = DefaultJobSpec();
+  Places unused;
+  CHECK_OK(MergeYaml(kExternalDefaults, "defaults", spec, unused));
   return spec;
 }
 

@@ -10,6 +10,10 @@ namespace lockstep {
 
 // Returns the defaults alone. The keys that have no default are empty.
 v1::JobSpec DefaultJobSpec();
+// Those of an external workload, which follow PyTorch's own scaler.
+v1::JobSpec DefaultExternalSpec();
+
+inline bool IsExternal(const v1::JobSpec& spec) { return spec.workload() == v1::WORKLOAD_EXTERNAL; }
 
 // Gives a job that was stored before there was a guard the default one.
 void AddMissingGuard(v1::JobSpec& spec);

@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-inline constexpr int kNewestJobVersion = 6;
+inline constexpr int kNewestJobVersion = 7;
 
 // Whether the job has what only a release with the guard can carry out. Any release can be watched.
 inline bool NeedsGuard(const v1::ResolvedJob& job) {
@@ -56,6 +56,7 @@ inline bool NeedsWindow(const v1::ResolvedJob& job) {
 // Returns the lowest version that has all that the job uses. Records and checkpoints are written
 // with it, and the coordinator refuses a worker whose newest version is lower.
 inline int VersionOf(const v1::ResolvedJob& job) {
+  if (job.spec().workload() == v1::WORKLOAD_EXTERNAL) return 7;
   if (NeedsSources(job) || NeedsWindow(job) || job.model().has_adapter() ||
       !job.model().layer_attention().empty() ||
       job.spec().optimizer().schedule() == v1::OptimizerSpec::SCHEDULE_LINEAR)

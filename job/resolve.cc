@@ -192,6 +192,11 @@ void NoteIdleSettings(v1::ResolvedJob& job) {
 }
 
 absl::StatusOr<v1::ResolvedJob> ResolveShape(const JobFile& file) {
+  if (IsExternal(file.spec)) {
+    return file.places.Refuse("workload",
+                              "is external, so the job has no model to train, evaluate or plan. "
+                              "Give it to lockstep-coordinator, and start your own program.");
+  }
   v1::ResolvedJob job;
   *job.mutable_spec() = file.spec;
   RETURN_IF_ERROR(ResolveModel(file, job));
@@ -228,8 +233,13 @@ absl::StatusOr<v1::ResolvedJob> ResolveJob(const fs::path& job_file,
 }
 
 absl::StatusOr<v1::ResolvedJob> ResolveJob(const JobFile& file, const v1::ResolvedJob& earlier) {
-  ASSIGN_OR_RETURN(v1::ResolvedJob job, ResolveShape(file));
+  v1::ResolvedJob job;
+  *job.mutable_spec() = file.spec;
+  if (!IsExternal(file.spec)) {
+    ASSIGN_OR_RETURN(job, ResolveShape(file));
+  }
   job.set_source_crc32c(SourceChecksum(file));
+  if (IsExternal(file.spec)) return job;
   v1::JobSpec& spec = *job.mutable_spec();
   ASSIGN_OR_RETURN(*spec.mutable_checkpoint()->mutable_dir(), ResolveCheckpointDir(file));
   const KnownFiles known(earlier, job);

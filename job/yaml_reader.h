@@ -19,6 +19,9 @@ class Places {
 
   void Set(const std::string& key, std::string place) { places_[key] = std::move(place); }
 
+  // The keys and sections that were set, each with its place.
+  const std::map<std::string, std::string, std::less<>>& all() const { return places_; }
+
   // For a key that was not set, returns the place of the section around it, or else the file.
   std::string Of(std::string_view key) const;
 

@@ -6,14 +6,29 @@ proto_cc_library(name = "job")
 
 proto_cc_library(name = "device_agreement")
 
+proto_cc_library(name = "client")
+
 proto_cc_library(
     name = "control",
-    imports = ["job"],
+    imports = [
+        "client",
+        "job",
+    ],
+)
+
+proto_cc_library(
+    name = "relay",
+    imports = [
+        "client",
+        "control",
+        "job",
+    ],
 )
 
 proto_cc_library(
     name = "record",
     imports = [
+        "client",
         "control",
         "job",
     ],
@@ -23,6 +38,7 @@ proto_cc_library(
     name = "coordinator",
     grpc = True,
     imports = [
+        "client",
         "control",
         "job",
         "operator",
@@ -33,6 +49,7 @@ proto_cc_library(
 proto_cc_library(
     name = "operator",
     imports = [
+        "client",
         "control",
         "job",
         "record",

@@ -1,5 +1,7 @@
 #include "rpc/new_credentials.h"
 
+#include <arpa/inet.h>
+
 #include <openssl/pem.h>
 #include <openssl/rand.h>
 #include <openssl/x509v3.h>
@@ -117,6 +119,11 @@ absl::StatusOr<Extension> ServerNames(const std::vector<std::string>& hosts) {
   const auto is_legal = [](char c) { return absl::ascii_isalnum(c) || c == '-' || c == '.'; };
   std::string names = "DNS:localhost,IP:127.0.0.1,IP:::1";
   for (const std::string& host : hosts) {
+    if (in6_addr parsed = {}; inet_pton(AF_INET, host.c_str(), &parsed) == 1 ||
+                              inet_pton(AF_INET6, host.c_str(), &parsed) == 1) {
+      absl::StrAppend(&names, ",IP:", host);
+      continue;
+    }
     if (host.empty() || !std::ranges::all_of(host, is_legal)) {
       return BadInput("\"", host,
                       "\" is not a DNS name, so no certificate can name it. Use only letters, "

@@ -13,8 +13,9 @@ namespace lockstep {
 // server.key, client.crt, client.key, worker-token and operator-token.
 //
 // The authority is new, and its key is thrown away, so it can vouch for nothing else. The server's
-// certificate names `hosts`, which are DNS names, and also localhost, 127.0.0.1 and ::1. Every
-// certificate is valid from yesterday, for hosts whose clocks are behind, and lasts ten years.
+// certificate names `hosts`, which are DNS names or IP addresses, and also localhost, 127.0.0.1 and
+// ::1. Every certificate is valid from yesterday, for hosts whose clocks are behind, and lasts ten
+// years.
 absl::StatusOr<std::map<std::string, std::string>> NewCredentials(
     const std::vector<std::string>& hosts);
 

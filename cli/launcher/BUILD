@@ -70,6 +70,7 @@ cc_library(
         "//base:status_macros",
         "//cli/render",
         "//coordinator/record",
+        "//coordinator/record:endpoints",
         "//job:job_file",
         "//job:layout",
         "//rpc:credentials",

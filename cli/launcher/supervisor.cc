@@ -5,9 +5,9 @@
 #include "absl/time/clock.h"
 #include "base/error.h"
 #include "base/exit_code.h"
-#include "base/json.h"
 #include "base/signals.h"
 #include "base/status_macros.h"
+#include "coordinator/record/endpoints.h"
 #include "job/job_file.h"
 #include "job/layout.h"
 #include "rpc/credential_flags.h"
@@ -85,13 +85,11 @@ absl::Status Supervisor::StartCoordinator() {
 
 // A coordinator writes endpoints.json once it listens.
 absl::Status Supervisor::CheckWhetherListening() {
-  const absl::StatusOr<std::string> text = ReadFile(options_.folder.endpoints(), 1 << 16);
-  const absl::StatusOr<nlohmann::json> endpoints = ParseJsonObject(text.value_or(""), "");
+  const std::optional<Endpoints> endpoints = ReadEndpoints(options_.folder);
   // An earlier coordinator may have left the file, or another one may be using the folder.
-  if (!endpoints.ok() || endpoints->value("pid", nlohmann::json()) != coordinator_)
-    return absl::OkStatus();
-  listen_ = endpoints->at("listen");
-  options_.metrics_listen = endpoints->at("metrics_listen");
+  if (!endpoints || endpoints->pid != coordinator_) return absl::OkStatus();
+  listen_ = endpoints->listen;
+  options_.metrics_listen = endpoints->metrics_listen;
   const bool first = !record_;
   ASSIGN_OR_RETURN(record_, Record::OpenToRead(options_.folder));
   ASSIGN_OR_RETURN(const Record::Header header, record_->ReadHeader());

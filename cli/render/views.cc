@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <optional>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -31,8 +32,33 @@ int WorkersMissing(const v1::RunStatus& status) {
   return static_cast<int>(std::ranges::count_if(status.ranks(), IsMissing));
 }
 
+bool IsExternal(const v1::RunStatus& status) { return status.workload() == v1::WORKLOAD_EXTERNAL; }
+
+// Returns what the operator of an external run should do, if that is not as for any run.
+std::optional<std::string> ExternalAdvice(const v1::RunStatus& status) {
+  switch (status.state()) {
+    case v1::STATE_WAITING:
+      if (!status.ranks().empty()) return std::nullopt;
+      return "Start the training program's ranks, or see why they have not reached the scaler.";
+    case v1::STATE_PAUSED:
+      return "Run `lockstep resume` to go on.";
+    case v1::STATE_DONE:
+    case v1::STATE_STOPPED:
+    case v1::STATE_NOT_RUNNING:
+      return "To go on, start the training program again from its checkpoint.";
+    case v1::STATE_DIVERGED:
+      return absl::StrCat("Run `lockstep explain ", status.head().decision().step(),
+                          "`. To go on, start the program from an earlier checkpoint.");
+    default:
+      return std::nullopt;
+  }
+}
+
 // Returns what the operator should do next.
 std::string Advice(const v1::RunStatus& status) {
+  if (IsExternal(status)) {
+    if (std::optional<std::string> advice = ExternalAdvice(status)) return *std::move(advice);
+  }
   if (status.undecided()) return "Do as the guard says above.";
   if (status.interventions() > 0 && status.state() >= v1::STATE_DONE &&
       status.state() != v1::STATE_DIVERGED)
@@ -262,6 +288,7 @@ Json ToJson(const v1::RunStatus& status) {
   const v1::Decision& last = status.head().decision();
   return {
       {"run_id", status.run_id()},
+      {"workload", IsExternal(status) ? "external" : "native"},
       {"state", NameOf(status.state())},
       {"detail", status.detail()},
       {"step", last.step()},
@@ -304,7 +331,9 @@ std::string ToText(const v1::RunStatus& status) {
                                      ? absl::StrCat(": redoing step ", status.position() + 1)
                                      : ""));
   if (!status.detail().empty()) line("", status.detail());
-  line("step", absl::StrFormat("%d of %d, %d skipped", head.decision().step(), status.steps(),
+  const bool open_ended = IsExternal(status) && status.steps() == 0;
+  line("step", absl::StrFormat("%d%s, %d skipped", head.decision().step(),
+                               open_ended ? "" : absl::StrCat(" of ", status.steps()),
                                head.decision().step() - head.decision().adam_count()));
   line("last applied", StepAndAge(status, totals.applied_step(), totals.applied_unix_micros()));
   if (head.decision().step() > 0) line("loss", absl::StrFormat("%.4f", head.loss()));
@@ -318,8 +347,11 @@ std::string ToText(const v1::RunStatus& status) {
   if (status.interventions() > 0)
     line("changes", absl::StrCat(status.interventions(), " yet to take effect"));
   if (head.decision().reason() != v1::SKIP_REASON_NONE) line("last skip", DescribeSkip(head));
-  line("checkpoint", StepAndAge(status, totals.checkpoint_step(), totals.checkpoint_unix_micros()) +
-                         (status.checkpoint_under_way() ? ", and one is under way" : ""));
+  if (!IsExternal(status)) {
+    line("checkpoint",
+         StepAndAge(status, totals.checkpoint_step(), totals.checkpoint_unix_micros()) +
+             (status.checkpoint_under_way() ? ", and one is under way" : ""));
+  }
   if (AllSeconds(totals) > 0) line("time", DescribeTime(totals));
   if (status.data() < status.full_data())
     line("replicas", absl::StrCat("shrunk to ", status.data(), " of ", status.full_data()));

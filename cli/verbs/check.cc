@@ -84,8 +84,10 @@ absl::StatusOr<int> CheckVerb(CommandLine& line) {
                                                : ChooseJob(options.folder, flags.job,
                                                            flags.overrides, /*new_workers=*/true));
   ASSIGN_OR_RETURN(const std::vector<std::string> changes, ForeseeOpening(options, stored));
-  RETURN_IF_ERROR(CheckMemory(options.job, host));
-  WarnOfShortGrace(options.job);
+  if (!IsExternal(options.job.spec())) {
+    RETURN_IF_ERROR(CheckMemory(options.job, host));
+    WarnOfShortGrace(options.job);
+  }
 
   for (const std::string& change : changes) std::cout << Printable(change) << "\n";
   const int64_t step = stored.state.head().decision().step();

@@ -11,6 +11,7 @@
 #include "base/status_macros.h"
 #include "coordinator/core/health.h"
 #include "coordinator/core/retention.h"
+#include "job/external.h"
 
 namespace lockstep {
 namespace {
@@ -67,6 +68,10 @@ absl::StatusOr<std::vector<std::string>> ChooseAmong(std::vector<std::string> na
 absl::StatusOr<std::vector<std::string>> ChooseInRun(const RunFolder& run, StepChoice choice) {
   ASSIGN_OR_RETURN(const Record record, Record::OpenToRead(run));
   ASSIGN_OR_RETURN(const Record::Header header, record.ReadHeader());
+  if (IsExternal(header.job.spec())) {
+    return NotForExternal(run.path.string() + ": `lockstep export`, `fork` or `eval`",
+                          "Use its own checkpoints. With a new run folder, one begins a new run.");
+  }
   std::vector<std::string> names;
   for (const v1::Checkpoint& one : std::views::reverse(header.checkpoints.checkpoints()))
     names.push_back(one.name());

@@ -70,7 +70,8 @@ absl::StatusOr<int> SendCommand(Kind kind, CommandLine& line) {
   }
   const int64_t saved = status.totals().checkpoint_step(),
                 recorded = accepted.head().decision().step();
-  if (kind != v1::CommandRequest::KIND_RESUME && waits && saved < recorded)
+  if (kind != v1::CommandRequest::KIND_RESUME && waits && saved < recorded &&
+      status.workload() != v1::WORKLOAD_EXTERNAL)
     Log(absl::StrCat("the run is recovering, so steps ", saved + 1, " to ", recorded,
                      " are in no checkpoint, and will be redone"));
   std::cout << (flags.json ? ToJson(status).dump() + "\n" : ToText(status));

@@ -16,6 +16,7 @@
 #include "cli/render/views.h"
 #include "cli/verbs/export_run.h"
 #include "cli/verbs/verbs.h"
+#include "job/external.h"
 #include "job/job_file.h"
 #include "job/job_keys.h"
 #include "job/job_paths.h"
@@ -44,6 +45,9 @@ absl::StatusOr<std::vector<std::string>> EvaluationOverrides(const EvalFlags& fl
     overrides.emplace_back("data.validation_share=0");
   overrides.insert(overrides.end(), flags.overrides.begin(), flags.overrides.end());
   overrides.emplace_back("inject=[]");
+  if (const absl::StatusOr<JobFile> written = LoadJobFile(flags.job, {});
+      written.ok() && IsExternal(written->spec))
+    return NotForExternal("`lockstep eval`", "Evaluate in that program.");
 
   std::vector<std::string> without_training = overrides;
   without_training.insert(without_training.end(), {"data.train=unused", "data.weights=[]"});

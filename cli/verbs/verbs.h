@@ -10,6 +10,7 @@ namespace lockstep {
 absl::StatusOr<int> TrainVerb(CommandLine& line);
 absl::StatusOr<int> WorkersVerb(CommandLine& line);
 absl::StatusOr<int> StewardVerb(CommandLine& line);
+absl::StatusOr<int> RelayVerb(CommandLine& line);
 absl::StatusOr<int> CheckVerb(CommandLine& line);
 absl::StatusOr<int> HistoryVerb(CommandLine& line);
 absl::StatusOr<int> ExportVerb(CommandLine& line);

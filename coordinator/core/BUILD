@@ -31,6 +31,7 @@ cc_library(
         "//job:amendments",
         "//job:batch_order",
         "//job:blend_weights",
+        "//job:external",
         "//job:file_digest",
         "//job:job_spec",
         "//job:job_version",

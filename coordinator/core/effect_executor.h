@@ -43,6 +43,14 @@ class CheckpointFolders {
   virtual void StartInspection(const Inspection& inspection) = 0;
 };
 
+// For an external run, whose effects never ask for such work.
+class NoCheckpointFolders final : public CheckpointFolders {
+ public:
+  void StartPrune(const Prune&) override {}
+  void StartManifestWrite(const ManifestWrite&) override {}
+  void StartInspection(const Inspection&) override {}
+};
+
 struct EffectTargets {
   RecordWriter& record;
   WorkerTransport& workers;

@@ -4,19 +4,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "base/text.h"
 #include "coordinator/core/decide.h"
 #include "coordinator/core/names.h"
 #include "coordinator/core/probes.h"
+#include "coordinator/core/totals.h"
 
 namespace lockstep {
 namespace {
-
-void CopyEventCounts(const v1::Totals& from, v1::Totals& to) {
-  *to.mutable_events() = from.events();
-  *to.mutable_recoveries() = from.recoveries();
-  *to.mutable_diagnoses() = from.diagnoses();
-}
 
 std::string DescribeMismatch(const v1::JobSpec& spec, const ReplayMismatched& mismatch) {
   const bool nondeterministic = spec.has_deterministic() && !spec.deterministic();
@@ -48,12 +42,12 @@ std::string DescribeSource(const v1::Membership& generation) {
 EventLog::EventLog(const v1::JobSpec& spec, const RunClock& clock, const Membership& members,
                    const StepLog& steps, const v1::RunState& stored)
     : spec_(spec), clock_(clock), members_(members), steps_(steps), shrunk_to_(stored.shrunk_to()) {
-  CopyEventCounts(stored.totals(), totals_);
+  CopyEventTotals(stored.totals(), totals_);
   if (stored.has_last_loss()) last_loss_ = stored.last_loss();
 }
 
 void EventLog::SaveTo(v1::RunState& state) const {
-  CopyEventCounts(totals_, *state.mutable_totals());
+  CopyEventTotals(totals_, *state.mutable_totals());
   state.set_shrunk_to(shrunk_to_);
   if (last_loss_) *state.mutable_last_loss() = *last_loss_;
 }
@@ -64,14 +58,10 @@ void EventLog::MoveTo(Effects& effects) {
 }
 
 v1::Event& EventLog::Add(v1::Event::Kind kind, std::string_view message, v1::Cause cause) {
-  ++(*totals_.mutable_events())[kind];
-  v1::Event& event = events_.emplace_back();
-  event.set_kind(kind);
+  v1::Event& event = events_.emplace_back(CountedEvent(kind, message, clock_.wall_time(), totals_));
   event.set_cause(cause);
-  event.set_unix_micros(absl::ToUnixMicros(clock_.wall_time()));
   event.set_generation(members_.generation());
   event.set_step(steps_.head().decision().step());
-  event.set_message(Printable(message));
   return event;
 }
 

@@ -9,6 +9,7 @@
 #include "coordinator/core/decide.h"
 #include "coordinator/core/drills.h"
 #include "coordinator/core/health.h"
+#include "coordinator/core/outliers.h"
 #include "coordinator/core/probes.h"
 #include "job/batch_order.h"
 #include "job/job_spec.h"
@@ -113,7 +114,7 @@ v1::StepRecord Guard::Propose(Votes votes) {
   if (row.decision().apply()) AddLargestNorms(votes, steps_.tensor_names(), row);
   AddProbes(votes, row);
 
-  row.set_outlier(IsOutlier(row));
+  row.set_outlier(IsOutlier(spec(), steps_.scaler(), *window_, row));
   const v1::Trend after = TrendAfter(trend(), row);
   inquiry().set_drifted(spec().action() == Spec::ACTION_PROTECT && !row.outlier() &&
                         row.decision().apply() && HasRunAway(after.level(), after) &&
@@ -134,20 +135,6 @@ v1::StepRecord Guard::Propose(Votes votes) {
   return row;
 }
 
-bool Guard::IsOutlier(const v1::StepRecord& row) const {
-  const v1::Decision& decision = row.decision();
-  if (spec().action() == Spec::ACTION_OFF || decision.reason() == v1::SKIP_REASON_NO_TOKENS)
-    return false;
-  if (decision.reason() == v1::SKIP_REASON_NONFINITE_LOSS) return true;
-  if (!decision.apply() && !steps_.scaler().CanFall(decision.loss_scale())) return true;
-  if (!window_->ready())
-    return spec().action() == Spec::ACTION_PROTECT && decision.apply() &&
-           window_->Dwarfs(row.grad_norm());
-  return window_->loss().DeviationsAbove(row.loss()) > spec().sigma() ||
-         (decision.apply() &&
-          window_->log_norm().DeviationsAbove(Window::LogOf(row.grad_norm())) > spec().sigma());
-}
-
 bool Guard::FollowsWildUpdate(const v1::StepRecord& row) const {
   return spec().action() == Spec::ACTION_PROTECT &&
          window_->LastIsWildFor(row.decision().learning_rate()) &&
@@ -165,13 +152,7 @@ std::string Guard::DescribeSuspicion(const v1::StepRecord& row) const {
     return absl::StrFormat("a loss of %.4f, which has crept far above the %.4f around step %d",
                            row.loss(), trend().best(), trend().best_step());
   }
-  if (window_->ready() && window_->loss().DeviationsAbove(row.loss()) > spec().sigma()) {
-    return absl::StrFormat("a loss of %.4f, %.1f deviations above the usual %.4f", row.loss(),
-                           window_->loss().DeviationsAbove(row.loss()), window_->loss().mean);
-  }
-  if (!row.decision().apply()) return "a gradient that is not finite, at a scale that cannot fall";
-  return absl::StrFormat("a gradient norm of %.4g, where %.4g is usual", row.grad_norm(),
-                         std::exp(window_->log_norm().mean));
+  return DescribeOutlier(spec(), *window_, row);
 }
 
 // The first forward overflow of a stretch is probed, so that its unit can be named.

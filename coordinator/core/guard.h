@@ -79,7 +79,6 @@ class Guard {
 
   // These are in guard.cc.
   v1::StepRecord Propose(Votes votes);
-  bool IsOutlier(const v1::StepRecord& row) const;
   bool FollowsWildUpdate(const v1::StepRecord& row) const;
   std::string DescribeSuspicion(const v1::StepRecord& row) const;
   bool WantsProbe(const v1::StepRecord& row) const;
@@ -107,7 +106,6 @@ class Guard {
   void ClearWeights();
   void AcceptNewLevel(Ruling& ruling);
   void BlameWeights(const std::string& evidence, Ruling& ruling);
-  v1::StepRecord SkippedAsSpike() const;
   void Report(v1::Diagnosis diagnosis, const std::string& message, Ruling& ruling,
               std::optional<int> rank = std::nullopt);
   std::string NamesOf(std::span<const Suspect> suspects) const;

@@ -8,6 +8,7 @@
 #include "coordinator/core/decide.h"
 #include "coordinator/core/guard.h"
 #include "coordinator/core/health.h"
+#include "coordinator/core/outliers.h"
 #include "job/job_spec.h"
 
 namespace lockstep {
@@ -221,7 +222,7 @@ void Guard::BlameData(const std::string& evidence, Ruling& ruling) {
          absl::StrCat("the data of batch ", inquiry().row().batch(), ". ", evidence, ". ",
                       consequence),
          ruling);
-  if (!lasting) return Conclude(SkippedAsSpike(), ruling);
+  if (!lasting) return Conclude(SkippedAsSpike(inquiry().row(), steps_.head()), ruling);
   ClearWeights();
 }
 
@@ -245,25 +246,11 @@ void Guard::BlameWeights(const std::string& evidence, Ruling& ruling) {
                       1;
   if (state_.rollbacks() >= spec().max_rollbacks()) {
     ruling.action = Ruling::kGiveUp;
-    return Conclude(SkippedAsSpike(), ruling);
+    return Conclude(SkippedAsSpike(inquiry().row(), steps_.head()), ruling);
   }
   ruling.action = Ruling::kRollBack;
   state_.set_rollbacks(state_.rollbacks() + 1);
   state_.clear_findings();
-}
-
-v1::StepRecord Guard::SkippedAsSpike() const {
-  v1::StepRecord row = state_.inquiry().row();
-  const v1::Decision proposed = row.decision();
-  v1::Decision& decision = *row.mutable_decision();
-  decision.Clear();
-  decision.set_step(proposed.step());
-  decision.set_reason(v1::SKIP_REASON_SPIKE);
-  decision.set_loss_scale(proposed.loss_scale());
-  decision.set_learning_rate(proposed.learning_rate());
-  decision.set_adam_count(steps_.head().decision().adam_count());
-  *row.mutable_scaler() = steps_.head().scaler();
-  return row;
 }
 
 void Guard::Report(v1::Diagnosis diagnosis, const std::string& message, Ruling& ruling,

@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "job/amendments.h"
 #include "job/batch_order.h"
+#include "job/external.h"
 #include "job/job_spec.h"
 
 namespace lockstep {
@@ -67,6 +68,9 @@ absl::StatusOr<v1::Intervention> ParseIntervention(const v1::CommandRequest& req
                                                    const v1::CheckpointList& checkpoints) {
   if (state.interventions_size() >= kMostWaiting)
     return BadInput(kMostWaiting, " changes have yet to take effect. Start the run first.");
+  const bool external = IsExternal(job.spec());
+  if (external && request.kind() == v1::CommandRequest::KIND_ROLLBACK)
+    return RefuseExternalCommand(request.kind());
   AddMissingGuard(*job.mutable_spec());
   for (const v1::Intervention& waiting : state.interventions())
     Amend(waiting.amendments(), job).IgnoreError();
@@ -79,7 +83,7 @@ absl::StatusOr<v1::Intervention> ParseIntervention(const v1::CommandRequest& req
     intervention.set_skip(request.skip());
   }
 
-  const bool halted = state.finish().outcome() == v1::OUTCOME_DIVERGED &&
+  const bool halted = !external && state.finish().outcome() == v1::OUTCOME_DIVERGED &&
                       state.interventions().empty() && last_step < job.spec().steps();
   if (halted && !intervention.has_rollback_step()) {
     return BadInput(
@@ -101,7 +105,14 @@ absl::StatusOr<v1::Intervention> ParseIntervention(const v1::CommandRequest& req
   RETURN_IF_ERROR(Amend(intervention.amendments(), job).status());
   if (intervention.has_loss_scale())
     RETURN_IF_ERROR(CheckScale(intervention.loss_scale(), job.spec()));
-  if (job.spec().steps() < last_step) {
+  if (state.external().has_program_clip_norm() &&
+      std::ranges::count(intervention.amendments(), "optimizer.clip_norm", &v1::Amendment::key) >
+          0) {
+    return BadInput(
+        "optimizer.clip_norm would have no effect, since the program passes its own limit to "
+        "clip_grad_norm_. Change it there.");
+  }
+  if (!external && job.spec().steps() < last_step) {
     return BadInput("steps is ", job.spec().steps(), ", but the run has already done ", last_step,
                     ". Use more than that, or `lockstep stop`.");
   }

@@ -15,10 +15,11 @@ namespace lockstep {
 class MemoryRecord final : public RecordWriter {
  public:
   // Each text of `job` is YAML, and overrides the defaults and the texts before it.
-  explicit MemoryRecord(const std::vector<std::string>& job) {
+  explicit MemoryRecord(const std::vector<std::string>& job,
+                        const v1::JobSpec& defaults = DefaultJobSpec()) {
     stored_.run_id = "id";
     stored_.checkpoint_root = "/checkpoints";
-    *stored_.job.mutable_spec() = DefaultJobSpec();
+    *stored_.job.mutable_spec() = defaults;
     Places places;
     for (const std::string& text : job)
       CHECK_OK(MergeYaml(text, "test", *stored_.job.mutable_spec(), places));

@@ -53,6 +53,7 @@
 #include "coordinator/core/recovery_state.h"
 #include "coordinator/core/rendezvous.h"
 #include "coordinator/core/run_status.h"
+#include "coordinator/core/state_machine.h"
 #include "coordinator/core/step_log.h"
 #include "coordinator/core/survivors.h"
 #include "coordinator/core/time_ledger.h"
@@ -63,12 +64,7 @@ namespace lockstep {
 
 // Run owns the phase and decides what happens next. The rest of the state belongs to its parts,
 // none of which changes another.
-//
-// Run has no I/O, clock, threads or randomness, so the same inputs always give the same effects.
-// Its only read is of recorded steps, through the caller's Setup::read_step. It is
-// not thread-safe. The caller repeats: Tick(), any number of On...() calls, Advance(), and
-// ExecuteEffects(), which must succeed before the next input.
-class Run {
+class Run final : public StateMachine {
  public:
   struct Setup {
     v1::ResolvedJob job;
@@ -104,43 +100,34 @@ class Run {
   };
 
   Run(const Setup& setup, absl::Time wall_time);
-  Run(const Run&) = delete;
-  Run& operator=(const Run&) = delete;
 
-  // Sets the time of the inputs that follow. Call it at least every RunClock::kLongestTick.
-  void Tick(absl::Time wall_time) { clock_.Set(wall_time); }
+  void Tick(absl::Time wall_time) override { clock_.Set(wall_time); }
+  void OnMessage(StreamId stream, const v1::WorkerMessage& message) override;
+  void OnStreamClosed(StreamId stream) override;
+  absl::Status OnCommand(v1::CommandRequest::Kind kind) override;
+  absl::Status OnIntervention(const v1::CommandRequest& request) override;
+  void OnEditsIgnored(const std::string& warning) override {
+    events_.Add(v1::Event::KIND_COMMAND, warning);
+  }
+  void OnRecordRestored(const std::string& how) override {
+    events_.Add(v1::Event::KIND_RECORD_RESTORED, how);
+  }
+  void OnStopSignal(bool patient) override;
+  Effects Advance() override;
 
-  void OnMessage(StreamId stream, const v1::WorkerMessage& message);
-  void OnStreamClosed(StreamId stream);
+  // These four report the work on the checkpoints' storage.
   void OnManifestWritten(const std::string& name, const absl::Status& result);
-  absl::Status OnCommand(v1::CommandRequest::Kind kind);
-  // `lockstep set` or `lockstep rollback`. A run that has ended keeps it for its next start.
-  absl::Status OnIntervention(const v1::CommandRequest& request);
-  // The operator who resumes the run has edited the job file, which is not read until a restart.
-  void OnEditsIgnored(const std::string& warning) { events_.Add(v1::Event::KIND_COMMAND, warning); }
-  // The checkpoints' storage has been checked, and has the run's mark.
+  // The storage has been checked, and has the run's mark.
   void OnStorageOpened() { storage_open_ = true; }
   // Whether the coordinator's own host has that storage mounted, and has just written to it.
   void OnStorageSeen(bool usable);
   void OnInspected(const Inspection& inspection, const absl::Status& found);
-  void OnRecordRestored(const std::string& how) {
-    events_.Add(v1::Event::KIND_RECORD_RESTORED, how);
-  }
-  // The coordinator was signalled to stop. It drains and exits, and its workers wait for the next.
-  // A `patient` drain has no `faults.grace_period` to keep.
-  void OnStopSignal(bool patient = false);
 
-  // Does whatever the inputs and the time have made due, and returns all effects since the last
-  // call. They include every stored message that has changed.
-  Effects Advance();
-
-  // Once this is set, the caller executes the last effects and exits with the outcome. After a stop
-  // signal that happens in any phase, since the run goes on without this process.
-  const std::optional<v1::Finish>& exit() const { return exit_; }
-
+  const std::optional<v1::Finish>& exit() const override { return exit_; }
   RunPhase phase() const { return phase_; }
-  const v1::ResolvedJob& job() const { return job_; }
-  v1::RunStatus Status() const;
+  bool has_ended() const override { return phase_ == RunPhase::kEnded; }
+  const v1::ResolvedJob& job() const override { return job_; }
+  v1::RunStatus Status() const override;
 
  private:
   // The transitions of phase.h.

@@ -168,7 +168,7 @@ TEST_F(HealingTest, ADrainSpendsHalfOfItsGraceOnSurvivorsThatMayReturn) {
   Kill(3, 1);
   Restart();
   Arrive(1);
-  run_->OnStopSignal();
+  run_->OnStopSignal(/*patient=*/false);
   EXPECT_EQ(Report({1}), "");
   Wait(absl::Seconds(2));
   EXPECT_THAT(Rescued(1), HasSubstr("commit"));
@@ -227,7 +227,7 @@ TEST_F(HealingTest, APauseDoesNotWaitOutTheHeartbeatOfAHolderThatHasACopy) {
 TEST_F(HealingTest, ADrainWaitsForAnAbsentHolderThatHasNoCopy) {
   Train("parallel: {zero: 1}");
   run_->OnStreamClosed(2);
-  run_->OnStopSignal();
+  run_->OnStopSignal(/*patient=*/false);
   Wait(absl::Seconds(5));
   EXPECT_EQ(run_->phase(), RunPhase::kStepping);
 }

@@ -13,6 +13,11 @@ namespace lockstep {
 // `generation` is the last one for which the worker has received an assignment.
 void Run::OnJoin(StreamId stream, const v1::Join& join, uint64_t generation) {
   if (members_.FindByStream(stream) != nullptr) return;
+  if (join.has_client()) {
+    return outbox_.TellToExit(stream,
+                              "the coordinator's job is one for Lockstep's own workers. Give this "
+                              "program a coordinator whose job has workload: external.");
+  }
   if (const std::string why = members_.ReasonToRefuse(join, run_id_); !why.empty())
     return outbox_.TellToExit(stream, "the coordinator refused this worker: " + why);
   if (const std::optional<std::string> why = ReasonToRefuseRelease(join)) {

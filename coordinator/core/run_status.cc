@@ -1,5 +1,6 @@
 #include "coordinator/core/run_status.h"
 
+#include "job/job_spec.h"
 #include "job/layout.h"
 #include "job/protocol.h"
 
@@ -9,8 +10,9 @@ v1::RunStatus StoredStatus(const std::string& run_id, const v1::JobSpec& spec,
                            const v1::RunState& state) {
   v1::RunStatus status;
   status.set_run_id(run_id);
+  status.set_workload(spec.workload());
   status.set_steps(spec.steps());
-  status.set_position(state.cursor().at().decision().step());
+  status.set_position((IsExternal(spec) ? state.head() : state.cursor().at()).decision().step());
   *status.mutable_head() = state.head();
   if (state.has_validation()) *status.mutable_validation() = state.validation();
   *status.mutable_totals() = state.totals();
@@ -20,7 +22,9 @@ v1::RunStatus StoredStatus(const std::string& run_id, const v1::JobSpec& spec,
   status.set_detail(state.has_finish() ? state.finish().message() : state.last_loss().message());
   *status.mutable_readings() = state.readings();
   status.set_interventions(state.interventions_size());
-  status.set_clip_norm(spec.optimizer().clip_norm());
+  status.set_clip_norm(state.external().has_program_clip_norm()
+                           ? state.external().program_clip_norm()
+                           : spec.optimizer().clip_norm());
   status.set_undecided(!state.has_finish() && !state.guard().undecided().empty());
   if (status.undecided()) status.set_detail(state.guard().undecided());
   if (!state.has_finish()) {

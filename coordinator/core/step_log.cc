@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 #include <utility>
 
 #include "base/status_macros.h"
 #include "coordinator/core/decide.h"
+#include "coordinator/core/totals.h"
 #include "job/batch_order.h"
 #include "job/job_spec.h"
 #include "job/layout.h"
@@ -26,7 +26,7 @@ bool NearlyRepeatsRecord(const Tally& tally, const v1::StepRecord& recorded) {
          std::abs(tally.loss() - recorded.loss()) <= kTolerance * std::max(recorded.loss(), 1.0);
 }
 
-// These two list the log's share of two stored messages, for restoring and for saving.
+// Lists the log's share of the cursor, for restoring and for saving.
 void CopyStepFields(const v1::Cursor& from, v1::Cursor& to) {
   if (from.has_at()) *to.mutable_at() = from.at();
   if (from.has_expected()) *to.mutable_expected() = from.expected();
@@ -35,17 +35,6 @@ void CopyStepFields(const v1::Cursor& from, v1::Cursor& to) {
   if (from.has_gpu_choices()) *to.mutable_gpu_choices() = from.gpu_choices();
   to.set_started(from.started());
   to.set_rounded(from.rounded());
-}
-
-void CopyStepFields(const v1::Totals& from, v1::Totals& to) {
-  to.set_steps(from.steps());
-  to.set_applied(from.applied());
-  to.set_tokens(from.tokens());
-  to.set_redone(from.redone());
-  *to.mutable_skipped() = from.skipped();
-  *to.mutable_origins() = from.origins();
-  to.set_applied_step(from.applied_step());
-  to.set_applied_unix_micros(from.applied_unix_micros());
 }
 
 }  // namespace
@@ -63,14 +52,14 @@ StepLog::StepLog(const v1::ResolvedJob& job, std::vector<std::string> tensor_nam
       rows_doubted_(stored.rows_doubted()),
       round_opened_(wall_time) {
   CopyStepFields(stored.cursor(), cursor_);
-  CopyStepFields(stored.totals(), totals_);
+  CopyStepTotals(stored.totals(), totals_);
   if (stored.has_validation()) validation_ = stored.validation();
 }
 
 void StepLog::SaveTo(v1::RunState& state) const {
   *state.mutable_head() = head_;
   CopyStepFields(cursor_, *state.mutable_cursor());
-  CopyStepFields(totals_, *state.mutable_totals());
+  CopyStepTotals(totals_, *state.mutable_totals());
   *state.mutable_passed_over() = passed_over_;
   state.set_counted_step(counted_step_);
   state.set_rounded_step(rounded_step_);
@@ -213,7 +202,10 @@ Verdict StepLog::SettleValidation(std::span<const v1::Vote> votes, Writes& write
 
 Verdict StepLog::SettleNewStep(const v1::StepRecord& step, Writes& writes) {
   const bool first_time = step.decision().step() > counted_step_;
-  if (first_time) AddToTotals(step);
+  if (first_time) {
+    counted_step_ = step.decision().step();
+    CountStep(step, totals_);
+  }
   writes.step = head_ = step;
   return StepDecided{step.decision(), first_time};
 }
@@ -310,17 +302,6 @@ v1::StepOrder StepLog::NextRound() const {
       order.set_audit(true);
   }
   return order;
-}
-
-void StepLog::AddToTotals(const v1::StepRecord& step) {
-  counted_step_ = step.decision().step();
-  totals_.set_steps(std::max(totals_.steps(), counted_step_));
-  totals_.set_tokens(totals_.tokens() + step.tokens());
-  if (step.decision().apply()) return totals_.set_applied(totals_.applied() + 1);
-  ++(*totals_.mutable_skipped())[step.decision().reason()];
-  std::set<int> ranks;
-  for (const v1::Origin& origin : step.origins()) ranks.insert(origin.rank());
-  for (const int rank : ranks) ++(*totals_.mutable_origins())[rank];
 }
 
 }  // namespace lockstep

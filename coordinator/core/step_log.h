@@ -137,7 +137,6 @@ class StepLog {
 
   // Puts the position at `step`, and then past any recorded skips that follow it.
   absl::Status MoveTo(v1::StepRecord step);
-  void AddToTotals(const v1::StepRecord& step);
 
   const v1::ResolvedJob& job_;
   const v1::JobSpec& spec_ = job_.spec();

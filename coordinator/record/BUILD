@@ -31,6 +31,7 @@ cc_library(
         "//coordinator/core",
         "//data:sampler",
         "//job:batch_order",
+        "//job:job_spec",
         "//job:job_version",
         "//job:layout",
         "//proto:job",
@@ -48,5 +49,16 @@ cc_test(
         ":record",
         "//base:error",
         "//base:testing",
+    ],
+)
+
+cc_library(
+    name = "endpoints",
+    srcs = ["endpoints.cc"],
+    hdrs = ["endpoints.h"],
+    deps = [
+        ":record",
+        "//base:json",
+        "//storage:file",
     ],
 )

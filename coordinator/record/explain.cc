@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "data/sampler.h"
 #include "job/batch_order.h"
+#include "job/job_spec.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -16,7 +17,7 @@ constexpr int64_t kMostRowsExplained = 10'000;  // A reply's size is limited.
 v1::Explanation ExplainRow(const v1::StepRecord& row, const v1::ResolvedJob& job) {
   v1::Explanation explanation;
   *explanation.mutable_step() = row;
-  if (!HasOwnSamples(job, row.decision().step())) return explanation;
+  if (IsExternal(job.spec()) || !HasOwnSamples(job, row.decision().step())) return explanation;
   absl::StatusOr<Sampler> sampler = Sampler::Open(job, Split::kTraining);
   if (!sampler.ok()) {
     Log(absl::StrCat("the samples of a step cannot be listed: ", sampler.status().message()));

@@ -196,7 +196,7 @@ absl::Status Record::ForEachStepAfter(int64_t step,
   std::optional<int64_t> next;
   const auto read = [&](const Database::Row& row) {
     RETURN_IF_ERROR(ParseStep(row, record));
-    if (next && *next != row.Integer(0))
+    if (next && *next != row.Integer(0) && !record.follows_gap())
       return database_.Damaged(absl::StrCat("step ", *next, " is missing"));
     next = row.Integer(0) + 1;
     visit(record);

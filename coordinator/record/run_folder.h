@@ -17,6 +17,8 @@ struct RunFolder {
   // This file exists while a coordinator runs, and has its pid and the addresses that it listens
   // on.
   std::filesystem::path endpoints() const { return path / "endpoints.json"; }
+  // A relay that hosts a coordinator for other hosts keeps its certificates and tokens here.
+  std::filesystem::path relay_credentials() const { return path / "relay-credentials"; }
 
   // Returns an absolute path or an s3:// address if the job names one.
   std::filesystem::path checkpoints(const v1::JobSpec& spec) const {

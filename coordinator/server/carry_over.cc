@@ -7,6 +7,7 @@
 #include "job/amendments.h"
 #include "job/blend_weights.h"
 #include "job/job_changes.h"
+#include "job/job_spec.h"
 
 namespace lockstep {
 namespace {
@@ -14,6 +15,24 @@ namespace {
 void FitScaler(const v1::JobSpec& before, const v1::JobSpec& now, v1::ScalerState& state) {
   state = Scaler(now.loss_scale(), now.precision())
               .AfterChangeFrom(Scaler(before.loss_scale(), before.precision()), state);
+}
+
+// No step of an external run is ever repeated, so any of its keys may change.
+absl::StatusOr<std::vector<std::string>> CarryOverExternal(Record::Header& stored,
+                                                           v1::ResolvedJob& job) {
+  if (stored.job.spec().workload() != job.spec().workload()) {
+    return BadInput("the run folder holds a run ", IsExternal(job.spec()) ? "without" : "with",
+                    " workload: external, and the job is of the other kind. Use a new --run-dir.");
+  }
+  RETURN_IF_ERROR(CarryAdditions(stored.job, job));
+  std::vector<std::string> changes;
+  for (const Change& change : ChangedKeys(stored.job.spec(), job.spec())) {
+    if (change.key != "parallel.data") changes.push_back(change.Describe());
+  }
+  FitScaler(stored.job.spec(), job.spec(), *stored.state.mutable_head()->mutable_scaler());
+  if (stored.state.totals().steps() == 0 && stored.membership.generation() == 0 && !changes.empty())
+    stored.state.clear_head();
+  return changes;
 }
 
 }  // namespace
@@ -29,6 +48,8 @@ bool RevivesDiverged(const Record::Header& stored, const v1::ResolvedJob& job) {
 }
 
 absl::StatusOr<std::vector<std::string>> CarryOver(Record::Header& stored, v1::ResolvedJob& job) {
+  if (IsExternal(stored.job.spec()) || IsExternal(job.spec()))
+    return CarryOverExternal(stored, job);
   v1::RunState& state = stored.state;
   const bool has_begun = state.head().decision().step() > 0 || state.totals().steps() > 0;
   const bool may_have_other_data = !has_begun || IsNewFork(stored);

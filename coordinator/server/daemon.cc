@@ -16,6 +16,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "coordinator/core/effect_executor.h"
+#include "coordinator/external/external_run.h"
+#include "coordinator/record/endpoints.h"
 #include "coordinator/record/tally.h"
 #include "coordinator/record/write_watch.h"
 #include "coordinator/server/checkpoint_keeper.h"
@@ -27,7 +29,6 @@
 #include "job/job_file.h"
 #include "job/layout.h"
 #include "models/parameter_table.h"
-#include "nlohmann/json.hpp"
 
 namespace lockstep {
 namespace {
@@ -63,9 +64,16 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
         folder_(options.folder),
         health_(options.health),
         signal_(signal),
-        watch_(options.folder.record()),
-        keeper_(opened.checks, opened.setup),
-        run_(opened.setup, Now()) {}
+        watch_(options.folder.record()) {
+    if (!opened.checks) {
+      run_ = std::make_unique<ExternalRun>(opened.setup, Now());
+      return;
+    }
+    keeper_.emplace(*opened.checks, opened.setup);
+    auto run = std::make_unique<Run>(opened.setup, Now());
+    native_ = run.get();
+    run_ = std::move(run);
+  }
 
   // The first batch stores the run before endpoints.json tells anyone where the coordinator is.
   absl::Status Listen(const CoordinatorOptions& options) {
@@ -74,24 +82,22 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
     RETURN_IF_ERROR(FinishBatch());
     ASSIGN_OR_RETURN(const HostPort metrics, metrics_.Serve(options.metrics_listen));
     const std::string workers = server_->address().ToString();
-    if (run_.exit()) return absl::OkStatus();
+    if (run_->exit()) return absl::OkStatus();
     Log(absl::StrCat("listening on ", workers, ", metrics at http://", metrics.ToString(),
                      "/metrics"));
-    const nlohmann::json endpoints = {
-        {"pid", getpid()}, {"listen", workers}, {"metrics_listen", metrics.ToString()}};
-    return WriteFileAtomically(options.folder.endpoints(), endpoints.dump() + "\n");
+    return WriteEndpoints(options.folder, {getpid(), workers, metrics.ToString()});
   }
 
   // The main loop. Each turn feeds the core one batch of inputs, and carries out their effects.
   absl::StatusOr<int> Serve() {
-    while (!run_.exit()) {
+    while (!run_->exit()) {
       const std::vector<WorkerInput> inputs =
           backlog_.empty() ? WaitForInputs() : std::exchange(backlog_, {});
       batch_began_ = Now();
-      run_.Tick(batch_began_);
-      if (signal_ != 0) run_.OnStopSignal(StopIsPatient());
+      run_->Tick(batch_began_);
+      if (signal_ != 0) run_->OnStopSignal(StopIsPatient());
       for (const auto& [stream, message] : inputs) {
-        message ? run_.OnMessage(stream, *message) : run_.OnStreamClosed(stream);
+        message ? run_->OnMessage(stream, *message) : run_->OnStreamClosed(stream);
       }
       if (batch_began_ - last_look_ >= kPulsePeriod) RETURN_IF_ERROR(KeepRecordInPlace());
       RETURN_IF_ERROR(FinishBatch());
@@ -99,18 +105,20 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
       RETURN_IF_ERROR(command_failure_);
     }
     RETURN_IF_ERROR(KeepRecordInPlace());
-    if (run_.phase() == RunPhase::kEnded) keeper_.RemoveMarkAtExit();
-    keeper_.Silence();
-    if (!logged_end_) Log(run_.exit()->message());
-    return run_.exit()->outcome();
+    if (keeper_ && run_->has_ended()) keeper_->RemoveMarkAtExit();
+    if (keeper_) keeper_->Silence();
+    if (!logged_end_) Log(run_->exit()->message());
+    return run_->exit()->outcome();
   }
 
  private:
   absl::Status FinishBatch() {
-    RETURN_IF_ERROR(keeper_.Report(run_));
+    if (keeper_) RETURN_IF_ERROR(keeper_->Report(*native_));
+    NoCheckpointFolders none;
+    CheckpointFolders& folders = keeper_ ? static_cast<CheckpointFolders&>(*keeper_) : none;
     return ExecuteEffects(
-        run_.Advance(),
-        {.record = *this, .workers = *server_, .reporter = *this, .checkpoints = keeper_});
+        run_->Advance(),
+        {.record = *this, .workers = *server_, .reporter = *this, .checkpoints = folders});
   }
 
   // SQLite goes on writing to files that have been deleted, and they vanish with the process.
@@ -125,13 +133,13 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
                       "from the newest with --adopt-checkpoint.");
     }
     RETURN_IF_ERROR(WithContext(opened_.record.Restore(folder_), what));
-    run_.OnRecordRestored(what + " while the run was live, and has been written again in full");
+    run_->OnRecordRestored(what + " while the run was live, and has been written again in full");
     return FinishBatch();
   }
 
   // What another program has written over is gone, so all that can be done is to say so at once.
   absl::Status RefuseOverwrittenRecord() {
-    const bool last_look = run_.exit() && run_.phase() == RunPhase::kEnded;
+    const bool last_look = run_->exit() && run_->has_ended();
     if (!watch_.Disturbed() && !last_look) return absl::OkStatus();
     absl::Status whole = opened_.record.Verify();
     if (whole.ok()) watch_.Clear();
@@ -154,13 +162,13 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   }
 
   v1::RunStatus GetStatus() override {
-    v1::RunStatus status = run_.Status();
+    v1::RunStatus status = run_->Status();
     if (blocked_) status.set_state(v1::STATE_BLOCKED);
     return status;
   }
 
   absl::StatusOr<v1::Explanation> Explain(int64_t step) override {
-    return explainer_.Explain(opened_.record, run_.job(), step);
+    return explainer_.Explain(opened_.record, run_->job(), step);
   }
 
   // A command is a batch of its own, so that it is durable before the operator gets the answer.
@@ -170,11 +178,11 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
     const v1::CommandRequest::Kind kind = request.kind();
     const bool intervenes =
         kind == v1::CommandRequest::KIND_SET || kind == v1::CommandRequest::KIND_ROLLBACK;
-    RETURN_IF_ERROR(intervenes ? run_.OnIntervention(request) : run_.OnCommand(kind));
+    RETURN_IF_ERROR(intervenes ? run_->OnIntervention(request) : run_->OnCommand(kind));
     const std::string warning = kind == v1::CommandRequest::KIND_RESUME
-                                    ? Printable(DescribeIgnoredEdits(options_, run_.job()))
+                                    ? Printable(DescribeIgnoredEdits(options_, run_->job()))
                                     : "";
-    if (!warning.empty()) run_.OnEditsIgnored("warning: " + warning);
+    if (!warning.empty()) run_->OnEditsIgnored("warning: " + warning);
     RETURN_IF_ERROR(command_failure_ = FinishBatch());
     v1::RunStatus status = GetStatus();
     status.set_warning(warning);
@@ -231,8 +239,8 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
     }
     for (const v1::Event& event : effects.writes.events) {
       logged_end_ |= event.kind() == v1::Event::KIND_END;
-      if (logged_end_) keeper_.Silence();
-      if (MayNeedTheMark(event)) keeper_.StartLookingForMark();
+      if (keeper_ && logged_end_) keeper_->Silence();
+      if (keeper_ && MayNeedTheMark(event)) keeper_->StartLookingForMark();
       if (event.kind() != v1::Event::KIND_JOIN) Log(event.message());
     }
     for (const std::string& notice : effects.notices) Log(notice);
@@ -244,8 +252,9 @@ class Daemon final : private OperatorHandler, private RecordWriter, private Repo
   Health* const health_;
   const std::atomic<int>& signal_;
   WriteWatch watch_;
-  CheckpointKeeper keeper_;
-  Run run_;
+  std::optional<CheckpointKeeper> keeper_;  // An external run has none.
+  std::unique_ptr<StateMachine> run_;
+  Run* native_ = nullptr;  // The same run, if it has a keeper.
   Metrics metrics_;
   Explainer explainer_;
   std::unique_ptr<RpcServer> server_;
@@ -268,10 +277,17 @@ absl::StatusOr<int> RunCoordinator(const CoordinatorOptions& options,
     return Retry(RetryPatience(job.spec().faults()) / 2,
                  [&] { return opened.record.FindStep(step); });
   };
-  for (const Parameter& parameter : LogicalParameters(job.model()))
-    opened.setup.tensor_names.push_back(parameter.name);
+  const bool external = IsExternal(job.spec());
+  if (!external) {
+    for (const Parameter& parameter : LogicalParameters(job.model()))
+      opened.setup.tensor_names.push_back(parameter.name);
+  }
 
-  if (const int64_t step = opened.setup.state.head().decision().step(); step > 0) {
+  const int64_t step = opened.setup.state.head().decision().step();
+  if (external) {
+    Log(absl::StrCat("run ", opened.setup.run_id, " of an external workload: the record has ", step,
+                     " steps"));
+  } else if (step > 0) {
     Log(absl::StrCat("run ", opened.setup.run_id, ": the record has ", step, " of ",
                      opened.setup.job.spec().steps(), " steps"));
   } else {

@@ -7,6 +7,7 @@
 #include "coordinator/server/choose_job.h"
 #include "coordinator/server/daemon.h"
 #include "coordinator/server/flags.h"
+#include "job/external.h"
 #include "job/job_paths.h"
 
 namespace lockstep {
@@ -43,6 +44,8 @@ absl::StatusOr<int> Main(std::span<char*> words) {
   ASSIGN_OR_RETURN(options.job, flags.same_job ? StoredJob(options.folder)
                                                : ChooseJob(options.folder, flags.job,
                                                            flags.overrides, flags.new_workers));
+  if (flags.evaluate && IsExternal(options.job.spec()))
+    return NotForExternal("--evaluate", "Leave it out.");
   if (flags.evaluate) options.job.mutable_spec()->set_steps(0);
   return RunCoordinator(options, signal);
 }

@@ -172,10 +172,13 @@ class Metrics::Collector final : public prometheus::Collectable {
     page.Add("generation", "Counts the changes of membership.", status.generation());
     page.Add("steps_redone_total", "Recorded updates that were done again in catch-up.",
              totals.redone());
-    page.Add("checkpoint_step", "The step of the last committed checkpoint.",
-             totals.checkpoint_step());
-    page.Add("checkpoint_timestamp_seconds", "When that was committed, or 0.",
-             totals.checkpoint_unix_micros() / 1e6);
+    // The coordinator sees no checkpoint of an external run, and a 0 would raise an alert.
+    if (status.workload() != v1::WORKLOAD_EXTERNAL) {
+      page.Add("checkpoint_step", "The step of the last committed checkpoint.",
+               totals.checkpoint_step());
+      page.Add("checkpoint_timestamp_seconds", "When that was committed, or 0.",
+               totals.checkpoint_unix_micros() / 1e6);
+    }
     page.Add("record_blocked", "1 while the run waits for a record that cannot be written.",
              status.state() == v1::STATE_BLOCKED ? 1 : 0);
     page.AddCounts("recoveries_total", "Times that the run went on after an interruption.", "cause",

@@ -15,6 +15,7 @@
 #include "coordinator/record/run_lock.h"
 #include "coordinator/record/tally.h"
 #include "coordinator/server/carry_over.h"
+#include "job/external.h"
 #include "job/job_file.h"
 #include "storage/address.h"
 #include "storage/file_error.h"
@@ -149,6 +150,20 @@ absl::Status Resume(Storage& storage, Record::Header stored, Run::Setup& setup) 
   return absl::OkStatus();
 }
 
+// Begins or resumes an external run, which keeps any outcome until ranks come again.
+absl::Status OpenExternal(const CoordinatorOptions& options, Record::Header stored,
+                          Run::Setup& setup) {
+  if (options.adopt_checkpoint)
+    return NotForExternal("--adopt-checkpoint", "Have the program load the scaler's state.");
+  setup.run_id = stored.run_id.empty() ? NewRunId() : stored.run_id;
+  if (stored.run_id.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(setup.job_changes, CarryOver(stored, setup.job));
+  setup.job_is_stored = stored.job.SerializeAsString() == setup.job.SerializeAsString();
+  setup.state = std::move(stored.state);
+  setup.membership = std::move(stored.membership);
+  return absl::OkStatus();
+}
+
 // Checks the storage of a run that no worker is waiting for. `used` is whether it has trained with
 // it.
 absl::Status OpenStorageNow(const StorageChecks& checks, const Run::Setup& setup, bool used) {
@@ -210,6 +225,10 @@ absl::StatusOr<std::vector<std::string>> ForeseeOpening(const CoordinatorOptions
   RETURN_IF_ERROR(RequireWritable(folder.lock(), "--run-dir"));
 
   Run::Setup setup = {.job = options.job, .checkpoint_root = folder.checkpoints(spec)};
+  if (IsExternal(spec)) {
+    RETURN_IF_ERROR(OpenExternal(options, stored, setup));
+    return setup.job_changes;
+  }
   const std::unique_ptr<Storage> storage = CheckpointStorage(setup.checkpoint_root, spec.faults());
   if (stored.run_id.empty()) {
     RETURN_IF_ERROR(BeginOrAdopt(*storage, folder, options.adopt_checkpoint, setup));
@@ -251,6 +270,10 @@ absl::StatusOr<OpenedRun> OpenRun(const CoordinatorOptions& options) {
   ASSIGN_OR_RETURN(Record::Header stored, Retry(patience, [&] { return record.ReadHeader(); }));
   if (had_record && !options.adopt_checkpoint)
     setup.lost_steps = DescribeLostSteps(folder, ReadTally(folder), stored.state);
+  if (IsExternal(spec)) {
+    RETURN_IF_ERROR(OpenExternal(options, std::move(stored), setup));
+    return OpenedRun{std::move(lock), std::move(record), nullptr, std::move(setup), std::nullopt};
+  }
 
   const bool same_storage =
       !stored.run_id.empty() && stored.job.spec().checkpoint().dir() == spec.checkpoint().dir();

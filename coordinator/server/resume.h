@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "coordinator/core/run.h"
@@ -15,9 +16,9 @@ namespace lockstep {
 struct OpenedRun {
   Descriptor lock;  // Closing it releases the folder, so the lock never outlives the process.
   Record record;
-  std::unique_ptr<Storage> storage;  // Of the checkpoints.
+  std::unique_ptr<Storage> storage;  // Of the checkpoints. An external run has none, and no checks.
   Run::Setup setup;                  // The caller adds `tensor_names` and `read_step`.
-  StorageChecks checks;
+  std::optional<StorageChecks> checks;
 };
 
 // Locks the folder, and begins a run in it or resumes the one that is there. With

@@ -1,5 +1,6 @@
 package(default_visibility = [
     "//bench:__subpackages__",
+    "//cli:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])

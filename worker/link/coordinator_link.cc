@@ -46,6 +46,10 @@ v1::Join NewIdentity(const LinkOptions& options) {
   if (identity.host().size() + options.node.size() <= kMostBytesOfNames)
     identity.set_node(options.node);
   identity.set_host_workers(options.host_workers);
+  if (options.client) {
+    *identity.mutable_client() = *options.client;
+    if (options.client->pid() > 0) identity.set_pid(options.client->pid());
+  }
   return identity;
 }
 
@@ -71,13 +75,15 @@ CoordinatorLink::CoordinatorLink(std::unique_ptr<Dialer> dialer, absl::Duration 
       timer_(&CoordinatorLink::RunTimer, this) {}
 
 CoordinatorLink::~CoordinatorLink() {
-  {
-    const MutexLock lock(mutex_);
-    GiveUp("the worker is shutting down");
-  }
+  Close();
   AwaitFinish();
   reader_.join();
   timer_.join();
+}
+
+void CoordinatorLink::Close() {
+  const MutexLock lock(mutex_);
+  GiveUp("the worker is shutting down");
 }
 
 std::optional<v1::Assignment> CoordinatorLink::AwaitAssignment(const Examiner& examine,
@@ -351,6 +357,11 @@ void CoordinatorLink::ReceiveWelcome(const v1::Welcome& welcome) {
   deadlines_.OnWelcome(welcome.faults());
   if (const std::optional<std::string> why = ReasonNotToPair(welcome.version(), OwnVersion()))
     GiveUp(absl::StrCat("this worker refused the coordinator at ", dialer_->address(), ": ", *why));
+  // The first release would take a client for a worker.
+  if (options_.client && !welcome.has_version()) {
+    GiveUp(absl::StrCat("the coordinator at ", dialer_->address(),
+                        " is too old for an external workload. Upgrade it to ", kRelease, "."));
+  }
 }
 
 // The reader thread must not wait long, so a survey that finds another under way gets no answer.
@@ -393,10 +404,11 @@ Deadlines::Due CoordinatorLink::AwaitTick() {
   const absl::Duration tick = deadlines_.TickPeriod();
   stopping_.WaitUntil(mutex_, After(tick));
   const bool holds_work = !conversation_.dismissed() && progress_.phase() != v1::PHASE_WAITING;
-  Deadlines::Due due = deadlines_.Tick(tick, {.signalled = signals_ != 0,
-                                              .holds_work = holds_work,
-                                              .patient = StopIsPatient(),
-                                              .task = waiting_ ? std::string_view() : task_});
+  Deadlines::Due due =
+      deadlines_.Tick(tick, {.signalled = signals_ != 0,
+                             .holds_work = holds_work,
+                             .patient = StopIsPatient(),
+                             .task = waiting_ || options_.client ? std::string_view() : task_});
   if (due.new_stream) channel_->Cancel();
   if (due.give_up) GiveUp(*due.give_up);
   return due;

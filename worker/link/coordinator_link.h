@@ -40,6 +40,8 @@ struct LinkOptions {
   // These two go into the Join. `node` must be printable.
   std::string node;
   int host_workers = 0;
+  // Set by a relay. Its program may take any time between two votes, so it never counts as stuck.
+  std::optional<v1::ClientStart> client;
   // The timer thread calls it about once a second, with how long the next call may take to come.
   std::function<void(absl::Duration patience)> pulse;
   // If nobody calls AwaitFinish() within this time of the finish, the link ends the process with
@@ -101,6 +103,9 @@ class CoordinatorLink final : public Rendezvous {
 
   // Waits until the link has finished, and returns how the worker's part in the run ended.
   v1::Finish AwaitFinish();
+
+  // Finishes the link now, unless it has finished already.
+  void Close();
 
   // Sets what the next heartbeats say.
   void SetProgress(int64_t step, v1::Phase phase);
