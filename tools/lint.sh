@@ -33,7 +33,7 @@ quick_checks() {
   on_files "$bazel_files" buildifier -mode=check -lint=warn "$native_rules"
   on_files '*.py' ruff format --check --quiet
   on_files '*.py' ruff check --quiet
-  on_files 'bench/*.py deploy/*.py python/*.py tools/*.py' mypy
+  on_files 'bench/*.py deploy/*.py examples/*.py python/*.py tools/*.py' mypy
   on_files '*.sh dev .ci/run tools/gpu-check' shellcheck --external-sources
 }
 

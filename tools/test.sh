@@ -51,6 +51,13 @@ run_suite_with_deploy_tools() (
   run_suite python "$@"
 )
 
+# The hooks for other frameworks are left to `./dev crosscheck`.
+run_client_suite() {
+  local python
+  python=$(torch_python)
+  run_suite "$python" tests/client --ignore tests/client/frameworks
+}
+
 # refuse_dependencies TARGET FOLDERS RULE
 # Bazel's visibility limits only direct dependencies, and this limits the indirect ones too. The
 # header that only names a checkpoint's folder is allowed everywhere.
@@ -67,7 +74,8 @@ build_and_run_unit_tests() {
   # a toolkit, so the programs are named too.
   LOCKSTEP_CUDA_ROOT="" LOCKSTEP_CUDNN="" bazel build --nobuild //... //:lockstep
   bazel test //...
-  refuse_dependencies //coordinator/core 'models|data|storage|checkpoint|rpc|worker|kernels' \
+  # This covers the core, on which it depends.
+  refuse_dependencies //coordinator/external 'models|data|storage|checkpoint|rpc|worker|kernels' \
     "the coordinator's core must do no I/O and know no model"
   refuse_dependencies //bin:lockstep-coordinator 'kernels|worker' "the coordinator must link no kernels"
 }
@@ -79,6 +87,7 @@ run_tests() {
   stage "released interfaces" unless_passed suite_inputs run_suite_with_deploy_tools tests/released
   stage "deployment tests" unless_passed suite_inputs run_suite_with_deploy_tools tests/deploy
   stage "end-to-end tests" unless_passed suite_inputs run_suite "$LOCKSTEP_ENV/bin/python" tests/e2e
+  stage "PyTorch client" unless_passed suite_inputs run_client_suite
   stage "fuzzing" unless_passed fuzz_inputs fuzz -runs=3000 -seed=1
   stage "ASan and UBSan" bazel test --config=asan --build_tests_only //...
   stage "TSan" bazel test --config=tsan --build_tests_only //...
