@@ -23,6 +23,7 @@ cc_library(
         "//cli/launcher:supervision",
         "//coordinator/core",
         "//coordinator/record",
+        "//job:job_spec",
         "//job:layout",
         "//rpc:health",
         "//rpc:new_credentials",

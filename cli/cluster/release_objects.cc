@@ -27,6 +27,7 @@ absl::StatusOr<WantedRun> ReleaseObjects::ReadWantedRun() const {
   ASSIGN_OR_RETURN(const Json object, api_.Get(kCore, name));
   const Json data = DataOf(object);
   WantedRun wanted = {.job = data.value("job.json", ""), .revision = data.value("revision", "")};
+  wanted.external = data.value("workload", "") == "external";
   const auto read = [&](const char* key, int least, int& number) {
     return absl::SimpleAtoi(data.value(key, ""), &number) && number >= least;
   };

@@ -16,6 +16,7 @@ struct WantedRun {
   int ranks = 0;         // Of that job.
   int standbys = 0;
   int per_pod = 1;
+  bool external = false;  // The job is external, so the release has no Deployment of workers.
 
   int PodsFor(int job_ranks) const { return (job_ranks + standbys + per_pod - 1) / per_pod; }
 };

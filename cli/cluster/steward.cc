@@ -14,6 +14,7 @@
 #include "coordinator/core/interventions.h"
 #include "coordinator/core/names.h"
 #include "coordinator/core/run_status.h"
+#include "job/job_spec.h"
 #include "job/layout.h"
 
 namespace lockstep {
@@ -104,8 +105,10 @@ absl::Status Steward::ReadCluster() {
 // The pods follow the job that is being served, so a job that is refused takes and frees no GPU.
 absl::Status Steward::WriteCluster() {
   absl::Status status;
-  if (is_running() || has_ended())
-    status = objects_.ScaleWorkers(is_running() ? wanted_->PodsFor(recorded_ranks_) : 0);
+  if (!wanted_->external && (is_running() || has_ended())) {
+    const bool needs_workers = is_running() && !is_external();
+    status = objects_.ScaleWorkers(needs_workers ? wanted_->PodsFor(recorded_ranks_) : 0);
+  }
   status.Update(objects_.WriteReport(report_));
   return status;
 }
@@ -118,6 +121,7 @@ void Steward::TakeOver(RunReport left) {
   const Record::Header header = Record::ReadHeaderIn(options_.folder).value_or(Record::Header());
   if (header.run_id != report_.run_id) return BecomeStarting();  // The volume is another one.
   recorded_ranks_ = WorldSize(header.job.spec().parallel());
+  recorded_external_ = IsExternal(header.job.spec());
   if (!job_differs() && report_.refused_change.empty()) verdict_ = Verdict::kAccepted;
   // That pod may have died between the run's end and its report.
   EndIfTheRecordSaysSo();
@@ -144,6 +148,8 @@ bool Steward::is_running() const { return report_.state == kRunning; }
 
 bool Steward::has_ended() const { return report_.state != kStarting && !is_running(); }
 
+bool Steward::is_external() const { return is_running() ? recorded_external_ : wanted_->external; }
+
 void Steward::BecomeStarting() {
   report_ = {.state = kStarting, .request = Request()};
   change_pending_ = false;
@@ -159,6 +165,7 @@ void Steward::BecomeRunning() {
   const absl::StatusOr<Record::Header> header = Record::ReadHeaderIn(options_.folder);
   if (header.ok()) report_.run_id = header->run_id;
   recorded_ranks_ = header.ok() ? WorldSize(header->job.spec().parallel()) : wanted_->ranks;
+  recorded_external_ = header.ok() ? IsExternal(header->job.spec()) : wanted_->external;
 }
 
 // A coordinator that is still there lingers for Prometheus, and then exits by itself.
@@ -176,7 +183,7 @@ void Steward::BecomeEnded(const std::string& state, const std::string& message) 
 }
 
 bool Steward::EndIfTheRecordSaysSo() {
-  if (!IsFinal(RecordedState())) return false;
+  if (is_external() || !IsFinal(RecordedState())) return false;
   const absl::StatusOr<Record::Header> header = Record::ReadHeaderIn(options_.folder);
   if (!header.ok()) return false;
   const v1::RunStatus status = StoredStatus(header->run_id, header->job.spec(), header->state);
@@ -209,7 +216,8 @@ void Steward::CountFailure(const std::string& what) {
   const int64_t steps = RecordedState().totals().steps();
   if (std::exchange(steps_at_failure_, steps) != steps) failures_ = 0;
   report_.message = what;
-  if (++failures_ <= options_.max_restarts) return;
+  // Giving up frees the workers' GPUs, and an external run has none to free.
+  if (is_external() || ++failures_ <= options_.max_restarts) return;
   BecomeEnded(kFailed,
               absl::StrCat("gave up after ", options_.max_restarts,
                            " restarts with no new step (coordinator.backoffLimit): ", what));
@@ -306,7 +314,8 @@ void Steward::OnCoordinatorExit(const Children::Exit& exit) {
   const Coordinator was = std::exchange(coordinator_, Coordinator::kNone);
   coordinator_pid_ = 0;
   const bool never_served = was == Coordinator::kStarting;
-  const bool refused = exit.code() == kExitBadInput;
+  // Once an external coordinator serves, this code only repeats what its last ranks were told.
+  const bool refused = exit.code() == kExitBadInput && (never_served || !recorded_external_);
   const bool ran_to_the_end = exit.run_is_over() && !refused;
   // With a run that is over and no --linger, a coordinator exits before its first pulse.
   if (never_served && ran_to_the_end) BecomeRunning();

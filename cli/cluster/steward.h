@@ -5,6 +5,9 @@
 // them away when the run ends, and shows the outcome. It also applies a changed job, once `lockstep
 // check` has passed it, so that a job that would be refused never stops a healthy run. Until then,
 // and after a refusal, every coordinator goes on with the job in the record.
+//
+// An external run has no workers' pods, and the steward never ends it. Its ranks are the user's
+// own, which may come again at any time, and must then find a coordinator.
 #pragma once
 
 #include <filesystem>
@@ -82,6 +85,7 @@ class Steward {
 
   bool is_running() const;
   bool has_ended() const;
+  bool is_external() const;  // Asks about the job that is being served, or else the wanted one.
   bool job_differs() const { return report_.served_job != WantedJob(); }
   v1::RunState RecordedState() const;  // It is empty if the record cannot be read.
 
@@ -91,8 +95,10 @@ class Steward {
 
   std::optional<WantedRun> wanted_;  // Nothing is started until it has been read.
   RunReport report_;
-  RunReport written_;       // As the last Synchronise() left it.
-  int recorded_ranks_ = 0;  // Of the job in the record.
+  RunReport written_;  // As the last Synchronise() left it.
+  // These two are of the job in the record.
+  int recorded_ranks_ = 0;
+  bool recorded_external_ = false;
   // True if the run has ended before a change was judged. It starts again if that is accepted.
   bool change_pending_ = false;
   bool just_stopped_ = false;  // By an operator, since the cluster was last read.

@@ -23,7 +23,7 @@ absl::StatusOr<int> StewardVerb(CommandLine& line) {
   line.AddText("pod-template", "TEXT", &options.pod_template,
                "a run that has ended starts again when this changes");
   line.AddNumber("max-restarts", 0, kMostRestarts, &options.max_restarts,
-                 "of the coordinator, with no new step (50)");
+                 "of the coordinator, with no new step (50). An external run has no limit");
   line.AddText("service-account", "DIR", &account, "its token, CA and namespace (the pod's)");
   line.AddText("health-listen", "HOST:PORT", &health_listen, "for gRPC health probes (none)");
   line.AddPassedOn("COORDINATOR_FLAG", &options.coordinator_flags);
