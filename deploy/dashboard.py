@@ -13,6 +13,7 @@ from grafana_foundation_sdk.models import dashboard as models
 SOURCE = models.DataSourceRef(type_val="prometheus", uid="${source}")
 ENDINGS = 'lockstep_state{state=~"done|stopped|diverged"}'
 WINDOW = "[$__rate_interval]"
+NOT_EXTERNAL = " An external run does not measure this."
 TIME_COLORS = {
     "training": "green",
     "redoing": "red",
@@ -147,21 +148,26 @@ def tiles() -> list[stat.Panel]:
         tile(
             "Progress",
             "last_over_time(lockstep_step[$__range])"
-            " / last_over_time(lockstep_final_step[$__range])",
+            " / (last_over_time(lockstep_final_step[$__range]) > 0)",
             "percentunit",
-        ),
+        ).description("Of the job's steps, which an external run need not give."),
         tile(
             "Time spent training", f"sum({training}) / sum({all_uses})", "percentunit"
         ).description("The share of the whole run's time that went to new steps."),
-        tile("Replicas", "last_over_time(lockstep_data_parallel[$__range])"),
+        tile("Replicas", "last_over_time(lockstep_data_parallel[$__range])").description(
+            "In an external run each rank counts as one, however the program splits its model."
+        ),
+        # An external run's coordinator stays after its ranks have finished, and misses none.
         tile(
-            "Workers missing", "clamp_min(lockstep_workers_needed - lockstep_workers_connected, 0)"
+            "Workers missing",
+            "clamp_min(lockstep_workers_needed - lockstep_workers_connected, 0)"
+            f" * on () group_left () (1 - max({ENDINGS}))",
         ).description("From the job's full size. A run that has shrunk trains on without them."),
         tile(
             "Since the last checkpoint",
             "time() - (last_over_time(lockstep_checkpoint_timestamp_seconds[$__range]) > 0)",
             "s",
-        ),
+        ).description("The coordinator does not know of an external run's checkpoints."),
     ]
 
 
@@ -209,8 +215,8 @@ def training_graphs() -> list[timeseries.Panel]:
         ),
         graph(
             "Loss",
-            "The last finite one.",
-            {"training": "lockstep_loss", "validation": "lockstep_validation_loss >= 0"},
+            "The last finite one. An external run has it only if its program reports it.",
+            {"training": "lockstep_loss != 0", "validation": "lockstep_validation_loss >= 0"},
         ),
         graph(
             "Learning rate", "Of the last applied step.", {"rate": "lockstep_learning_rate"}, "sci"
@@ -234,20 +240,21 @@ def guard_panels() -> list[stat.Panel | timeseries.Panel]:
         totals,
         graph(
             "Update norm",
-            "How far the last update moved the weights. It can rise before the loss does.",
+            "How far the last update moved the weights. It can rise before the loss does."
+            + NOT_EXTERNAL,
             {"norm": "lockstep_update_norm"},
         ).scale_distribution(log_axis(10)),
         graph(
             "Gradient underflow",
             "The share of activation gradients that were zero or subnormal at the last probe."
-            " Masked tokens count too.",
+            " Masked tokens count too." + NOT_EXTERNAL,
             {"zero or subnormal": "lockstep_gradient_underflow_ratio"},
             "percentunit",
         ).min(0),
         graph(
             "Overflow headroom",
             "How often the loss scale could double before the last probe's largest gradient"
-            " overflows. It is about 100 or more outside fp16.",
+            " overflows. It is about 100 or more outside fp16." + NOT_EXTERNAL,
             {"bits": "lockstep_overflow_headroom_bits"},
             "none",
         ),
@@ -260,8 +267,9 @@ def speed_graphs() -> list[timeseries.Panel]:
     return [
         graph(
             "Tokens a second",
-            "Steps that are redone in catch-up do not count.",
-            {"tokens/s": f"rate(lockstep_tokens_total{WINDOW})"},
+            "Steps that are redone in catch-up do not count."
+            " An external run has this only if its program reports its tokens.",
+            {"tokens/s": f"rate(lockstep_tokens_total{WINDOW}) and lockstep_tokens_total > 0"},
         ),
         graph(
             "Each rank's own compute time",

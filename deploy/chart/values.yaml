@@ -2,11 +2,14 @@
 
 # The job file (docs/job-file.md). The number of workers follows from `parallel`. Put your own model
 # and data under /shared, or on one of the `volumes`. Helm merges your keys into these.
+#
+# With `workload: external` and `workers: N`, the release is a coordinator alone, for N ranks of your
+# own PyTorch program. docs/kubernetes-pytorch.md lists the values that apply then.
 job:
   model: {from: /opt/lockstep/example/model}
   data: {train: /opt/lockstep/example/opticks.txt, sequence_length: 64}
   batch: {global: 16}
-  steps: 20000
+  # steps: 20000 is the default, unless the job has `epochs` or is external.
   device: cuda
   precision: fp16
   parallel: {tensor: 1, data: 2}
@@ -115,6 +118,8 @@ networkPolicy:
   # NetworkPolicy peers. By default any pod may read the metrics, and only workers reach the rest.
   metricsFrom: [{namespaceSelector: {}}]
   operatorsFrom: []
+  # An external run's ranks, beyond the pods of this namespace with the label lockstep/client-of: RELEASE.
+  clientsFrom: []
 
 monitoring:
   # The PodMonitor and the PrometheusRule need the Prometheus Operator, which selects them by `labels`.

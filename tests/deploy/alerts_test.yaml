@@ -361,6 +361,7 @@ tests:
   - name: Twelve batches of garbage that the guard skips
     interval: 1m
     input_series:
+      - {series: 'lockstep_checkpoint_step{job="lockstep"}', values: 0+100x200}
       - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
       - {series: 'lockstep_steps_applied_total{job="lockstep"}', values: 0+100x9 988+100x100}
       - {series: 'lockstep_steps_skipped_total{job="lockstep", reason="spike"}', values: 0x9 12x100}
@@ -483,3 +484,114 @@ tests:
       - {expr: *firing, eval_time: 75m, exp_samples: []}
       - {expr: *firing, eval_time: 155m, exp_samples: []}
       - {expr: *firing, eval_time: 235m, exp_samples: []}
+
+  - name: An external run waits an hour for its ranks, trains for three in bf16, is done, and goes on
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0x59 100+100x179 18000x59 18100+100x30}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 0x59 3600+60x179 14340x59 18000+60x30}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 0x59 1x239 2x30}
+      - {series: 'lockstep_workers_needed{job="lockstep"}', values: 2x330}
+      - {series: 'lockstep_workers_connected{job="lockstep"}', values: 0x59 2x179 0x59 2x30}
+      - {series: 'lockstep_loss_scale{job="lockstep"}', values: 65536x59 1x270}
+      - {series: 'lockstep_state{job="lockstep", state="done"}', values: 0x239 1x59 0x30}
+      - {series: 'lockstep_gradient_underflow_ratio{job="lockstep"}', values: NaN+0x330}
+      - {series: 'lockstep_overflow_headroom_bits{job="lockstep"}', values: NaN+0x330}
+      - {series: 'lockstep_events_total{job="lockstep", kind="loss"}', values: 0x330}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 55m, exp_samples: []}
+      - {expr: *firing, eval_time: 70m, exp_samples: []}
+      - {expr: *firing, eval_time: 235m, exp_samples: []}
+      - {expr: *firing, eval_time: 295m, exp_samples: []}
+      - {expr: *firing, eval_time: 301m, exp_samples: []}
+      - {expr: *firing, eval_time: 320m, exp_samples: []}
+
+  - name: An external run that gets one of its two ranks, and turns it away
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0x100}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 0x100}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 0x100}
+      - {series: 'lockstep_workers_needed{job="lockstep"}', values: 2x100}
+      - {series: 'lockstep_workers_connected{job="lockstep"}', values: 0x29 1x9 0x60}
+      - {series: 'lockstep_events_total{job="lockstep", kind="loss"}', values: 0x39 1x60}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 35m, exp_samples: []}
+      - expr: *firing
+        eval_time: 55m
+        exp_samples:
+          - {labels: '{alertname="LockstepNoAppliedStep"}', value: 1}
+
+  - name: An external run whose ranks hang
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x10 1000x100}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 0+60x10 600x100}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 1x110}
+      - {series: 'lockstep_workers_needed{job="lockstep"}', values: 2x110}
+      - {series: 'lockstep_workers_connected{job="lockstep"}', values: 2x110}
+      - {series: 'lockstep_events_total{job="lockstep", kind="loss"}', values: 0x110}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - expr: *firing
+        eval_time: 45m
+        exp_samples:
+          - {labels: '{alertname="LockstepNoAppliedStep"}', value: 1}
+
+  - name: A run whose own workers never come
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0x100}
+      - {series: 'lockstep_checkpoint_step{job="lockstep"}', values: 0x100}
+      - {series: 'lockstep_applied_timestamp_seconds{job="lockstep"}', values: 0x100}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 0x100}
+      - {series: 'lockstep_workers_connected{job="lockstep"}', values: 0x100}
+      - {series: 'lockstep_events_total{job="lockstep", kind="loss"}', values: 0x100}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="LockstepNoAppliedStep"}', value: 1}
+
+  - name: An external run whose scale keeps halving
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0x4 100+100x100}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 0x4 1x100}
+      - {series: 'lockstep_loss_scale{job="lockstep"}', values: 65536x10 8192 1024 256 64 16x100}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 13m, exp_samples: []}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="LockstepCollapsingScale"}', value: 1}
+
+  - name: An external program that often ends and starts again, and later often dies
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_generation{job="lockstep"}', values: 1+0.5x200}
+      - {series: 'lockstep_recoveries_total{job="lockstep", cause="resume"}', values: 0+0.5x60 30x140}
+      - {series: 'lockstep_recoveries_total{job="lockstep", cause="worker_lost"}', values: 0x60 0.5+0.5x139}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 55m, exp_samples: []}
+      - expr: *firing
+        eval_time: 90m
+        exp_samples:
+          - {labels: '{alertname="LockstepRestartLoop"}', value: 1}
+
+  - name: Spikes that the guard skips in an external run, two at first and later five
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_step{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_steps_applied_total{job="lockstep"}', values: 0+100x200}
+      - {series: 'lockstep_steps_skipped_total{job="lockstep", reason="spike"}', values: 0x9 2x49 7x100}
+      - {series: 'lockstep_suspicious_steps_total{job="lockstep"}', values: 0x9 2x49 7x100}
+      - {series: 'lockstep_diagnoses_total{job="lockstep", diagnosis="data"}', values: 0x200}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - expr: *firing
+        eval_time: 70m
+        exp_samples:
+          - {labels: '{alertname="LockstepSkippedSpikes"}', value: 1}
+      - {expr: *firing, eval_time: 95m, exp_samples: []}

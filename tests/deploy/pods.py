@@ -26,6 +26,22 @@ def is_healthy(address):
     return reply.status == reply.SERVING
 
 
+def localise(text, places):
+    """`places` maps the path of each of a pod's mounts to its folder here."""
+    paths = "|".join(map(re.escape, places))
+    text = re.sub(rf"(?<![^=])({paths})(?=/|$)", lambda path: str(places[path[1]]), text)
+    return re.sub(r"0\.0\.0\.0:|\[::\]:|^lockstep-trial:", "127.0.0.1:", text)
+
+
+def environment_of(container, places):
+    return {
+        one["name"]: localise(one["value"], places)
+        if "value" in one
+        else FIELDS[one["valueFrom"]["fieldRef"]["fieldPath"]]
+        for one in container["env"]
+    }
+
+
 class Release:
     """The release `trial`, in a namespace of its own on a real API server.
 
@@ -55,7 +71,6 @@ class Release:
         return self.report()
 
     def upgrade(self, job=None, coordinator=None, **workers):
-        """No controller runs here, so neither could a hook."""
         examples = example_files()
         paths = {
             "model": {"from": str(examples["/opt/lockstep/example/model"])},
@@ -68,8 +83,13 @@ class Release:
             "coordinator": {"ports": self.ports, "linger": "1m"} | (coordinator or {}),
             "workers": {"perPod": 2} | workers,
         }
+        self.helm_upgrade(values, *CPU)
+
+    def helm_upgrade(self, values, *flags):
+        """Returns what Helm prints. No controller runs here, so neither could a hook."""
         command = ["helm", "upgrade", "--install", "--no-hooks", "-n", self.namespace, "trial"]
-        call(*command, CHART, *CPU, "--values=-", input=json.dumps(values), env=self.kube)
+        command += [CHART, *flags, "--values=-"]
+        return call(*command, input=json.dumps(values), env=self.kube).stdout
 
     def start(self, role):
         spec = self.get(f"deployment/trial-{role}")["spec"]["template"]["spec"]
@@ -78,22 +98,12 @@ class Release:
         places = self.mount(
             spec, self.folder / (role if role == "coordinator" else f"{free_port()}")
         )
-
-        def localise(text):
-            paths = "|".join(map(re.escape, places))
-            text = re.sub(rf"(?<![^=])({paths})(?=/|$)", lambda path: str(places[path[1]]), text)
-            return re.sub(r"0\.0\.0\.0:|\[::\]:|^lockstep-trial:", "127.0.0.1:", text)
-
-        environment = {
-            one["name"]: localise(one["value"])
-            if "value" in one
-            else FIELDS[one["valueFrom"]["fieldRef"]["fieldPath"]]
-            for one in container["env"]
-        }
+        environment = environment_of(container, places)
         environment |= self.environment | {"AWS_EC2_METADATA_DISABLED": "true"}
-        environment["LOCKSTEP_CHECKPOINT_DIR"] = str(self.folder / "trial-shared")
+        if "LOCKSTEP_CHECKPOINT_DIR" in environment:
+            environment["LOCKSTEP_CHECKPOINT_DIR"] = str(self.folder / "trial-shared")
         words = [
-            re.sub(r"\$\((\w+)\)", lambda name: environment[name[1]], localise(word))
+            re.sub(r"\$\((\w+)\)", lambda name: environment[name[1]], localise(word, places))
             for word in container["command"] + container["args"]
         ]
         # Pods share one network here, so each gets another health port.

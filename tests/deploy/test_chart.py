@@ -77,7 +77,10 @@ def test_each_example_is_accepted_and_its_job_can_be_planned(kube, example, tmp_
     apply(kube, objects.values(), example)
     job = tmp_path / "job.json"
     job.write_text(objects["ConfigMap", "trial-job"]["data"]["job.json"])
-    lockstep("plan", job, "--set", f"model.from={TOP}/bench/qwen2.5-0.5b")
+    if ("Deployment", "trial-workers") in objects:
+        lockstep("plan", job, "--set", f"model.from={TOP}/bench/qwen2.5-0.5b")
+    else:
+        lockstep("check", "--job", job, "--run-dir", tmp_path / "run")
 
 
 def test_helm_keeps_the_first_releases_credentials_and_the_volumes(kube, tmp_path):
@@ -219,6 +222,7 @@ def test_a_worker_gets_only_its_own_part_of_cert_managers_secrets():
 
 
 def test_epochs_replace_the_default_steps():
+    assert '"steps": 20000' in render({})["ConfigMap", "trial-job"]["data"]["job.json"]
     objects = render({"job": {"epochs": 1.5, "lora": {"rank": 8}}})
     job = json.loads(objects["ConfigMap", "trial-job"]["data"]["job.json"])
     assert (job["epochs"], job["lora"], "steps" in job) == (1.5, {"rank": 8}, False)
@@ -292,6 +296,9 @@ def test_the_guards_keys_reach_the_job_file(action):
         ({"workers": {"podLabels": {"app.kubernetes.io/name": "x"}}}, "Use another key"),
         ({"storage": {"shared": {"enabled": False}}}, "s3://"),
         ({"security": {"serverSecret": "only"}}, "Give both"),
+        ({"job": {"workers": 2}}, "job.workers applies only with job.workload: external"),
+        ({"networkPolicy": {"clientsFrom": [{}]}}, "networkPolicy.clientsFrom applies only"),
+        ({"job": {"workload": "external"}}, "job.workers is not set"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, message):

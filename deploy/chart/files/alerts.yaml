@@ -1,13 +1,21 @@
 # Prometheus rules. docs/runbook.md says what to do about each.
 # Every alert keeps the label `namespace`, since Alertmanager routes by it.
+# An external run, whose ranks are the user's own program, is one with no lockstep_checkpoint_step.
 groups:
   - name: lockstep
     rules:
       # Every selector is a range, so the alert stays pending while the coordinator restarts.
+      # An external run's coordinator may be installed long before its ranks are scheduled. So it is
+      # left out until they have begun, or it has turned some away for want of the others.
       - alert: LockstepNoAppliedStep
         expr: |
           changes(lockstep_applied_timestamp_seconds{job=~"lockstep.*"}[5m]) == 0
             unless on (namespace, job) last_over_time(lockstep_state{job=~"lockstep.*", state=~"paused|done|stopped|diverged"}[5m]) == 1
+            unless on (namespace, job) (
+              max_over_time(lockstep_generation{job=~"lockstep.*"}[5m])
+                + ignoring (kind) max_over_time(lockstep_events_total{job=~"lockstep.*", kind="loss"}[5m]) == 0
+                unless on (namespace, job) last_over_time(lockstep_checkpoint_step{job=~"lockstep.*"}[5m])
+            )
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -51,9 +59,10 @@ groups:
           summary: "Run {{ $labels.job }} keeps losing processes"
           runbook: docs/runbook.md#locksteprestartloop
       # Only a run that has shrunk trains with too few workers. One that waits applies no step.
+      # An external run has no worker at all between two of its programs.
       - alert: LockstepShrunk
         expr: |
-          lockstep_workers_connected{job=~"lockstep.*"} < lockstep_workers_needed{job=~"lockstep.*"}
+          0 < lockstep_workers_connected{job=~"lockstep.*"} < lockstep_workers_needed{job=~"lockstep.*"}
             and on (namespace, job) changes(lockstep_applied_timestamp_seconds{job=~"lockstep.*"}[5m]) > 0
         for: 30m
         labels: {severity: warning}
@@ -83,10 +92,16 @@ groups:
           summary: "Run {{ $labels.job }} is skipping more than one step for every 20 that it applies"
           runbook: docs/runbook.md#lockstephighskiprate
       # A scale that starts too high falls as far, but to a healthy level.
+      # An external program brings its own scale, such as 1 in bf16, so the one before it came is left out.
       - alert: LockstepCollapsingScale
         expr: |
           lockstep_loss_scale{job=~"lockstep.*"} < 128
             <= max_over_time(lockstep_loss_scale{job=~"lockstep.*"}[1h]) / 64
+            unless on (namespace, job) (
+              lockstep_loss_scale{job=~"lockstep.*"}
+                > max_over_time((lockstep_loss_scale{job=~"lockstep.*"} and lockstep_generation{job=~"lockstep.*"} > 0)[1h:15s]) / 64
+                unless on (namespace, job) lockstep_checkpoint_step{job=~"lockstep.*"}
+            )
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -103,17 +118,27 @@ groups:
         annotations:
           summary: "Run {{ $labels.job }} is held up by rank {{ $labels.rank }}"
           runbook: docs/runbook.md#lockstepstraggler
-      # A clean run has a suspicious step now and then, so this rule and the next wait for three.
-      # Steps that the guard has diagnosed are left to the rules for each diagnosis.
+      # A clean run has a suspicious step now and then, so this rule and the next two wait for three.
+      # Steps that the guard has diagnosed or skipped are left to the rules below.
       - alert: LockstepSuspiciousSteps
         expr: |
           sum by (namespace, job) (increase(lockstep_suspicious_steps_total{job=~"lockstep.*"}[30m])) >= 3
             unless sum by (namespace, job) (increase(lockstep_diagnoses_total{job=~"lockstep.*"}[30m])) > 0
+            unless sum by (namespace, job) (increase(lockstep_steps_skipped_total{job=~"lockstep.*", reason="spike"}[30m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "Run {{ $labels.job }} has spikes in its loss or gradient norm, which the guard only watches"
           runbook: docs/runbook.md#lockstepsuspicioussteps
+      # The guard cannot compute an external run's step again, so it skips a spike with no diagnosis.
+      - alert: LockstepSkippedSpikes
+        expr: |
+          sum by (namespace, job) (increase(lockstep_steps_skipped_total{job=~"lockstep.*", reason="spike"}[30m])) >= 3
+            unless on (namespace, job) last_over_time(lockstep_checkpoint_step{job=~"lockstep.*"}[30m])
+        labels: {severity: warning}
+        annotations:
+          summary: "Run {{ $labels.job }} has spikes in its loss or gradient norm, which the guard skips"
+          runbook: docs/runbook.md#lockstepskippedspikes
       - alert: LockstepBadData
         expr: |
           sum by (namespace, job) (increase(lockstep_diagnoses_total{job=~"lockstep.*", diagnosis="data"}[30m])) >= 3

@@ -80,7 +80,9 @@ coordinator's host and the token's key.
 {{- define "lockstep.clientEnv" -}}
 {{- $root := index . 0 }}{{ $tls := include "lockstep.tlsFolder" $root -}}
 - {name: LOCKSTEP_COORDINATOR, value: "{{ index . 1 }}:{{ $root.Values.coordinator.ports.grpc }}"}
+{{- if not (include "lockstep.isExternal" $root) }}
 - {name: LOCKSTEP_CHECKPOINT_DIR, value: {{ $root.Values.job.checkpoint.dir | replace "$" "$$" | quote }}}
+{{- end }}
 {{- if $root.Values.security.enabled }}
 - {name: LOCKSTEP_TLS_CA, value: {{ $tls }}/ca.crt}
 - {name: LOCKSTEP_TLS_CERT, value: {{ $tls }}/client.crt}

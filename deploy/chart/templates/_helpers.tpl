@@ -42,13 +42,25 @@ lockstep/{{ .Release.Namespace }}/{{ .Release.Name }}
 
 {{/* Is empty if there is no shared volume. */}}
 {{- define "lockstep.hasShared" -}}
-{{ if dig "enabled" true .Values.storage.shared }}true{{ end }}
+{{ if and (dig "enabled" true .Values.storage.shared) (not (include "lockstep.isExternal" .)) }}true{{ end }}
 {{- end }}
 
 {{/* The job file. */}}
 {{- define "lockstep.job" -}}
+{{ include (include "lockstep.isExternal" . | empty | ternary "lockstep.nativeJob" "lockstep.externalJob") . }}
+{{- end }}
+
+{{- define "lockstep.nativeJob" -}}
 {{- $job := deepCopy .Values.job }}
+{{- /* This default is not in values.yaml, where an external run could not tell it from the user's. */}}
+{{- $_ := set $job "steps" ($job.steps | default 20000) }}
 {{- if $job.epochs }}{{ $_ := unset $job "steps" }}{{ end }}
+{{- if $job.workers }}
+{{- fail "job.workers applies only with job.workload: external. Set that, or set job.parallel instead." }}
+{{- end }}
+{{- if .Values.networkPolicy.clientsFrom }}
+{{- fail "networkPolicy.clientsFrom applies only with job.workload: external. Set that, or leave it out." }}
+{{- end }}
 {{- if hasKey ($job.faults | default dict) "grace_period" }}
 {{- fail "job.faults.grace_period must agree with the pods' own. Set gracePeriodSeconds instead." }}
 {{- end }}

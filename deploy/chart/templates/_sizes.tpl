@@ -25,8 +25,12 @@
 {{- end }}
 
 {{- define "lockstep.ranks" -}}
+{{- if include "lockstep.isExternal" . }}
+{{- int .Values.job.workers }}
+{{- else }}
 {{- $parallel := .Values.job.parallel | default dict }}
 {{- mul ($parallel.tensor | default 1) ($parallel.pipeline | default 1) ($parallel.data | default 1) }}
+{{- end }}
 {{- end }}
 
 {{/*
@@ -53,14 +57,16 @@ billion parameters on 8 ranks. A resource with only a limit gets that as its req
 {{- toJson $resources }}
 {{- end }}
 
-{{/* What `lockstep check` holds the job against. */}}
+{{/* What `lockstep check` holds the job against. The chart knows nothing of the user's own pods. */}}
 {{- define "lockstep.roomEnv" -}}
+{{- if not (include "lockstep.isExternal" .) }}
 {{- $resources := include "lockstep.workerResources" . | fromJson -}}
 - {name: LOCKSTEP_HOST_WORKERS, value: {{ include "lockstep.perPod" . | quote }}}
 {{- range $name, $size := dict "LIMIT" $resources.limits.memory "REQUEST" $resources.requests.memory }}
 {{- $text := kindIs "string" $size | ternary $size (int64 $size) | toString }}
 {{- if regexMatch "^([1-9][0-9.]*[kKMGT]i?|[0-9]{7,})$" $text }}
 - {name: LOCKSTEP_MEMORY_{{ $name }}, value: {{ quote $text }}}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

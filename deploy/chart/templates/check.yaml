@@ -36,9 +36,9 @@ spec:
         - --job=/job/job.json
         - --run-dir=/record/run
         {{- include "lockstep.extraArgs" $role | nindent 8 }}
-      env:
-        {{- include "lockstep.roomEnv" . | nindent 8 }}
-        {{- include "lockstep.env" . | nindent 8 }}
+      {{- with print (include "lockstep.roomEnv" .) (include "lockstep.env" .) }}
+      env: {{- nindent 8 . }}
+      {{- end }}
       # The coordinator's node may have little room left.
       resources:
         requests: {cpu: 10m, memory: 64Mi}

@@ -1,6 +1,7 @@
 {{- $name := include "lockstep.name" . }}
 {{- $role := .Values.coordinator }}
 {{- $ports := $role.ports }}
+{{- $native := not (include "lockstep.isExternal" .) }}
 {{- $tls := include "lockstep.tlsFolder" . -}}
 apiVersion: v1
 kind: Service
@@ -40,7 +41,9 @@ spec:
             - --job=/job/job.json
             - --run-dir=/record/run
             - --pod-template=$(POD_TEMPLATE)
+            {{- if $native }}
             - --max-restarts={{ int $role.backoffLimit }}
+            {{- end }}
             - --health-listen=0.0.0.0:{{ $ports.health }}
             {{- if include "lockstep.ownsSecret" . }}
             - --credentials=/credentials
@@ -48,7 +51,9 @@ spec:
             - --
             - --listen=0.0.0.0:{{ $ports.grpc }}
             - --metrics-listen=[::]:{{ $ports.metrics }}
+            {{- if $native }}
             - --linger={{ $role.linger }}
+            {{- end }}
             # The pod before this one may be draining, with a longer grace period than this one's.
             - --lock-timeout=24h
             {{- if .Values.security.enabled }}

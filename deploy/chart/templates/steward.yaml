@@ -11,6 +11,9 @@ data:
   ranks: {{ include "lockstep.ranks" . | quote }}
   standbys: {{ int .Values.workers.standbys | quote }}
   perPod: {{ include "lockstep.perPod" . | quote }}
+  {{- if include "lockstep.isExternal" . }}
+  workload: external
+  {{- end }}
   revision: {{ quote .Release.Revision }}
 ---
 # The steward writes the run's state and outcome here.
@@ -36,7 +39,9 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-job], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-status], verbs: [get, patch]}
+  {{- if not (include "lockstep.isExternal" .) }}
   - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [{{ $name }}-workers], verbs: [get, patch]}
+  {{- end }}
   {{- if include "lockstep.ownsSecret" . }}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-credentials], verbs: [get, patch]}
   {{- end }}

@@ -1,6 +1,6 @@
 {{- range $role, $mode := dict "record" "ReadWriteOnce" "shared" "ReadWriteMany" }}
 {{- $volume := get $.Values.storage $role }}
-{{- if and (dig "enabled" true $volume) (not $volume.existingClaim) }}
+{{- if and (or (eq $role "record") (include "lockstep.hasShared" $)) (not $volume.existingClaim) }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -1,3 +1,4 @@
+{{- if not (include "lockstep.isExternal" .) }}
 {{- $name := include "lockstep.name" . }}
 {{- $role := .Values.workers }}
 {{- $perPod := include "lockstep.perPod" . -}}
@@ -56,3 +57,4 @@ spec:
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $role.shmSize | default (printf "%sGi" $perPod) }}}}
         {{- include "lockstep.credentialVolumes" (list . "worker") | nindent 8 }}
         {{- include "lockstep.volumes" . | nindent 8 }}
+{{- end }}
