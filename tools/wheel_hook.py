@@ -44,6 +44,11 @@ class ProgramsHook(BuildHookInterface):  # type: ignore[misc]  # The linters lac
             if not name.startswith(OUTER_VARIABLES)
         }
         command = [str(Path(self.root, "dev")), "package-programs", self.scratch.name]
-        if subprocess.run(command, env=variables, check=False).returncode != 0:
+        dev = subprocess.Popen(command, env=variables)
+        try:
+            dev.wait()
+        finally:
+            dev.wait()  # After Ctrl-C, run() would kill ./dev before it has removed Bazel's files.
+        if dev.returncode != 0:
             raise SystemExit("./dev could not build Lockstep's programs. Its output is above.")
         return self.scratch.name
