@@ -39,7 +39,8 @@ absl::StatusOr<Descriptor> Lock(const fs::path& path) {
     if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
   }
   return BadInput(path.parent_path().string(),
-                  ": another job is using this run folder. Stop it, or use another folder.");
+                  ": another job, or another scaler of this program, is using this run folder. End "
+                  "or close() that, or use another folder.");
 }
 
 }  // namespace

@@ -93,6 +93,7 @@ TEST_F(RunTest, ANewCoordinatorKeepsEveryFieldOfTheStoredState) {
   Create("");
   lockstep::Run::Setup setup = record_->Open();
   SetEveryField(setup.state);
+  setup.state.clear_external();  // That is ExternalRun's.
   EXPECT_EQ(lockstep::Run(setup, now_).Advance().writes.state.value().DebugString(),
             setup.state.DebugString());
 }

@@ -10,6 +10,7 @@ import argparse
 import os
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -73,7 +74,7 @@ def main() -> None:
         device, init_scale=2.0**22, model=model, clip_norm=1.0, run_dir=flags.run_dir
     )
 
-    def state() -> dict[str, object]:
+    def state() -> dict[str, Any]:
         weights, moments = get_state_dict(model, optimizer)
         return {"model": weights, "optimizer": moments, "scaler": scaler.state_dict()}
 
@@ -84,6 +85,9 @@ def main() -> None:
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
         scaler.load_state_dict(loaded["scaler"])
+    else:
+        # The weights start anew, so a record of an earlier attempt goes back to its start too.
+        scaler.load_state_dict(scaler.state_dict())
 
     for step in range(scaler.state_dict()["step"] + 1, flags.steps + 1):
         batch = batch_of(step, rank).to(device)

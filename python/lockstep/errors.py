@@ -41,7 +41,7 @@ def brief(error: object) -> str:
 def lacks_library(error: ImportError) -> BadInput:
     return BadInput(
         f"{sys.executable} lacks the {(error.name or brief(error)).split('.')[0]} library. "
-        "Use what ./dev install gives, or set LOCKSTEP_PYTHON."
+        "Install lockstep-train[prepare], use what ./dev install gives, or set LOCKSTEP_PYTHON."
     )
 
 

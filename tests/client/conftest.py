@@ -8,6 +8,11 @@ from tests.harness import Run, free_address
 sys.path.insert(0, str(Path(__file__).parents[2] / "python"))
 
 
+def pytest_configure(config):
+    # The only other threads are pytest's own, which the forked ranks never touch.
+    config.addinivalue_line("filterwarnings", "ignore:.*use of fork.*:DeprecationWarning")
+
+
 @pytest.fixture
 def run(tmp_path):
     """The folder of an external run."""

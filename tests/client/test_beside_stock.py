@@ -81,8 +81,9 @@ def test_with_factors_that_are_no_powers_of_two(run):
     both(run, "alone", torch.float16, adam, rules)
 
 
-def test_at_a_scale_whose_squares_overflow_fp32(run):
-    rows = both(run, "alone", torch.float32, adam, {"init_scale": 2.0**70, "growth_interval": 3})
+@pytest.mark.parametrize("scale", [2.0**70, 2.0**-80])
+def test_at_a_scale_whose_squares_are_beyond_fp32(run, scale):
+    rows = both(run, "alone", torch.float32, adam, {"init_scale": scale, "growth_interval": 3})
     assert all(row["applied"] for row in rows)
 
 
@@ -175,7 +176,7 @@ def test_the_stock_state_dict_loads_and_ours_loads_into_the_stock_scaler(run):
     results(rank_main)
 
 
-def test_the_setters_and_a_scale_given_to_update(run):
+def test_the_setters_a_scale_that_the_program_chooses_and_an_edited_state(run):
     def rank_main(_):
         found = []
         for scaler in (torch.amp.GradScaler("cpu"), GradScaler("cpu", run_dir=run.folder)):
@@ -185,6 +186,10 @@ def test_the_setters_and_a_scale_given_to_update(run):
                 if step == 1:
                     scaler.set_growth_interval(4)
                     scaler.set_growth_factor(8.0)
+                if step == 8:
+                    scaler._scale.fill_(128)
+                if step == 10:
+                    scaler.load_state_dict(scaler.state_dict() | {"growth_factor": 4.0})
                 scaler.scale(loss_of(model, step)).backward()
                 scaler.step(optimizer)
                 scaler.update(1000.0 if step == 5 else None)

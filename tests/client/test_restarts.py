@@ -111,6 +111,14 @@ def test_a_loaded_state_takes_the_record_back_and_none_lets_it_go_on(run):
     lockstep("history", run.folder, "--plot", run.folder / "plot.svg")
 
 
+def test_a_state_from_before_the_first_step_takes_the_record_back_to_its_start(run):
+    saved = GradScaler("cpu", **RULES, run_dir=run.folder).state_dict()
+    results(lambda _: train(0, range(8), run_dir=run.folder))
+    first = rows_of(run)
+    results(lambda _: train(0, range(5), saved=saved, run_dir=run.folder))
+    assert rows_of(run) == first[:5]
+
+
 def test_another_runs_state_begins_a_new_record_and_is_refused_by_an_old_one(run):
     new, old = Run(run.folder.with_name("new")), Run(run.folder.with_name("old"))
     ((_, states),) = results(lambda _: train(0, range(1, 6), run_dir=run.folder))
@@ -205,6 +213,16 @@ def test_a_rank_that_never_votes_is_named_and_the_others_get_an_error(run, fault
             assert f"after step 1, rank 1 (pid {ranks.processes[1].pid} on " in str(error)
             assert how in str(error)
     assert [event["rank"] for event in run.events("loss")] == [1]
+
+
+def test_a_kept_graph_does_not_keep_an_old_scaler_in_the_folder(run):
+    def rank_main(_):
+        for _cell in range(2):
+            scaler = GradScaler("cpu", run_dir=run.folder)
+            kept = scaler.scale(torch.ones(1, requires_grad=True))
+        return kept.item()
+
+    assert results(rank_main) == [65536]
 
 
 def test_a_rank_that_holds_the_others_in_their_backward_pass_is_named(run):

@@ -98,6 +98,21 @@ def test_a_bad_pass_that_the_program_drops_skips_nothing(run):
     assert results(rank_main, 2) == [True, True]
 
 
+@pytest.mark.parametrize("clip_norm", [None, 1])
+def test_an_inf_that_the_program_clamps_after_unscaling_still_skips(run, clip_norm):
+    def rank_main(_):
+        weight = torch.nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.SGD([weight], 1)
+        scaler = GradScaler("cpu", clip_norm=clip_norm, run_dir=run.folder)
+        scaler.scale(weight.sum() * torch.inf).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_value_(weight, 1)
+        scaler.step(optimizer)
+        return weight.tolist()
+
+    assert results(rank_main) == [[1] * 4]
+
+
 @pytest.mark.parametrize("action", ["protect", "watch"])
 def test_garbage_batches_are_skipped_with_protect_and_only_marked_with_watch(run, action):
     garbage = [40, 41, 55]
@@ -176,6 +191,54 @@ def test_a_parameter_that_no_optimizer_steps_cannot_hold_the_run_up(run):
         return scaler.decision.applied
 
     assert results(rank_main) == [True]
+
+
+@pytest.mark.parametrize("way", ["a tuple", "gradients"])
+def test_a_second_backward_pass_gets_a_second_vote(run, way):
+    def rank_main(_):
+        model = torch.nn.ParameterList([torch.ones(2), torch.ones(2)])
+        scaler = GradScaler("cpu", model=model, run_dir=run.folder)
+        losses = (model[0].sum(), model[1].sum() * torch.inf)
+        scaled = scaler.scale(losses if way == "a tuple" else [torch.tensor(1.0)] * 2)
+        optimizers = [torch.optim.SGD([weight], 1) for weight in model]
+        for optimizer, loss, one in zip(optimizers, losses, scaled, strict=True):
+            one.backward() if way == "a tuple" else loss.backward(one)
+            scaler.step(optimizer)
+        scaler.update()
+        return [weight.tolist() for weight in model], scaler.decision.applied
+
+    assert results(rank_main) == [([[0, 0], [1, 1]], False)]
+
+
+def test_an_optimizer_that_steps_now_and_then_stays_out_of_the_others_norm(run):
+    def rank_main(_):
+        model = torch.nn.ParameterList([torch.ones(1), torch.ones(1)])
+        often, seldom = (torch.optim.SGD([weight], 0) for weight in model)
+        scaler = GradScaler("cpu", model=model, run_dir=run.folder)
+        with pytest.warns(UserWarning, match="does not share their vote"):  # noqa: PT031
+            for step in range(1, 6):
+                scaler.scale(3 * model[0] + 4 * model[1]).backward()
+                for optimizer in [often, seldom][: 2 - step % 2]:
+                    scaler.step(optimizer)
+                    optimizer.zero_grad()
+                scaler.update()
+
+    results(rank_main)
+    assert [row["grad_norm"] for row in run.history()] == [5, 3, 3, 3, 3]
+
+
+def test_without_a_model_the_rank_is_traced_from_the_second_step(run):
+    def rank_main(rank):
+        model = model_under("ddp")
+        scaler = GradScaler("cpu", run_dir=run.folder)
+        optimizer = torch.optim.SGD(model.named_parameters(), 0.1)
+        step_with(scaler, optimizer, loss_of(model, 0, rank))
+        if rank == 1:
+            poison_head(model, torch.nan)
+        step_with(scaler, optimizer, loss_of(model, 1, rank))
+
+    results(rank_main, 2)
+    assert run.history()[1]["origins"] == [{"rank": 1, "tensor": "head.weight"}]
 
 
 def test_a_run_that_only_overflows_halts_on_every_rank(run):

@@ -142,6 +142,12 @@ def test_of_the_program_and_an_operator_the_last_to_change_a_key_decides_it(exte
     assert clip_norm_with("optimizer.clip_norm=4") == 4
     assert clip_norm_with() == 0
 
+    saved = external.step()["course"]["scaler"] | {"growth_factor": 4}
+    external.command("set", "loss_scale.growth_interval=7")
+    external.finish()
+    scaler = external.start(restored=saved)[0]["scaler"]
+    assert (scaler["growth_factor"], scaler["growth_interval"]) == (4, 7)
+
 
 @pytest.mark.parametrize("live", [True, False])
 def test_commands_that_cannot_apply_are_refused_by_name(external, tmp_path, live):
@@ -205,6 +211,8 @@ def test_a_rank_that_never_starts_is_named(external, spawn):
     external.finish()
     alone = Rank(spawn, external.address, 0, settings=["faults.step_timeout=500ms"])
     assert "rank 1 did not start in 500ms" in alone.receive()["message"]
+    Rank(spawn, external.address, 0, world_size=3).receive()
+    assert ["turned away" in event["message"] for event in external.events("loss")] == [True] * 2
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import torch
 
@@ -14,7 +15,7 @@ from lockstep.torch.origins import Sighting
 MOST_NAMES = 8
 MOST_SHARES = 32
 
-Number = torch.Tensor | float
+Number: TypeAlias = torch.Tensor | float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Decision:
 
     step: int  # Counts the calls of update(), from 1.
     applied: bool
-    reason: str | None  # Of a skip: gradient_overflow, nonfinite_loss, no_tokens or spike.
+    reason: str | None  # Of a skip, as the history has it, such as gradient_overflow or spike.
     grad_norm: float  # Over all ranks, unscaled and before clipping. It is inf after an overflow.
     clip_coefficient: float
     loss_scale: float
@@ -66,15 +67,24 @@ def fill_in(
 ) -> Message:
     """Returns the vote on gradients that have been measured. This is a step's one device wait."""
     measured = [one for one in gradients if one.norm is not None]
+    earlier = [one for one in measured if one.unscaled_norm is not None]
     lists: list[Sequence[Number]] = [
         [one.norm for one in measured],
+        [one.unscaled_norm for one in earlier],
         [one.norm for one in sightings],
         losses.reported or losses.scaled,
         losses.tokens,
         [learning_rate],
     ]
     numbers: Iterator[float] = iter(fetch([value for values in lists for value in values]))
-    norms, sighted, loss_values, tokens, (rate,) = ([next(numbers) for _ in one] for one in lists)
+    norms, earlier_norms, sighted, loss_values, tokens, (rate,) = (
+        [next(numbers) for _ in one] for one in lists
+    )
+
+    # What unscale_() found stands, even if the program has clamped the gradient since.
+    for one, norm in zip(earlier, earlier_norms, strict=True):
+        if not math.isfinite(norm):
+            norms[measured.index(one)] = norm
 
     vote: Message = {"loss_scale": scale, "client": {"learning_rate": _real(rate)}}
     vote["client"]["parameters_crc"] = sum(one.crc for one in gradients) % 2**32
@@ -107,7 +117,7 @@ def _add_norms(vote: Message, norms: dict[Gradient, float], scale: float) -> dic
     counted: dict[Gradient, float] = {}
     for gradient, found in norms.items():
         norm, is_scaled = found, gradient.norm_is_scaled
-        if norm == math.inf and not bad:
+        if norm == math.inf and not bad and gradient.unscaled_norm is None:
             norm, is_scaled = measure_huge(gradient), not gradient.unscaled
         if not math.isfinite(norm):
             bad[gradient.name] = norm

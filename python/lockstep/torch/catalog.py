@@ -9,14 +9,14 @@ from lockstep.torch.gradients import Gradient, plain_name
 
 
 class Catalog:
-    """Nothing here depends on which gradients exist, so every rank comes to the same answers."""
+    """A vote's scope does not depend on which gradients exist, so it is the same on every rank."""
 
     def __init__(self, model: torch.nn.Module | None, rank: int) -> None:
         self._model = model
         self._rank = rank
         self._by_id: dict[int, Gradient] = {}
         self._of_model: list[Gradient] = []
-        self._voted_since_backward = False
+        self._parties = 0
 
     def find(self, parameters: Iterable[torch.Tensor], names: Sequence[str] = ()) -> list[Gradient]:
         """`names` are for parameters that the model does not have."""
@@ -35,50 +35,54 @@ class Catalog:
     def scope_of(self, own: Sequence[Gradient]) -> list[Gradient]:
         """Returns the undecided gradients that share a verdict with an optimizer's own.
 
-        Those are all the model's, so that its optimizers step together under one norm. The order
-        is the model's, in which PyTorch's own clipping adds up the norms.
+        At first those are all that the model trains, so that its optimizers step together under
+        one norm. The order is the model's, in which PyTorch's own clipping adds up the norms.
         """
         members = set(own)
+        parties = {one.party for one in own}
         together = [
-            one for one in self._of_model if one in members or not (one.apart or one.stepped)
+            one
+            for one in self._of_model
+            if one in members or (one.party in parties and one.parameter.requires_grad)
         ]
         return [one for one in dict.fromkeys([*together, *own]) if one.decision is None]
 
-    def on_vote(self, own: Sequence[Gradient]) -> None:
-        # These could have shared the vote before, and will in the next step.
-        if self._voted_since_backward:
-            for one in own:
-                one.apart = False
-        self._voted_since_backward = True
+    def forget_decisions_on_new(self, own: Sequence[Gradient]) -> None:
+        """A gradient that has appeared since its vote has not been looked at."""
+        if any(g.decision and g.norm is None and g.local() is not None for g in own):
+            self.on_backward()
 
     def on_backward(self) -> None:
         """More gradients are coming, so what was found of those that are still scaled is void."""
-        if not self._voted_since_backward and not any(g.norm is not None for g in self._of_model):
-            return
-        self._voted_since_backward = False
+        self._part_from_unstepped()
         for one in self._by_id.values():
-            if not one.unscaled and not one.stepped:
-                one.apart |= one.decision is not None
+            if one.decision is not None and not one.unscaled and not one.stepped:
                 one.reset()
 
     def undecided(self) -> list[Gradient]:
         return [one for one in self._by_id.values() if one.unscaled and one.decision is None]
 
     def end_step(self) -> None:
-        self._voted_since_backward = False
-        any_stepped = any(one.stepped for one in self._by_id.values())
-        strays = []
+        self._part_from_unstepped()
         for one in self._by_id.values():
-            if any_stepped and one.decision is not None and not (one.stepped or one.unscaled):
-                one.apart = True
-                strays += [one.name] if one.norm is not None else []
             one.reset()
-        if strays:
+
+    def _part_from_unstepped(self) -> None:
+        """Optimizers that have once stepped without the rest of their vote go on without it."""
+        decided = [one for one in self._of_model if one.decision is not None]
+        left = [one for one in decided if not one.stepped and not one.unscaled]
+        parties = {one.party for one in left}
+        stepped = [one for one in decided if one.stepped and one.party in parties]
+        if not stepped:
+            return
+        self._parties += 1
+        for one in stepped:
+            one.party = self._parties
+        if counted := [one.name for one in left if one.norm is not None]:
             warnings.warn(
-                f"{strays[0]} has a gradient, but no optimizer has stepped it. It has counted in "
-                "this step's norm, and will not in later ones. If it is frozen, call "
-                "requires_grad_(False) on it.",
-                stacklevel=3,
+                f"{counted[0]} has a gradient, but no optimizer has stepped it with the others. It "
+                "has counted in their norm this once, and from now on does not share their vote.",
+                stacklevel=2,
             )
 
     def _read_model(self) -> None:

@@ -41,13 +41,13 @@ class Gradient:
         self.crc = zlib.crc32(f"{name}{tuple(parameter.shape)}".encode())
         self.counts = _counts_on(rank, parameter)
         self.is_sharded = _is_sharded_over_all(parameter)
-        # True if its optimizer does not step together with the model's others, or it has none.
-        self.apart = False
+        self.party = 0  # The model's gradients of one party share a vote and a norm.
         self.reset()
 
     def reset(self) -> None:
         self.norm: torch.Tensor | None = None  # On the device.
         self.norm_is_scaled = False
+        self.unscaled_norm: torch.Tensor | None = None  # Before the program could clamp an inf.
         self.decision: Any = None
         self.coefficient = 1.0  # By which it has yet to be clipped.
         self.unscaled = self.stepped = False
@@ -116,6 +116,15 @@ def measure_huge(gradient: Gradient) -> float:
         return peak * float(torch.linalg.vector_norm(values / peak))
 
 
+def refuse_fp16(gradients: Iterable[Gradient]) -> None:
+    for one in gradients:
+        if one.parameter.dtype == torch.float16 and one.parameter.grad is not None:
+            raise ValueError(
+                f"Attempting to unscale FP16 gradients, as that of {one.name}. Keep the weights in "
+                "fp32, and compute under torch.autocast."
+            )
+
+
 def unscale(gradients: Sequence[Gradient], scale: float, coefficient: float = 1.0) -> None:
     """Multiplies by `coefficient`, and in the same pass unscales those that are still scaled."""
     with torch.no_grad():
@@ -123,13 +132,7 @@ def unscale(gradients: Sequence[Gradient], scale: float, coefficient: float = 1.
             if factor == 1:
                 continue
             for batch in _batches(one for one in gradients if one.unscaled == unscaled):
-                tensors = list(batch.values())
-                if tensors[0].dtype == torch.float16 and scale != 1:
-                    raise ValueError(
-                        "Attempting to unscale FP16 gradients. Keep the weights in fp32, and "
-                        "compute under torch.autocast."
-                    )
-                torch._foreach_mul_(tensors, factor)
+                torch._foreach_mul_(list(batch.values()), factor)
     for gradient in gradients:
         gradient.unscaled = True
 

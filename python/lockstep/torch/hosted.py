@@ -73,11 +73,5 @@ class HostedScaler(GradScaler):
         return [self._stage_of(optimizer) is OptState.STEPPED for optimizer in self.optimizers]
 
     def _end_partial_step(self) -> None:
-        if not any(self._have_stepped()):
-            return
-        super().update()
-        # The optimizers take turns, as a GAN's do, so one's stale gradients must stay out of the
-        # other's vote.
-        for optimizer in self.optimizers:
-            for gradient in self._catalog.of_optimizer(optimizer):
-                gradient.apart = True
+        if any(self._have_stepped()):
+            super().update()

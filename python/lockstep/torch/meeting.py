@@ -46,7 +46,12 @@ class Venue:
             )
         if coordinator and metrics_listen:
             raise ValueError("metrics_listen goes with run_dir. Give it to the coordinator itself.")
-        return Venue(coordinator, os.path.abspath(run_dir) if run_dir else None, metrics_listen)
+        if run_dir and "://" in os.fspath(run_dir):
+            raise ValueError(
+                f"run_dir is {run_dir}, but the record needs a folder on a local disk."
+            )
+        folder = os.path.abspath(os.path.expanduser(run_dir)) if run_dir else None
+        return Venue(coordinator, folder, metrics_listen)
 
 
 def rank_and_world_size() -> tuple[int, int]:

@@ -1,10 +1,12 @@
 """Looks at each gradient before DDP or FSDP2 reduces it, which spreads a NaN to other ranks."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.torch.gradients import local_values, plain_name
@@ -19,25 +21,34 @@ class Sighting(NamedTuple):
 class Origins:
     """A parameter's own hooks run before the reducer's, and leave room for a communication hook."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        self._model = torch.nn.Module() if model is None else model
+        self._is_without_fsdp = model is not None
         self._pass = 0  # Of the scaled backward passes since the last vote.
         self._sightings: list[Sighting] = []
         self._hooks: dict[int, Any] = {}  # By the id of the parameter or module.
-        self._sharded = {id(parameter) for parameter in model.parameters()}
+        self._sharded = {id(parameter) for parameter in self._model.parameters()}
         self._replicated = next(
-            (one for one in model.modules() if isinstance(one, DistributedDataParallel)), None
+            (one for one in self._model.modules() if isinstance(one, DistributedDataParallel)), None
         )
         # FSDP2 computes with other parameters, which a module has only during its own passes.
-        for prefix, module in model.named_modules():
+        for prefix, module in self._model.named_modules():
             if isinstance(module, FSDPModule):
                 hook = functools.partial(self._watch_unsharded, prefix)
                 self._hooks[id(module)] = module.register_forward_pre_hook(hook)
 
     def start(self) -> None:
         """Call it once it is known that there are other ranks."""
-        if not any(isinstance(module, FSDPModule) for module in self._model.modules()):
-            for name, parameter in self._model.named_parameters():
+        self._is_without_fsdp &= not any(
+            isinstance(one, FSDPModule) for one in self._model.modules()
+        )
+        self.follow(self._model.named_parameters())
+
+    def follow(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Takes any that have come to be trained, or that only an optimizer knows."""
+        for name, parameter in parameters:
+            # The hooks of a DTensor that FSDP2 has sharded would run after the reduction.
+            if self._is_without_fsdp or not isinstance(parameter, DTensor):
                 self._watch(name, parameter)
 
     def stop(self) -> None:

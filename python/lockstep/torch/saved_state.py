@@ -15,6 +15,7 @@ STOCK_KEYS = {
     "_growth_tracker": ("growth_tracker", int),
 }
 OWN_KEYS = {"run_id": str, "step": int, "applied_steps": int, "hysteresis": int}
+NEW_RUN = "new"  # In place of a run's id, it stands for the start of any run.
 
 
 def settings_of(
@@ -39,7 +40,8 @@ def settings_of(
 
 def initial(scale: float) -> Message:
     """The state of a scaler that has met no coordinator, and loaded nothing."""
-    return {key: kind() for key, kind in OWN_KEYS.items()} | {"scale": scale, "growth_tracker": 0}
+    nothing_done = {key: kind() for key, kind in OWN_KEYS.items()}
+    return nothing_done | {"run_id": NEW_RUN, "scale": scale, "growth_tracker": 0}
 
 
 def to_state_dict(saved: Message) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """A torch.amp.GradScaler whose scale and verdicts are the coordinator's."""
 
+import functools
 import math
 import os
 import time
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -28,6 +30,28 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
     Every rank must make the same calls of step(), clip_grad_norm_() and update(), and either all
     load a state or none does. The scaler meets the coordinator in its first scale().
     """
+
+    # These are the base class's.
+    _device: str
+    _init_scale: float
+    _init_growth_tracker: int
+    _scale: torch.Tensor | None
+    _growth_tracker: torch.Tensor | None
+
+    # These last for one step. _begin_step() sets them.
+    _step: int
+    _step_scale: float
+    _announced: bool  # The relay knows that the backward pass has begun.
+    _decisions: list[Decision]
+    _computing_since: float
+
+    # These last for one stay in the run. _forget_connection() sets them.
+    _relay: Relay | None
+    _catalog: Catalog
+    _losses: Losses
+    _changes: list[str]  # Of settings, for the next vote.
+    _scale_is_chosen: bool  # By the program.
+    _written_scale: tuple[torch.Tensor | None, int]  # `_scale` and its version, as this left them.
 
     def __init__(
         self,
@@ -88,8 +112,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         the scaler has seen one.
         """
         self._optimizer = optimizer or self._optimizer
-        if self._origins is not None:
-            self._origins.stop()
+        self._stop_tracing()
         self._model = model
         self._origins = Origins(model) if self._enabled and self._trace_origins else None
         if self._relay is not None:
@@ -108,18 +131,28 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
     def scale(self, outputs: Any) -> Any:
         if not self._enabled:
             return outputs
-        is_tensor = isinstance(outputs, torch.Tensor)
-        relay = self._relay or self._connect(outputs.device if is_tensor else torch.device("cpu"))
+        if isinstance(outputs, list | tuple):
+            return type(outputs)(map(self.scale, outputs))
+        if not isinstance(outputs, torch.Tensor | Iterable):
+            raise ValueError("outputs must be a Tensor or an iterable of Tensors")
+        if not isinstance(outputs, torch.Tensor):
+            return map(self.scale, outputs)
+        relay = self._relay or self._connect(outputs.device)
+        if self._scale is None:
+            self._lazy_init_scale_growth_tracker(outputs.device)
+            self._use_saved_scale()
         if not self._announced:
             self._announced = True
+            self._notice_written_scale()
             relay.send({"computing": self._step})
         scaled = super().scale(outputs)
-        if is_tensor and outputs.numel() == 1:
+        if outputs.numel() == 1:
             self._losses.scaled.append(ballot.single(outputs))
-        if is_tensor and scaled.requires_grad:
-            scaled.register_hook(lambda _: self._on_backward())
-        elif not is_tensor:
-            self._on_backward()
+        if scaled.requires_grad:
+            # A graph that the program keeps must not keep the scaler in the run.
+            scaled.register_hook(functools.partial(_on_backward, weakref.ref(self)))
+        else:
+            _on_backward(weakref.ref(self))  # It is the gradient that a backward pass begins with.
         return scaled
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
@@ -133,9 +166,15 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         if state["stage"] is OptState.STEPPED:
             raise RuntimeError("unscale_() is being called after step().")
         own = self._catalog.of_optimizer(optimizer)
+        self._catalog.forget_decisions_on_new(own)
+        if self._step_scale != 1:
+            gradients.refuse_fp16(own)
         gradients.unscale(own, self._step_scale)
         # The program may clip next, which would hide the norm and spread a NaN to every tensor.
-        gradients.measure(one for one in own if one.decision is None)
+        undecided = [one for one in own if one.decision is None]
+        gradients.measure(undecided)
+        for one in undecided:
+            one.unscaled_norm = one.norm
         state["stage"] = OptState.UNSCALED
 
     def clip_grad_norm_(
@@ -174,6 +213,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
             raise RuntimeError("step() has already been called since the last update().")
 
         own = self._catalog.of_optimizer(optimizer)
+        self._catalog.forget_decisions_on_new(own)
         if any(one.decision is None for one in own):
             self._vote(self._catalog.scope_of(own), own)
         decisions = [one.decision for one in own]
@@ -193,21 +233,23 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
             return
         self._check_scale_growth_tracker("update")
         # A program that has unscaled and then not stepped still expects the scale to follow.
-        if not self._voted and (undecided := self._catalog.undecided()):
+        if not self._decisions and (undecided := self._catalog.undecided()):
             self._vote(undecided, undecided)
-        if not self._voted and new_scale is None:
+        if not self._decisions and new_scale is None:
             raise AssertionError("No inf checks were recorded prior to update.")
         if self._losses.reported:
             warnings.warn("report() came after step(), and so too late.", stacklevel=2)
-        self._scale_is_chosen = new_scale is not None
+        self.decision = next((one for one in self._decisions if not one.applied), self.decision)
+        self._scale_is_chosen = False
         if new_scale is not None:
-            chosen = float(torch.tensor(float(new_scale), dtype=torch.float32, device="cpu"))
-            self._saved |= {"scale": chosen, "growth_tracker": self._init_growth_tracker}
+            self._choose_scale(new_scale)
         self._catalog.end_step()
         self._losses = Losses()
         self._begin_step()
 
     def get_scale(self) -> float:
+        if self._relay is not None and not self._announced:
+            self._notice_written_scale()
         return float(self._init_scale) if self._enabled else 1.0
 
     def _get_growth_tracker(self) -> int:
@@ -264,11 +306,12 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         self._changes = changes
 
     def _forget_connection(self) -> None:
-        self._relay: Relay | None = None
+        self._relay = None
         self._catalog = Catalog(None, rank=0)
         self._losses = Losses()
-        self._changes: list[str] = []
+        self._changes = []
         self._scale_is_chosen = False
+        self._written_scale = None, 0
 
     def _connect(self, device: torch.device) -> Relay:
         rank, world_size = meeting.rank_and_world_size()
@@ -284,8 +327,16 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
     def _meet_model(self) -> None:
         rank, world_size = meeting.rank_and_world_size()
         self._catalog = Catalog(self._model, rank)
-        if self._origins is not None and world_size > 1:
-            self._origins.start()
+        if not self._trace_origins or world_size == 1:
+            self._stop_tracing()
+            return
+        self._origins = self._origins or Origins(self._model)
+        self._origins.start()
+
+    def _stop_tracing(self) -> None:
+        if self._origins is not None:
+            self._origins.stop()
+        self._origins = None
 
     def _take_course(self, course: Message) -> None:
         self._saved = course["scaler"]
@@ -297,21 +348,35 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
 
     def _begin_step(self) -> None:
         self._step = self._saved["step"] + 1
+        self._use_saved_scale()
+        self._per_optimizer_states.clear()
+        self._announced = False
+        self._decisions = []
+        self._computing_since = time.monotonic()
+
+    def _use_saved_scale(self) -> None:
         self._step_scale = float(self._saved["scale"])
         # The base class makes its tensors from these two, which also spare the getters a wait.
         self._init_scale = self._step_scale
         self._init_growth_tracker = self._saved["growth_tracker"]
-        if self._scale is not None:
+        if self._scale is not None and self._growth_tracker is not None:
             self._scale.fill_(self._step_scale)
             self._growth_tracker.fill_(self._init_growth_tracker)
-        self._per_optimizer_states.clear()
-        self._announced = self._voted = False
-        self._computing_since = time.monotonic()
+            self._written_scale = self._scale, self._scale._version
 
-    def _on_backward(self) -> None:
-        self._catalog.on_backward()
-        if self._origins is not None:
-            self._origins.begin_pass()
+    def _choose_scale(self, scale: Number) -> None:
+        chosen = float(torch.tensor(float(scale), dtype=torch.float32, device="cpu"))
+        self._saved |= {"scale": chosen, "growth_tracker": self._init_growth_tracker}
+        self._scale_is_chosen = True
+
+    def _notice_written_scale(self) -> None:
+        """Programs put a floor under the scale by writing to the base class's private tensor."""
+        tensor, version = self._written_scale
+        if self._scale is not None and (
+            self._scale is not tensor or self._scale._version != version
+        ):
+            self._choose_scale(self._scale)
+            self._use_saved_scale()
 
     def _state_of(self, optimizer: torch.optim.Optimizer, caller: str) -> dict[str, Any]:
         self._check_scale_growth_tracker(caller)
@@ -324,8 +389,11 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         self, scope: Sequence[Gradient], own: Sequence[Gradient], max_norm: float | None = None
     ) -> Decision:
         assert self._relay is not None
-        # Only by a power of two do a norm and a gradient unscale to the same bits in either order.
-        if math.frexp(self._step_scale)[0] != 0.5:
+        if self._step_scale != 1:
+            gradients.refuse_fp16(scope)
+        # Only by a power of two do a norm and a gradient unscale to the same bits in either order,
+        # and under a small scale the squares would underflow.
+        if math.frexp(self._step_scale)[0] != 0.5 or self._step_scale < 1:
             gradients.unscale(own, self._step_scale)
         # The program may have changed the gradients since unscale_(), and clipping must see that.
         clips = max_norm is not None or self._clip_norm > 0
@@ -334,7 +402,10 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         rate = math.nan
         if self._optimizer is not None:
             rate = self._optimizer.param_groups[0].get("lr") or 0.0
-        sightings = [] if self._origins is None else self._origins.take()
+        sightings = []
+        if self._origins is not None:
+            sightings = self._origins.take()
+            self._origins.follow((one.name, one.parameter) for one in scope)
         vote = ballot.fill_in(scope, self._step_scale, sightings, self._losses, ballot.single(rate))
         vote |= {"step": self._step, "compute_seconds": time.monotonic() - self._computing_since}
         vote["client"]["settings"], self._changes = self._changes, []
@@ -346,10 +417,9 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         reply = self._relay.receive("decision")
 
         self._take_course(reply["course"])
-        self._catalog.on_vote(own)
         self._losses = Losses()
-        self._voted = True
         self.decision = Decision.of(reply)
+        self._decisions.append(self.decision)
         coefficient = ballot.clip_coefficient(reply, max_norm or self._clip_norm)
         for one in scope:
             one.decision, one.coefficient = self.decision, coefficient
@@ -362,3 +432,10 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
             one.coefficient = 1.0
         for coefficient, group in by_coefficient.items():
             gradients.unscale(group, self._step_scale, coefficient)
+
+
+def _on_backward(reference: "weakref.ref[GradScaler]", _: torch.Tensor | None = None) -> None:
+    if (scaler := reference()) is not None:
+        scaler._catalog.on_backward()
+        if scaler._origins is not None:
+            scaler._origins.begin_pass()
