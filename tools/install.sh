@@ -41,6 +41,6 @@ assemble_gpu_check() {
     bazel-bin/{bench/optimizer-passes,bench/step-profile,kernels/cpu/ops_test,tests/cuda/gpu-ops-test}
   mv "$1/bin/ops_test" "$1/bin/cpu-ops-test"
   cp tools/gpu-check "$1"
-  cp --recursive --parents bench/{__init__.py,gpu_check,torch_{models,step}.py,gpt2-124m,qwen2.5-*} \
+  cp --recursive --parents bench/{__init__.py,gpu_check,scaler_step.py,torch_{models,step}.py,gpt2-124m,qwen2.5-*} \
     examples/demo/model tests/{__init__.py,reference_case.py,reference/{gemma3,gpt2,llama,lora,qwen3,words.txt}} "$1"
 }

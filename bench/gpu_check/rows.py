@@ -31,6 +31,7 @@ def all_rows(shapes: dict[str, Shape], race: speed.Race, half: str, tiny: bool) 
         row("fused-beside-chunked", 90, correctness.fused_beside_chunked, gpt2, half),
         row("same-bits", 90, correctness.same_bits, gpt2, half),
         row("torch-gpt2-124m", 180, race.torch, gpt2, half, "compiled"),
+        row("scaler-gpt2-124m", 120, speed.scaler, gpt2),
         row("profile-gpt2-124m", 60, speed.profile, gpt2, half),
         row("speed-qwen2.5-1.5b", 150, race.lockstep, large, half),
         row("kill-and-recover", 120, faults.kill_and_recover, half, 40 if tiny else 800, 1),

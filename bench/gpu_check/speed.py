@@ -1,11 +1,12 @@
 """The rows that measure speed, beside PyTorch and beside the card's peak."""
 
 import json
+import os
 import re
 import statistics
 import sys
 
-from bench.gpu_check.runs import Failure, Runner
+from bench.gpu_check.runs import TOP, Failure, Runner
 from bench.gpu_check.shapes import TIMED_STEPS, WARM_UP_STEPS, Shape
 
 # Dense 16-bit TFLOP/s with fp32 accumulation, by whole words of the card's name.
@@ -21,6 +22,7 @@ PEAKS = {
     "T4": 65,
 }
 MOST_OPS_SHOWN = 12
+MOST_SCALER_RATIO = 1.02
 
 
 def peak_of(card: str) -> float | None:
@@ -45,6 +47,27 @@ def profile(runner: Runner, shape: Shape, precision: str) -> str:
     job = shape.write_job(runner.new_folder())
     flags = runner.flags(f"precision={precision}")
     return by_op(json.loads(runner.call(runner.programs / "step-profile", job, *flags)))
+
+
+def scaler(runner: Runner, shape: Shape) -> str:
+    """With one GPU, both ranks share it and reduce through Gloo."""
+    job = shape.write_job(runner.new_folder())
+    # The package is beside the programs in a bundle, and in python/ in a checkout.
+    packages = [runner.programs.parent / "share/lockstep/python", TOP / "python", TOP]
+    flags = [f"--device={runner.device}", f"--micro={shape.torch_micro}", "--turns=10"]
+    with runner.start(
+        *[sys.executable, "-m", "bench.scaler_step", job, *flags],
+        PYTHONPATH=os.pathsep.join(map(str, packages)),
+        LOCKSTEP_BIN=str(runner.programs),
+    ) as process:
+        seconds = json.loads(runner.finish(process))
+    pairs = zip(seconds["lockstep"], seconds["stock"], strict=True)
+    ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+    return (
+        f"{ratio:.3f}x the stock scaler's {1e3 * statistics.median(seconds['stock']):.1f} ms, over "
+        f"{seconds['backend']}; at most {MOST_SCALER_RATIO}: "
+        f"{'met' if ratio <= MOST_SCALER_RATIO else 'MISSED'}"
+    )
 
 
 class Race:
