@@ -125,6 +125,29 @@ def test_optimizers_that_step_in_turn_skip_apart_and_share_one_scale(run):
     assert [row["step"] for row in run.history() if not row["applied"]] == [3, 6]
 
 
+@pytest.mark.parametrize("clips_all", [False, True])
+def test_optimizers_that_take_turns_and_share_a_parameter(run, clips_all):
+    def rank_main(_):
+        found = []
+        ours = GradScaler("cpu", run_dir=run.folder)
+        for scaler in (torch.amp.GradScaler("cpu"), ours):
+            shared, *own = weights = [torch.nn.Parameter(torch.ones(2)) for _ in range(3)]
+            optimizers = [torch.optim.SGD([shared, weight], 0.125) for weight in own]
+            for _step in range(3):
+                for weight, optimizer in zip(own, optimizers, strict=True):
+                    scaler.scale((shared * weight).sum()).backward()
+                    if clips_all and scaler is ours and weight is own[0]:
+                        ours.clip_grad_norm_(weights, 100)
+                    scaler.step(optimizer)
+                    optimizer.zero_grad()
+                scaler.update()
+            found.append([weight.tolist() for weight in weights])
+        return found
+
+    ((theirs, ours),) = results(rank_main)
+    assert ours == theirs
+
+
 @pytest.mark.parametrize("way", ["PyTorch's", "the scaler's"])
 def test_a_program_that_clips_by_itself(run, way):
     def rank_main(_):

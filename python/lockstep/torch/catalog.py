@@ -47,17 +47,25 @@ class Catalog:
         ]
         return [one for one in dict.fromkeys([*together, *own]) if one.decision is None]
 
-    def forget_decisions_on_new(self, own: Sequence[Gradient]) -> None:
-        """A gradient that has appeared since its vote has not been looked at."""
+    def refresh(self, own: Sequence[Gradient]) -> None:
+        """Forgets what was found and done before these gradients were last computed."""
         if any(g.decision and g.norm is None and g.local() is not None for g in own):
             self.on_backward()
+        # Two optimizers may share a parameter, each with a backward pass of its own.
+        for one in own:
+            if one.backward_since_step:
+                one.reset()
 
     def on_backward(self) -> None:
-        """More gradients are coming, so what was found of those that are still scaled is void."""
+        """More gradients are coming. Only those that are unscaled and await their step stay."""
         self._part_from_unstepped()
         for one in self._by_id.values():
-            if one.decision is not None and not one.unscaled and not one.stepped:
-                one.reset()
+            if one.stepped:
+                one.backward_since_step = True
+            elif one.decision is not None:
+                gone = one.norm is None or one.parameter.grad is None
+                if gone or not one.unscaled:
+                    one.reset()
 
     def undecided(self) -> list[Gradient]:
         return [one for one in self._by_id.values() if one.unscaled and one.decision is None]

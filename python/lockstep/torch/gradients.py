@@ -50,7 +50,7 @@ class Gradient:
         self.unscaled_norm: torch.Tensor | None = None  # Before the program could clamp an inf.
         self.decision: Any = None
         self.coefficient = 1.0  # By which it has yet to be clipped.
-        self.unscaled = self.stepped = False
+        self.unscaled = self.stepped = self.backward_since_step = False
 
     def local(self) -> torch.Tensor | None:
         """Returns this rank's elements, or None if it has none. A partial sum is reduced first."""

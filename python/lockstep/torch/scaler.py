@@ -166,7 +166,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         if state["stage"] is OptState.STEPPED:
             raise RuntimeError("unscale_() is being called after step().")
         own = self._catalog.of_optimizer(optimizer)
-        self._catalog.forget_decisions_on_new(own)
+        self._catalog.refresh(own)
         if self._step_scale != 1:
             gradients.refuse_fp16(own)
         gradients.unscale(own, self._step_scale)
@@ -193,6 +193,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
         self._check_scale_growth_tracker("clip_grad_norm_")
         listed = [parameters] if isinstance(parameters, torch.Tensor) else parameters
         chosen = list(dict.fromkeys(self._catalog.find(listed)))
+        self._catalog.refresh(chosen)
         decision = self._vote(chosen, chosen, max_norm)
         if decision.applied:
             self._clip(chosen)
@@ -213,7 +214,7 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
             raise RuntimeError("step() has already been called since the last update().")
 
         own = self._catalog.of_optimizer(optimizer)
-        self._catalog.forget_decisions_on_new(own)
+        self._catalog.refresh(own)
         if any(one.decision is None for one in own):
             self._vote(self._catalog.scope_of(own), own)
         decisions = [one.decision for one in own]
