@@ -132,4 +132,5 @@ class Runner:
         """Their rows, and the device. The run is then killed, which spares its final checkpoint."""
         endless = ["steps=1000000", "checkpoint.every_steps=0", "faults.max_restarts=0"]
         with self.train(job, *endless, *settings) as training:
-            return self.await_steps(training, steps), training.device()
+            # A row gets the norm of its update only with the next step's votes.
+            return self.await_steps(training, steps + 1)[:steps], training.device()
