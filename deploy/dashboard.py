@@ -215,7 +215,7 @@ def training_graphs() -> list[timeseries.Panel]:
         ),
         graph(
             "Loss",
-            "The last finite one. An external run has it only if its program reports it.",
+            "The last finite one.",
             {"training": "lockstep_loss != 0", "validation": "lockstep_validation_loss >= 0"},
         ),
         graph(
