@@ -372,10 +372,10 @@ class GradScaler(torch.amp.GradScaler):  # type: ignore[misc]
 
     def _notice_written_scale(self) -> None:
         """Programs put a floor under the scale by writing to the base class's private tensor."""
+        if self._scale is None:
+            return
         tensor, version = self._written_scale
-        if self._scale is not None and (
-            self._scale is not tensor or self._scale._version != version
-        ):
+        if self._scale._version != version or self._scale is not tensor:
             self._choose_scale(self._scale)
             self._use_saved_scale()
 
