@@ -22,10 +22,9 @@ def run(programs: Programs, rounds: int) -> None:
     ratios = []
     for number in range(1, rounds + 1):
         command = [sys.executable, "-m", "bench.scaler_step", str(JOB)]
-        seconds = json.loads(subprocess.check_output(command, env=os.environ | variables))
-        pairs = zip(seconds["lockstep"], seconds["stock"], strict=True)
-        ratios.append(statistics.median(ours / theirs for ours, theirs in pairs))
-        stock, ours = (1e3 * statistics.median(seconds[name]) for name in ("stock", "lockstep"))
+        found = json.loads(subprocess.check_output(command, env=os.environ | variables))
+        ratios.append(found["ratio"])
+        stock, ours = 1e3 * found["stock"], 1e3 * found["lockstep"]
         print(f"{number:5} {stock:10.1f} {ours:12.1f} {ratios[-1]:7.3f}", flush=True)
     ratio = statistics.median(ratios)
     print(f"median ratio {ratio:.3f}, {TARGET.verdict(ratio)}\n")

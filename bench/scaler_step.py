@@ -1,10 +1,11 @@
 """Times a DDP step with Lockstep's scaler and with PyTorch's, in turns in the same two ranks.
 
-It prints a JSON object with the seconds of each step under each scaler.
+It prints a JSON object with each scaler's median seconds, and the median ratio within a turn.
 """
 
 import argparse
 import json
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -76,7 +77,10 @@ def rank_main(rank: int, arguments: argparse.Namespace, scratch: Path) -> None:
             if number >= 0:
                 seconds[name].append((synchronize() - start) / turn)
     if rank == 0:
-        print(json.dumps(seconds | {"backend": backend}))
+        pairs = zip(seconds["lockstep"], seconds["stock"], strict=True)
+        ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+        medians = {name: statistics.median(times) for name, times in seconds.items()}
+        print(json.dumps(medians | {"ratio": ratio, "backend": backend}))
     distributed.destroy_process_group()
 
 

@@ -60,12 +60,11 @@ def scaler(runner: Runner, shape: Shape) -> str:
         PYTHONPATH=os.pathsep.join(map(str, packages)),
         LOCKSTEP_BIN=str(runner.programs),
     ) as process:
-        seconds = json.loads(runner.finish(process))
-    pairs = zip(seconds["lockstep"], seconds["stock"], strict=True)
-    ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+        found = json.loads(runner.finish(process))
+    ratio = found["ratio"]
     return (
-        f"{ratio:.3f}x the stock scaler's {1e3 * statistics.median(seconds['stock']):.1f} ms, over "
-        f"{seconds['backend']}; at most {MOST_SCALER_RATIO}: "
+        f"{ratio:.3f}x the stock scaler's {1e3 * found['stock']:.1f} ms, over "
+        f"{found['backend']}; at most {MOST_SCALER_RATIO}: "
         f"{'met' if ratio <= MOST_SCALER_RATIO else 'MISSED'}"
     )
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import Run, free_address
+from tests.harness import free_address
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "python"))
 
@@ -14,20 +14,14 @@ def pytest_configure(config):
 
 
 @pytest.fixture
-def run(tmp_path):
-    """The folder of an external run."""
-    return Run(tmp_path / "run")
-
-
-@pytest.fixture
 def coordinator(run, spawn):
     """Starts a coordinator on its own for `run`, always on `run.address`."""
     run.address = free_address()
     job = run.folder.with_name("job.yaml")
 
-    def start(workers, keys="", *flags):
-        job.write_text(f"workload: external\nworkers: {workers}\n{keys}")
+    def start(workers):
+        job.write_text(f"workload: external\nworkers: {workers}\n")
         where = ["--listen", run.address, "--metrics-listen", "127.0.0.1:0", "--lock-timeout=10s"]
-        return spawn("lockstep-coordinator", "--job", job, "--run-dir", run.folder, *where, *flags)
+        return spawn("lockstep-coordinator", "--job", job, "--run-dir", run.folder, *where)
 
     return start
